@@ -1,0 +1,1 @@
+"""The loaders' work on NumPy arrays. Private, and free of DALI."""
