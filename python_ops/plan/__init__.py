@@ -1,0 +1,1 @@
+"""Which rows go into which batch on which rank. Pure functions of metadata."""

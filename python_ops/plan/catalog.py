@@ -1,0 +1,68 @@
+"""What the plan knows of the data: a few NumPy columns for each source."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+
+@dataclass(kw_only=True)
+class Part:
+    """One source's rows, after filtering. Each loader subclasses it with a way to read them."""
+
+    count: int
+    digest: str
+    """Changes with the rows, but not with where they are stored."""
+    durations: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    """Rows of different groups never share a batch."""
+    shards: np.ndarray | None = None
+
+
+P = TypeVar("P", bound=Part)
+
+
+class Catalog(Generic[P]):
+    """The sources' rows, numbered end to end."""
+
+    def __init__(self, parts: Sequence[P], weights: Sequence[float] | None = None) -> None:
+        self.parts = list(parts)
+        self.weights = None if weights is None else list(weights)
+        self.starts = [0, *itertools.accumulate(part.count for part in parts)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def locate(self, row: int) -> tuple[P, int]:
+        """The source of a row, and the row's number within it."""
+        source = bisect.bisect_right(self.starts, row) - 1
+        return self.parts[source], row - self.starts[source]
+
+    def digest(self) -> str:
+        joined = " ".join(part.digest for part in self.parts)
+        return f"{len(self)} rows, digest {hashlib.sha256(joined.encode()).hexdigest()[:24]}"
+
+    def column(self, name: str) -> np.ndarray | None:
+        """A column over all sources, zero where a source lacks it; None if all do."""
+        columns = [getattr(part, name) for part in self.parts]
+        if len(columns) == 1 or all(column is None for column in columns):
+            return columns[0]
+        return np.concatenate(
+            [
+                np.zeros(part.count, np.int8) if column is None else column
+                for part, column in zip(self.parts, columns, strict=True)
+            ]
+        )
+
+
+def within(durations: np.ndarray, bounds: tuple[float | None, float | None]) -> np.ndarray:
+    """Which rows pass `min_duration` and `max_duration`.
+
+    A broken row has no duration (NaN) and passes, so that its error is not filtered out unseen.
+    """
+    shortest, longest = bounds
+    return ~((durations < (shortest or 0)) | (durations > (np.inf if longest is None else longest)))

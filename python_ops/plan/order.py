@@ -1,0 +1,100 @@
+"""The order in which an epoch draws rows: shuffling, shard windows and weighted mixing.
+
+A draw is one int64, `row + rows * turn`, where `turn` counts the row's earlier uses in a mix.
+"""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.dice import key_of, permutations, random_fractions, rank_order
+
+
+def windowed(key: int, shards: np.ndarray, window: int) -> np.ndarray:
+    """Shards in random order, and each row less than `window` places from where that puts it."""
+    order = rank_order(permutations(key, int(shards.max()) + 1)[0][shards])
+    if window < 2:
+        return order
+    places = np.arange(len(order))
+    drift = random_fractions(key_of(key, "window"), places) * window
+    return order[np.argsort(places + drift, kind="stable")]
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Split `total` by weight. No share shrinks when `total` grows, so epochs can carry on."""
+    exact = [Fraction(weight).limit_denominator(10**12) for weight in weights]
+    shares, rest = [], sum(exact)
+    for weight in exact:
+        shares.append(int(total * weight / rest + Fraction(1, 2)) if weight else 0)
+        total, rest = total - shares[-1], rest - weight
+    return shares
+
+
+def shares_of(weights: Sequence[float]) -> list[float]:
+    """Weights as fractions of their sum, rounded so that 1:3 and 0.1:0.3 are the same mix."""
+    return [float(f"{weight / sum(weights):.9g}") for weight in weights]
+
+
+class Order:
+    """Draws for any epoch, without going through the earlier ones."""
+
+    def __init__(
+        self, catalog: Catalog, shuffle: bool, shuffle_n: int | None, samples_per_epoch: int | None
+    ) -> None:
+        self._rows, self._shuffle, self._window = len(catalog), shuffle, shuffle_n
+        self.length = samples_per_epoch or self._rows
+        self.mixed = catalog.weights is not None or self.length != self._rows
+        self._weights = shares_of(catalog.weights or [1.0])
+        self._bounds = catalog.starts if catalog.weights else [0, self._rows]
+        self._shards = _shard_numbers(catalog) if shuffle and shuffle_n is not None else None
+
+    @property
+    def local(self) -> bool:
+        """Whether neighbours in this order are neighbours on disk, and should stay together."""
+        return self._shards is not None
+
+    def draws(self, key: int, epoch: int) -> np.ndarray:
+        before = apportion(epoch * self.length, self._weights)
+        after = apportion((epoch + 1) * self.length, self._weights)
+        runs = [
+            self._stretch(key_of(key, "source", source), source, start, stop)
+            for source, (start, stop) in enumerate(zip(before, after, strict=True))
+            if stop > start
+        ]
+        if len(runs) == 1:
+            return runs[0]
+        if self._shuffle:
+            turns = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
+            turns = turns[permutations(key_of(key, "mix", epoch), self.length)[0]]
+            draws = np.empty(self.length, np.int64)
+            draws[rank_order(turns)] = np.concatenate(runs)
+            return draws
+        spread = np.concatenate([(np.arange(len(run)) + 0.5) / len(run) for run in runs])
+        return np.concatenate(runs)[np.argsort(spread, kind="stable")]
+
+    def _stretch(self, key: int, source: int, start: int, stop: int) -> np.ndarray:
+        """Places `start` to `stop` of a source's endless sequence of passes over its rows."""
+        low, high = self._bounds[source : source + 2]
+        size = high - low
+        turns = np.arange(start // size, (stop - 1) // size + 1)
+        if not self._shuffle:
+            passes = np.tile(np.arange(size), (len(turns), 1))
+        elif self._shards is None:
+            passes = permutations(key, size, int(turns[0]), len(turns))
+        else:
+            shards, window = self._shards[low:high] - self._shards[low:high].min(), self._window
+            passes = np.stack([windowed(key_of(key, int(t)), shards, window or 0) for t in turns])
+        passes += (low + turns * self._rows)[:, None]
+        return passes.reshape(-1)[start % size :][: stop - start]
+
+
+def _shard_numbers(catalog: Catalog) -> np.ndarray:
+    """Shards numbered across sources. A loose file is a shard of its own."""
+    columns, first = [], 0
+    for part in catalog.parts:
+        shards = np.arange(part.count) if part.shards is None else part.shards.astype(np.int64)
+        columns.append(shards + first)
+        first += int(shards.max(initial=0)) + 1
+    return np.concatenate(columns)

@@ -1,0 +1,150 @@
+"""An epoch as one list of batches, the same whatever the number of ranks."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from python_ops.plan.buckets import batch_sizes, longest_first, split_to
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.dice import key_of, permutations, random_fractions
+from python_ops.plan.order import Order
+
+_LEAST_POOL = 1000  # rows that are bucketed together when reads must stay near-sequential
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    batch_size: int | None = 1
+    max_batch_duration: float | None = None
+    train: bool = True
+    shuffle: bool = True
+    even_steps: bool = True
+    drop_last: bool = False
+    seed: int = 0
+    samples_per_epoch: int | None = None
+    shuffle_n: int | None = None
+    replicate: bool = False
+
+
+class Batches(NamedTuple):
+    """Batch i is `draws[starts[i]:][:sizes[i]]`."""
+
+    draws: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+
+class Planner:
+    def __init__(self, catalog: Catalog, options: PlanOptions) -> None:
+        self.options, self.rows = options, len(catalog)
+        self.order = Order(catalog, options.shuffle, options.shuffle_n, options.samples_per_epoch)
+        self._most = options.batch_size or min(self.order.length, 2**30)
+        groups = catalog.column("groups")
+        self._groups = groups if groups is not None and groups.min() != groups.max() else None
+        self._durations = np.empty(0)
+        if options.max_batch_duration:
+            self._durations = _known(catalog.column("durations"))
+
+    @cached_property
+    def count(self) -> int:
+        """Batches in every epoch, over all ranks."""
+        length, size = self.order.length, self._most
+        if self.options.max_batch_duration:
+            if not (self.order.mixed or self.order.local):
+                return sum(len(sizes) for _, sizes in self._pools(np.arange(self.rows)))
+            return self._count_with_margin()
+        totals = [length] if self._groups is None else np.bincount(self._groups).tolist()
+        spare = 0
+        if self.order.mixed:  # Each further group may leave one more short batch.
+            totals, spare = [length], len(totals) - 1
+        if self.options.drop_last:
+            return max(0, sum(total // size for total in totals) - spare)
+        return min(length, sum(-(-total // size) for total in totals) + spare)
+
+    def batches(self, epoch: int, replica: int = 0) -> Batches:
+        """The epoch's batches. `replica` is the rank when every rank reads all the data."""
+        key = key_of(self.options.seed, replica)
+        if not (self.options.train or self.options.shuffle):
+            epoch = 0
+        draws = self.order.draws(key, epoch)
+        if not self.options.max_batch_duration:
+            return self._by_count(draws)
+        return self._by_duration(draws, key_of(key, "buckets", epoch))
+
+    def _by_count(self, draws: np.ndarray) -> Batches:
+        size, groups = self._most, self._split_groups(draws, np.arange(len(draws)))
+        sizes = np.concatenate([np.diff([*range(0, len(g), size), len(g)]) for g in groups])
+        places = np.concatenate(groups)
+        if not self.options.drop_last:
+            sizes = split_to(sizes, self.count)
+        starts = np.cumsum(sizes) - sizes
+        order = np.lexsort((places[starts], sizes < size))[: self.count]  # short batches last
+        return Batches(draws[places], starts[order], sizes[order])
+
+    def _by_duration(self, draws: np.ndarray, key: int) -> Batches:
+        if not (self.order.mixed or self.order.local):
+            draws = np.arange(self.rows)
+        shuffle, pools = self.options.shuffle, self._pools(draws)
+        sorted_draws = []
+        for places, _ in pools:
+            noise = random_fractions(key, places) if shuffle else None
+            members = draws[places]
+            sorted_draws.append(members[longest_first(self._durations[members % self.rows], noise)])
+        sizes = split_to(np.concatenate([sizes for _, sizes in pools]), self.count)
+        starts = np.cumsum(sizes) - sizes
+        if shuffle:
+            order = permutations(key_of(key, "order"), len(sizes))[0]
+            order = order[np.argsort(starts[order] // self._pool_size, kind="stable")]
+            starts, sizes = starts[order], sizes[order]
+        return Batches(np.concatenate(sorted_draws), starts, sizes)
+
+    @property
+    def _pool_size(self) -> int:
+        if self.order.local:
+            return max(self.options.shuffle_n or 0, _LEAST_POOL)
+        return self.order.length
+
+    def _pools(self, draws: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The places in `draws` that are bucketed together, each with its batch sizes."""
+        budget, pools = self.options.max_batch_duration or math.inf, []
+        for start in range(0, len(draws), self._pool_size):
+            stretch = np.arange(start, min(start + self._pool_size, len(draws)))
+            for places in self._split_groups(draws, stretch):
+                durations = self._durations[draws[places] % self.rows]
+                sizes = batch_sizes(durations, budget, self._most, self.options.shuffle)
+                pools.append((places, sizes))
+        return pools
+
+    def _split_groups(self, draws: np.ndarray, places: np.ndarray) -> list[np.ndarray]:
+        if self._groups is None:
+            return [places]
+        groups = self._groups[draws[places] % self.rows]
+        return [places[groups == group] for group in np.unique(groups)]
+
+    def _count_with_margin(self) -> int:
+        """More batches than an epoch will need, where that depends on which rows it draws."""
+        length, key = self.order.length, key_of(self.options.seed, 0)
+        trials = max(2, min(48, 2_000_000 // max(length, self.rows)))
+        if not (self.options.train or self.options.shuffle):
+            trials = 1
+        counts = [
+            sum(len(sizes) for _, sizes in self._pools(self.order.draws(key, epoch)))
+            for epoch in range(trials)
+        ]
+        if trials == 1:
+            return counts[0]
+        # Few trials underestimate the spread, so it is not taken below that of a tight mix.
+        spread = max(float(np.std(counts, ddof=1)), 0.5 * math.sqrt(max(counts)) / trials)
+        return min(length, max(counts) + 1 + math.ceil(4 * spread))
+
+
+def _known(durations: np.ndarray | None) -> np.ndarray:
+    """Durations with the shortest standing in for those of broken rows."""
+    assert durations is not None
+    known = durations > 0
+    if known.all():
+        return durations
+    return np.where(known, durations, durations[known].min() if known.any() else 1.0)
