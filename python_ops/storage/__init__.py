@@ -1,0 +1,1 @@
+"""Bytes from local files, remote files, tar members and the cache."""

@@ -1,0 +1,185 @@
+"""A stretch of bytes that can be read at any offset, wherever it is kept."""
+
+import io
+import os
+from typing import Any, BinaryIO
+
+import msgspec
+
+from python_ops.errors import BadData, reading
+from python_ops.storage import remote
+
+_BLOCK = 256 * 1024
+_BLOCKS_KEPT = 8
+
+
+class Span(msgspec.Struct):
+    """Part of a local file, named so that a helper process or FFmpeg can open it."""
+
+    path: str
+    start: int
+    size: int
+
+
+class Extent:
+    """Reading past `size` is `BadData`."""
+
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        raise NotImplementedError
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def narrow(self, start: int, size: int) -> None:
+        """Become a part of what this was."""
+        raise NotImplementedError
+
+    def portable(self) -> Span | bytes | None:
+        """The content in a form that another process can read while this one is open."""
+        return None
+
+    def close(self) -> None:
+        pass
+
+    def file(self) -> BinaryIO:
+        """A file object over the same bytes, for libraries that want one."""
+        return io.BufferedReader(_ExtentFile(self))
+
+    def _check(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise BadData(f"is cut off: it has {self.size} bytes, but {offset + size} are needed")
+
+    def __enter__(self) -> "Extent":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LocalExtent(Extent):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._start = file, 0
+        self.size = os.fstat(file.fileno()).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._check(offset, size)
+        with reading():
+            data = os.pread(self._file.fileno(), size, self._start + offset)
+        if len(data) < size:
+            if not data:
+                raise BadData("was cut off while it was being read")
+            return data + self.read(offset + len(data), size - len(data))
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._check(offset, len(buffer))
+        with reading():
+            done = os.preadv(self._file.fileno(), [buffer], self._start + offset)
+        if done < len(buffer):
+            super().read_into(offset + done, buffer[done:])
+
+    def narrow(self, start: int, size: int) -> None:
+        self._check(start, size)
+        self._start, self.size = self._start + start, size
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def portable(self) -> Span:
+        # By descriptor: the name may have been evicted from the cache or replaced since.
+        return Span(f"/proc/{os.getpid()}/fd/{self.fileno()}", self._start, self.size)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class MemoryExtent(Extent):
+    def __init__(self, data: bytes) -> None:
+        self._data, self.size = data, len(data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._check(offset, size)
+        return self._data[offset : offset + size]
+
+    def narrow(self, start: int, size: int) -> None:
+        self._data, self.size = self.read(start, size), size
+
+    def portable(self) -> bytes:
+        return self._data
+
+
+class RemoteExtent(Extent):
+    """Ranged requests. Small reads share a few remembered blocks."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._start, self.size = url, 0, size
+        self._blocks: dict[int, bytes] = {}
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._check(offset, size)
+        if size >= _BLOCK:
+            return self.read_exactly(offset, size)
+        blocks = range(offset // _BLOCK, (offset + size - 1) // _BLOCK + 1)
+        return b"".join(map(self._block, blocks))[offset % _BLOCK :][:size]
+
+    def read_exactly(self, offset: int, size: int) -> bytes:
+        """One request, with nothing read ahead."""
+        self._check(offset, size)
+        return remote.read(self._url, self._start + offset, size)
+
+    def narrow(self, start: int, size: int) -> None:
+        self._check(start, size)
+        self._start, self.size, self._blocks = self._start + start, size, {}
+
+    def _block(self, number: int) -> bytes:
+        start = number * _BLOCK
+        block = self._blocks.pop(number, None)
+        if block is None:
+            block = self.read_exactly(start, min(_BLOCK, self.size - start))
+        if len(self._blocks) >= _BLOCKS_KEPT:
+            del self._blocks[next(iter(self._blocks))]
+        self._blocks[number] = block
+        return block
+
+
+Content = Span | bytes | Extent
+"""An extent as a function run by `Pool.call` receives it: in portable form if it has one."""
+
+
+def reopen(content: Content) -> Extent:
+    """The inverse of `Extent.portable`."""
+    if isinstance(content, Extent):
+        return content
+    if isinstance(content, bytes):
+        return MemoryExtent(content)
+    with reading():
+        extent = LocalExtent(open(content.path, "rb", buffering=0))  # noqa: SIM115
+    extent.narrow(content.start, content.size)
+    return extent
+
+
+class _ExtentFile(io.RawIOBase):
+    def __init__(self, extent: Extent) -> None:
+        self._extent, self._offset = extent, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        offset += (0, self._offset, self._extent.size)[whence]
+        if offset < 0:
+            raise OSError("seek before the start of the file")
+        self._offset = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._extent.size - self._offset))
+        if count:
+            self._extent.read_into(self._offset, memoryview(buffer)[:count])
+        self._offset += count
+        return count

@@ -1,0 +1,96 @@
+"""Records and NumPy columns in one cached file: an index with no Python object per row.
+
+The file holds the records end to end, the columns, a JSON footer, and the footer's length. Columns
+are mapped, so the ranks of a machine share one copy; a record is read when it is asked for.
+"""
+
+import mmap
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from python_ops.errors import BadData
+from python_ops.storage.cache import Cache
+from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
+
+_SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
+
+
+class TableWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._columns: dict[str, array] = {"lengths": array("q")}
+        self.notes: dict[str, Any] = {}
+        """Facts about the whole table, stored as JSON."""
+
+    def __len__(self) -> int:
+        return len(self._columns["lengths"])
+
+    def column(self, name: str, typecode: str) -> array:
+        """A column to append to, with a type code of the `array` module."""
+        return self._columns.setdefault(name, array(typecode))
+
+    def add(self, records: Sequence[bytes]) -> None:
+        self._file.write(b"".join(records))
+        self._columns["lengths"].extend(map(len, records))
+
+    def finish(self) -> None:
+        ends = np.cumsum(np.frombuffer(self._columns.pop("lengths"), np.int64))
+        columns = {name: np.asarray(values) for name, values in self._columns.items()}
+        places = {}
+        for name, values in {"ends": ends, **columns}.items():
+            self._file.write(bytes(-self._file.tell() % 8))
+            places[name] = (values.dtype.str, len(values), self._file.tell())
+            self._file.write(values.data)
+        footer = msgspec.json.encode((places, self.notes))
+        self._file.write(footer + len(footer).to_bytes(8, "little"))
+
+
+class Table:
+    def __init__(self, file: BinaryIO) -> None:
+        local = LocalExtent(file)
+        weakref.finalize(self, local.close)
+        length = int.from_bytes(local.read(local.size - 8, 8), "little")
+        places, self.notes = msgspec.json.decode(
+            local.read(local.size - 8 - length, length),
+            type=tuple[dict[str, tuple[str, int, int]], dict[str, Any]],
+        )
+        self._extent: Extent = local
+        if local.size <= _SMALL:
+            content: Any = local.read(0, local.size)
+            self._extent = MemoryExtent(content)
+            local.close()
+        else:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.columns = {name: np.frombuffer(content, *place) for name, place in places.items()}
+        self._ends = self.columns.pop("ends")
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def record(self, index: int) -> bytes:
+        start = int(self._ends[index - 1]) if index else 0
+        return self._extent.read(start, int(self._ends[index]) - start)
+
+
+def cached_table(
+    cache: Cache, kind: str, key: object, fill: Callable[[TableWriter], None]
+) -> Table:
+    """The table for `key`, which `fill` writes once per machine."""
+
+    def write(file: BinaryIO) -> None:
+        writer = TableWriter(file)
+        fill(writer)
+        writer.finish()
+
+    file = cache.open(kind, key, write)
+    try:
+        return Table(file)
+    except (BadData, ValueError, msgspec.DecodeError):  # torn by a power cut
+        file.close()
+        cache.discard(kind, key)
+        return Table(cache.open(kind, key, write))
