@@ -1,0 +1,1 @@
+"""Epochs, ranks, resume, prefetch, bad samples and shutdown, for every loader."""

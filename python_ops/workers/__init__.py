@@ -1,0 +1,1 @@
+"""Batch memory, and helper processes that write into it."""
