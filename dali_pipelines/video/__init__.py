@@ -1,0 +1,1 @@
+"""The video loader and its graphs."""

@@ -1,0 +1,157 @@
+"""The video graphs: three ways to get frames, and one way to treat them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from nvidia.dali import fn, types
+
+from dali_pipelines.engine.graph import Inputs, Node
+from dali_pipelines.video.transform import VideoTransform
+from python_ops.video.decode import Tone
+
+_DTYPES = {"float32": types.FLOAT, "float16": types.FLOAT16}
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What is still to be done to a clip's (T, H, W, C) uint8 frames."""
+
+    gray: bool
+    resize: tuple[int, int] | None
+    crop: tuple[int, int] | None
+    flip: bool
+    time_masks: bool
+    space_masks: bool
+    tone: Tone | None
+    dtype: str
+    channels_first: bool
+
+    @classmethod
+    def of(cls, transform: VideoTransform, train: bool) -> "Treatment":
+        def levels(value: Any, default: float) -> tuple[float, ...]:
+            channels = 1 if transform.grayscale else 3
+            return tuple(np.broadcast_to(default if value is None else value, channels).tolist())
+
+        tone = Tone(levels(transform.mean, 0.0), levels(transform.std, 1.0))
+        return cls(
+            gray=transform.grayscale,
+            resize=cast(Any, transform.resize),
+            crop=cast(Any, transform.crop),
+            flip=transform.horizontal_flip and train,
+            time_masks=transform.time_masking and train,
+            space_masks=transform.spatial_masking and train,
+            tone=None if transform.dtype == "uint8" else tone,
+            dtype=transform.dtype,
+            channels_first=transform.layout == "BCTHW",
+        )
+
+    def after_pyav(self) -> "Treatment":
+        """PyAV's workers do what makes frames smaller for free, so that less crosses the bus."""
+        if self.resize:
+            return replace(self, gray=False)
+        return replace(self, gray=False, crop=None, flip=False)
+
+    def apply(self, video: Node, inputs: Inputs) -> Node:
+        if self.gray:
+            video = fn.color_space_conversion(video, image_type=types.RGB, output_type=types.GRAY)
+        if self.resize:
+            video = fn.resize(video, size=list(map(float, self.resize)), antialias=True)
+        if self.crop:
+            video = fn.slice(video, start=inputs.host("corner"), shape=self.crop, axes=[1, 2])
+        if self.flip:
+            video = fn.flip(video, horizontal=inputs.host("flip"))
+        if self.time_masks or self.space_masks:
+            video = self._mask(video, inputs)
+        if self.tone:
+            video = fn.crop_mirror_normalize(
+                video,
+                mean=[255 * value for value in self.tone.mean],
+                std=[255 * value for value in self.tone.std],
+                dtype=_DTYPES[self.dtype],
+                output_layout="CFHW" if self.channels_first else "FHWC",
+            )
+        elif self.channels_first:
+            video = fn.transpose(video, perm=[3, 0, 1, 2])
+        return fn.pad(video, axes=[int(self.channels_first)])
+
+    def _mask(self, video: Node, inputs: Inputs) -> Node:
+        wanted = {"frames_kept": self.time_masks, "pixels_kept": self.space_masks}
+        masks = [inputs.device(name, "FHWC") for name, used in wanted.items() if used]
+        kept = masks[0] * masks[1] if len(masks) == 2 else masks[0]
+        mean = fn.reductions.mean(video, dtype=types.FLOAT)
+        if not self.tone:
+            mean = fn.cast(mean, dtype=types.UINT8)
+        return video * kept + mean * (np.uint8(1) - kept)
+
+
+@dataclass(frozen=True)
+class FramesGraph:
+    """Frames that were decoded on the host."""
+
+    treatment: Treatment
+
+    def __call__(self, inputs: Inputs) -> dict[str, Node]:
+        return {"video": self.treatment.apply(inputs.device("frames", "FHWC"), inputs)}
+
+
+@dataclass(frozen=True)
+class DecoderGraph:
+    """`fn.decoders.video` on fragments.
+
+    Each `stream` (codec, height, width) gets a pipeline of its own, because DALI's pool of NVDEC
+    decoders confuses sizes that are coded alike, such as 88x88 and 96x96.
+    """
+
+    treatment: Treatment
+    stream: tuple[str, int, int]
+    also_untreated: bool = False
+
+    def __call__(self, inputs: Inputs) -> dict[str, Node]:
+        video = fn.decoders.video(
+            inputs.host("fragment"),
+            start_frame=inputs.host("start_frame"),
+            end_frame=inputs.host("end_frame"),
+            pad_mode="none",  # so that a missing frame shows in `frames` and not as a black one
+            affine=False,
+            device="mixed" if inputs.gpu else "cpu",
+        )
+        outputs = {"video": self.treatment.apply(video, inputs), "shape": video.shape()}
+        if self.also_untreated:
+            outputs["untreated"] = fn.pad(video, axes=[0])
+        return outputs
+
+
+@dataclass(frozen=True)
+class ReaderGraph:
+    """DALI's video reader over a list of `path label start end` rows, one sample each."""
+
+    treatment: Treatment
+    file_list: str
+    longest: int
+
+    def __call__(self, inputs: Inputs) -> dict[str, Node]:
+        common = {
+            "file_list": self.file_list,
+            "sequence_length": self.longest,
+            "enable_frame_num": "sequence",
+            "random_shuffle": False,
+        }
+        if inputs.gpu:
+            video, labels, numbers = fn.readers.video(
+                device="gpu",
+                file_list_frame_num=True,
+                file_list_include_preceding_frame=True,  # no effect on frames, but it warns if unset
+                pad_sequences=True,
+                **common,
+            )
+        else:
+            video, labels, numbers = fn.experimental.readers.video(
+                device="cpu",
+                file_list_format="frames",
+                file_list_include_end=False,
+                pad_mode="constant",
+                **common,
+            )
+        video = fn.slice(video, start=[0], shape=inputs.host("length"), axes=[0])
+        return {"video": self.treatment.apply(video, inputs), "label": labels, "numbers": numbers}

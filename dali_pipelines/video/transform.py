@@ -1,0 +1,75 @@
+"""What happens to frames between the decoder and the batch."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from python_ops import arguments
+
+
+@dataclass(frozen=True)
+class VideoTransform:
+    """Applied in the order of the arguments. Padding stays zero.
+
+    Args:
+        resize: (height, width) to scale every frame to.
+        crop: (height, width); at a random place in training, else centred.
+        grayscale: One channel of BT.601 luma, on the full 0-255 scale.
+        mean: Subtracted after scaling to [0, 1]; one value, or one for each channel.
+        std: Divided by after that. Both need a floating-point `dtype`.
+        horizontal_flip: Mirror half of the clips in training.
+        time_masking: In training, hide one run of frames for each second, up to 0.4 s each.
+        spatial_masking: In training, hide one horizontal and one vertical band, up to 30 px each.
+            Masks hold the clip's mean.
+        layout: "BTHWC" or "BCTHW".
+        dtype: "uint8", "float32" or "float16".
+    """
+
+    resize: Sequence[int] | int | None = None
+    crop: Sequence[int] | int | None = None
+    grayscale: bool = False
+    mean: Sequence[float] | float | None = None
+    std: Sequence[float] | float | None = None
+    horizontal_flip: bool = False
+    time_masking: bool = False
+    spatial_masking: bool = False
+    layout: str = "BTHWC"
+    dtype: str = "uint8"
+
+    def __post_init__(self) -> None:
+        for name in "grayscale", "horizontal_flip", "time_masking", "spatial_masking":
+            arguments.flag(name, getattr(self, name))
+        arguments.choice("layout", self.layout, ("BTHWC", "BCTHW"))
+        arguments.choice("dtype", self.dtype, ("uint8", "float32", "float16"))
+        resize, crop = _size("resize", self.resize), _size("crop", self.crop)
+        if resize and crop and (crop[0] > resize[0] or crop[1] > resize[1]):
+            arguments.refuse("crop", self.crop, f"no larger than resize={resize}")
+        checked = {"resize": resize, "crop": crop}
+        for name, value in (checked | {n: self._levels(n) for n in ("mean", "std")}).items():
+            object.__setattr__(self, name, value)
+
+    def _levels(self, name: str) -> float | tuple[float, ...] | None:
+        value = getattr(self, name)
+        if value is None:
+            return None
+        if self.dtype == "uint8":
+            arguments.refuse(name, value, "None unless dtype is 'float32' or 'float16'")
+        values = list(value) if isinstance(value, Iterable) else [value]
+        if len(values) not in (1, 1 if self.grayscale else 3):
+            arguments.refuse(name, value, "one number, or one for each channel")
+        check = arguments.positive if name == "std" else arguments.number
+        levels = tuple(check(name, item) for item in values)
+        if not all(map(math.isfinite, levels)):
+            arguments.refuse(name, value, "finite")
+        return levels if isinstance(value, Iterable) else levels[0]
+
+
+def _size(name: str, value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    sides = list(value) if isinstance(value, Iterable) else [value, value]
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in sides):
+        arguments.refuse(name, value, "(height, width) in whole pixels")
+    return int(sides[0]), int(sides[1])

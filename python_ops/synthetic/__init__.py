@@ -1,0 +1,1 @@
+"""Small made-up data sets, for `demo`, `doctor` and the examples."""

@@ -1,0 +1,55 @@
+"""Clips of a moving disc, whose transcripts name its colour and direction."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+FPS = 25
+_COLOURS = {
+    "red": (200, 60, 60),
+    "green": (60, 180, 80),
+    "blue": (70, 90, 210),
+    "white": (225,) * 3,
+}
+_DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+_ENCODERS = {
+    "h264": ("libx264", {"preset": "veryfast"}),
+    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"}),
+    "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "300k"}),
+}
+
+
+def encode(path: Path, frames: Iterable[np.ndarray], size: int, codec: str = "h264") -> None:
+    encoder, options = _ENCODERS[codec]
+    with av.open(str(path), "w") as container:
+        stream: Any = container.add_stream(encoder, FPS, {"g": str(FPS), **options})
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = size, size, "yuv420p", 1
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def write_videos(folder: Path, count: int = 24, size: int = 96, codec: str = "h264") -> Path:
+    """Clips of one to three seconds. Returns their manifest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, rows = np.random.default_rng(0), []
+    down, across = np.mgrid[:size, :size] / size - 0.5
+    for number in range(count):
+        colour, direction = list(_COLOURS)[number % 4], list(_DIRECTIONS)[rng.integers(4)]
+        travel = np.linspace(-0.25, 0.25, rng.integers(FPS, 3 * FPS))
+        glows = (
+            np.exp(-((down - y) ** 2 + (across - x) ** 2) * 20)[..., None]
+            for y, x in np.outer(travel, _DIRECTIONS[direction])
+        )
+        frames = (
+            (40 + glow * np.subtract(_COLOURS[colour], 40)).astype(np.uint8) for glow in glows
+        )
+        encode(folder / f"clip{number}.mp4", frames, size, codec)
+        text, seconds = f"{colour} {direction}", len(travel) / FPS
+        rows.append({"video_filepath": f"clip{number}.mp4", "duration": seconds, "text": text})
+    (manifest := folder / "manifest.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+    return manifest

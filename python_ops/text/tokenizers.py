@@ -1,0 +1,124 @@
+"""SentencePiece, Hugging Face and NeMo tokenizers behind one small interface."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sentencepiece
+
+from python_ops import arguments
+from python_ops.errors import BadData
+
+_KINDS = (
+    "a SentencePiece model path or processor, a Hugging Face tokenizer, "
+    "an object with text_to_ids, or a dict of language to tokenizer"
+)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Special ids are None where the tokenizer has none."""
+
+    _encode: Callable[[str, str | None], Any]
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+    unk: int | None = None
+    by_language: bool = False
+    # The user's object may keep state between calls, and Hugging Face's refuse two threads.
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def encode(self, text: str, lang: str | None = None) -> list[int]:
+        """Ids without BOS or EOS."""
+        if not text:
+            return []
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadData("the text holds half of a Unicode surrogate pair") from None
+        with self._lock:
+            return list(map(int, self._encode(text, lang)))
+
+
+def adapt(tokenizer: Any) -> Tokenizer:
+    if isinstance(tokenizer, Mapping):
+        return _aggregate(tokenizer)
+    tokenizer = _loaded(tokenizer)
+    ids: Any = [_special_id(tokenizer, name) for name in ("bos", "eos", "pad", "unk")]
+    if hasattr(tokenizer, "text_to_ids"):
+        if hasattr(tokenizer, "tokenizers_dict"):
+            return _nemo_aggregate(tokenizer)
+        return Tokenizer(lambda text, _: tokenizer.text_to_ids(text), *ids)
+    if isinstance(tokenizer, sentencepiece.SentencePieceProcessor):
+        return Tokenizer(lambda text, _: tokenizer.encode(text, out_type=int), *ids)
+    if isinstance(tokenizer, str | bytes) or not hasattr(tokenizer, "encode"):
+        arguments.refuse("tokenizer", tokenizer, _KINDS)
+
+    def encode(text: str, _: str | None) -> list[int]:
+        encoded = tokenizer.encode(text, add_special_tokens=False)
+        return getattr(encoded, "ids", encoded)
+
+    return Tokenizer(encode, *ids)
+
+
+def _loaded(tokenizer: Any) -> Any:
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    path = os.path.expanduser(arguments.path("tokenizer", tokenizer))
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=path)
+    except (OSError, RuntimeError, ValueError):
+        found = "is not one" if os.path.exists(path) else "does not exist"
+        arguments.refuse("tokenizer", path, f"a SentencePiece model, and this file {found}")
+
+
+def _special_id(tokenizer: Any, name: str) -> int | None:
+    for attribute in f"{name}_id", f"{name}_token_id":
+        value = getattr(tokenizer, attribute, None)
+        value = value() if callable(value) else value
+        if value is not None and value >= 0:
+            return int(value)
+    return None
+
+
+def _vocabulary_size(lang: str, tokenizer: Any) -> int:
+    # A Hugging Face tokenizer's vocab_size leaves out its added tokens; its length does not.
+    if hasattr(tokenizer, "__len__") and not hasattr(tokenizer, "text_to_ids"):
+        return len(tokenizer)
+    for attribute in "vocab_size", "get_vocab_size", "vocab":
+        value = getattr(tokenizer, attribute, None)
+        value = value() if callable(value) else value
+        if value is not None:
+            return value if isinstance(value, int) else len(value)
+    arguments.refuse(f"tokenizer[{lang!r}]", tokenizer, "a tokenizer with a vocab_size")
+
+
+def _aggregate(by_language: Mapping[str, Any]) -> Tokenizer:
+    if not by_language:
+        arguments.refuse("tokenizer", by_language, _KINDS)
+    loaded = {lang: _loaded(tokenizer) for lang, tokenizer in by_language.items()}
+    members = {lang: adapt(tokenizer) for lang, tokenizer in loaded.items()}
+    sizes = itertools.starmap(_vocabulary_size, loaded.items())
+    shifts = dict(zip(loaded, itertools.accumulate(sizes, initial=0), strict=False))
+
+    def encode(text: str, lang: str | None) -> list[int]:
+        known = _known_language(lang, members)
+        return [token + shifts[known] for token in members[known].encode(text)]
+
+    return Tokenizer(encode, by_language=True)
+
+
+def _nemo_aggregate(tokenizer: Any) -> Tokenizer:
+    def encode(text: str, lang: str | None) -> list[int]:
+        return tokenizer.text_to_ids(text, _known_language(lang, tokenizer.tokenizers_dict))
+
+    return Tokenizer(encode, by_language=True)
+
+
+def _known_language(lang: str | None, languages: Mapping[str, Any]) -> str:
+    if lang is None or lang not in languages:
+        raise BadData(f"lang is {lang!r}, but the tokenizers are for {list(languages)}")
+    return lang

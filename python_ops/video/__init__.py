@@ -1,0 +1,1 @@
+"""Video manifests, frame selection and CPU decoding."""

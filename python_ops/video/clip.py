@@ -1,0 +1,101 @@
+"""A segment's compressed frames, with all that a decoder needs and no open file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import av
+import msgspec
+from av.video.codeccontext import VideoCodecContext
+
+from python_ops.errors import BadData
+
+PADDING = bytes(64)
+"""FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
+
+
+class Picture(msgspec.Struct, frozen=True):
+    """How a stream's frames are coded. The size is that of a decoded frame, before rotation."""
+
+    codec: str
+    decoder: str
+    extradata: bytes | None
+    codec_tag: str | None
+    coded_bits: int
+    width: int
+    height: int
+    pixel_format: str
+    colorspace: int
+    color_range: int
+    interlaced: bool
+    transposed: bool
+    flip_x: bool
+    flip_y: bool
+    """To stand a frame upright: transpose it, then flip it."""
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.transposed else (self.height, self.width)
+
+    @property
+    def bt601(self) -> bool:
+        return self.colorspace in (2, 5, 6)  # untagged, BT.470BG, SMPTE 170M
+
+    @property
+    def full_range(self) -> bool:
+        return self.color_range == 2 or self.pixel_format.startswith(("yuvj", "gray"))
+
+
+class Clip(msgspec.Struct):
+    """Packets in decoding order, from a keyframe to the last one that the segment needs."""
+
+    picture: Picture
+    data: bytes
+    """The packets, each followed by PADDING."""
+    sizes: list[int]
+    ranks: list[int]
+    """Each packet's place in display order."""
+    keyframes: list[int]
+    wanted: list[int]
+    """The ranks of the segment's frames."""
+    seconds: float
+    regular: bool
+    """Whether each packet is one frame, and the packets had timestamps of their own."""
+
+    def packets(self) -> Iterator[av.Packet]:
+        """Each with its rank as its timestamp."""
+        view, start = memoryview(self.data), 0
+        for size, rank in zip(self.sizes, self.ranks, strict=True):
+            packet: av.Packet = av.Packet(view[start : start + size])
+            packet.pts = rank
+            yield packet
+            start += size + len(PADDING)
+
+
+def padded_copy(packet: av.Packet) -> av.Packet:
+    """The same data without timestamps, or an edit list's flag to discard its frame."""
+    return av.Packet(memoryview(PADDING.join([packet, b""]))[: packet.size])
+
+
+def open_decoder(picture: Picture) -> VideoCodecContext:
+    decoder = cast(VideoCodecContext, av.CodecContext.create(picture.decoder, "r"))
+    decoder.thread_count = 1  # A threaded decoder left as garbage deadlocks a forked child.
+    decoder.extradata = picture.extradata
+    decoder.width, decoder.height = picture.width, picture.height
+    decoder.pix_fmt, decoder.bits_per_coded_sample = picture.pixel_format, picture.coded_bits
+    decoder.colorspace, decoder.color_range = picture.colorspace, picture.color_range
+    if picture.codec_tag:
+        decoder.codec_tag = picture.codec_tag
+    if picture.codec == "hevc":  # The others mark a frame that they had to patch up.
+        decoder.options = {"err_detect": "explode"}
+    return decoder
+
+
+@contextmanager
+def ffmpeg_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise BadData(f"{failure}: {error.strerror}") from None

@@ -1,0 +1,156 @@
+"""Decoding a clip with PyAV, straight into its place in a batch."""
+
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+
+import av
+import msgspec
+import numpy as np
+from av.video.plane import VideoPlane
+from av.video.reformatter import VideoReformatter
+
+from python_ops.errors import BadData
+from python_ops.video.clip import Clip, Picture, ffmpeg_errors, open_decoder
+
+_CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
+_LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
+_BT601 = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Window(msgspec.Struct, frozen=True):
+    """A crop of the upright frame, perhaps mirrored."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    flip: bool = False
+
+    def of(self, frames: np.ndarray) -> np.ndarray:
+        """A view of (..., H, W, C) frames."""
+        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
+        return view[..., ::-1, :] if self.flip else view
+
+
+class Tone(msgspec.Struct, frozen=True):
+    """Floating-point output: (value / 255 - mean) / std, for each channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def decode_into(clip: Clip, window: Window, tone: Tone | None, out: np.ndarray) -> None:
+    """Fill `out`, (T, H, W, 1 or 3), with the clip's frames and then zeros."""
+    picture, count = clip.picture, len(clip.wanted)
+    gray = out.shape[-1] == 1
+    luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
+    table = _table(tone, luma and not picture.full_range, out.dtype.str)
+    with ffmpeg_errors("is damaged"):
+        images = _images(clip, window, luma)
+        if gray and not luma:
+            images = (np.rint(image @ _BT601)[..., None] for image in images)
+        if table is None:
+            for place, image in enumerate(images):
+                out[place] = image
+        else:
+            chunk = np.empty((_chunk_frames(out), *out.shape[1:]), np.uint8)
+            for start in range(0, count, len(chunk)):
+                stop = min(count, start + len(chunk))
+                for place, image in enumerate(itertools.islice(images, stop - start)):
+                    chunk[place] = image
+                _look_up(table, chunk[: stop - start], out[start:stop])
+    out[count:] = 0
+
+
+def copy_into(frames: np.ndarray, window: Window, tone: Tone | None, out: np.ndarray) -> None:
+    """As `decode_into`, from uint8 frames that it gave earlier for the whole picture."""
+    frames, table = window.of(frames), _table(tone, False, out.dtype.str)
+    if table is None:
+        out[: len(frames)] = frames
+    else:
+        for start in range(0, len(frames), step := _chunk_frames(out)):
+            stop = min(len(frames), start + step)
+            _look_up(table, frames[start:stop], out[start:stop])
+    out[len(frames) :] = 0
+
+
+def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
+    """Exactly the wanted frames, each whole and of the same size."""
+    picture, wanted, keyframe = clip.picture, clip.wanted, clip.ranks[0]
+    decoder, done = open_decoder(picture), 0
+    for packet in itertools.chain(clip.packets(), [None]):
+        for frame in decoder.decode(packet):
+            rank = frame.pts
+            if frame.is_corrupt and rank is not None and rank >= keyframe:
+                raise BadData(f"is damaged near frame {done} of the segment")
+            if rank != wanted[done]:
+                continue
+            if frame.width != picture.width or frame.height != picture.height:
+                raise BadData(
+                    f"changes size from {picture.height}x{picture.width} "
+                    f"to {frame.height}x{frame.width} within the segment"
+                )
+            yield frame
+            done += 1
+            if done == len(wanted):
+                return
+    raise BadData(f"is damaged: frame {done} of the segment's {len(wanted)} does not decode")
+
+
+def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
+    """The window of each frame, as a view of its luma plane or of its RGB conversion."""
+    scaler, rgb = VideoReformatter(), av.VideoFormat("rgb24")
+    shape = (window.height, window.width, 1 if luma else 3)
+    line_size, offset, strides = 0, 0, (0, 0, 0)
+    for frame in _frames(clip):
+        if not luma:
+            frame = scaler.reformat(frame, format=rgb, src_color_range=frame.color_range, threads=1)
+        elif frame.format.name != clip.picture.pixel_format:
+            raise BadData("changes its pixel format within the segment")
+        plane = VideoPlane(frame, 0)
+        if plane.line_size != line_size:
+            line_size = plane.line_size
+            offset, strides = _geometry(clip.picture, window, line_size, shape[2])
+        yield np.ndarray(shape, np.uint8, plane, offset, strides)
+
+
+def _geometry(
+    picture: Picture, window: Window, line_size: int, depth: int
+) -> tuple[int, tuple[int, int, int]]:
+    """Rotation, crop and mirror as one offset and strides into a plane."""
+    down, across = (depth, line_size) if picture.transposed else (line_size, depth)
+    (height, width), offset = picture.upright_size, 0
+    if picture.flip_y:
+        offset, down = offset + (height - 1) * down, -down
+    if picture.flip_x:
+        offset, across = offset + (width - 1) * across, -across
+    offset += window.top * down + window.left * across
+    if window.flip:
+        offset, across = offset + (window.width - 1) * across, -across
+    return offset, (down, across, 1)
+
+
+def _chunk_frames(out: np.ndarray) -> int:
+    return max(1, _CHUNK_BYTES // out[0].size)
+
+
+@lru_cache(16)
+def _table(tone: Tone | None, stretch: bool, dtype: str) -> np.ndarray | None:
+    """The output value of each byte, (1 or 3, 256); None where bytes pass unchanged."""
+    if tone is None and not stretch:
+        return None
+    values = np.arange(256.0)[None]
+    if stretch:  # Video luma runs from 16 to 235.
+        values = np.rint(np.clip((values - 16) * 255 / 219, 0, 255))
+    if tone is not None:
+        values = (values / 255 - np.array(tone.mean)[:, None]) / np.array(tone.std)[:, None]
+    return (values[:1] if (values == values[0]).all() else values).astype(dtype)
+
+
+def _look_up(table: np.ndarray, frames: np.ndarray, out: np.ndarray) -> None:
+    if len(table) == 1:
+        np.take(table[0], frames, out=out, mode="wrap")
+    else:
+        for channel, row in enumerate(table):
+            np.take(row, frames[..., channel], out=out[..., channel], mode="wrap")

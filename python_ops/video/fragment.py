@@ -1,0 +1,134 @@
+"""What DALI's decoders can take, and clips in the form that they need.
+
+`fn.decoders.video` never seeks and reports no damage, so it gets a small file of checked packets
+that starts at a keyframe, with timestamps from 0 and no edit list.
+"""
+
+import io
+from fractions import Fraction
+from typing import Any
+
+import av
+import msgspec
+
+from python_ops.storage.extents import Content
+from python_ops.video.clip import Clip, Picture
+from python_ops.video.demux import cut_clip, open_timeline
+from python_ops.video.timing import Segment
+
+_NVDEC_LEAST = {  # (height, width)
+    "h264": (64, 48),
+    "hevc": (144, 144),
+    "mpeg4": (64, 48),
+    "vp8": (64, 48),
+    "vp9": (128, 128),
+    "av1": (128, 128),
+}
+_NVDEC_MOST = {"mpeg4": 2032, "h264": 4096, "vp8": 4096}
+_CPU_CODECS = ("vp8", "vp9", "mjpeg")
+_TICK = Fraction(1, 25)
+
+
+class Backend(msgspec.Struct, frozen=True):
+    gpu: bool
+    av1: bool = False
+
+
+class Fragment(msgspec.Struct):
+    data: bytes
+    start_frame: int
+    end_frame: int
+
+
+class Survey(msgspec.Struct):
+    """A whole file, as DALI's reader would index it."""
+
+    picture: Picture
+    times: list[float]
+    end: float
+    obstacle: str | None
+    starts_at_zero: bool
+
+
+def picture_obstacle(picture: Picture, backend: Backend) -> str | None:
+    """Why this backend would refuse the stream or get its pixels wrong; None if it would not."""
+    codec, height, width = picture.codec, picture.height, picture.width
+    if backend.gpu:
+        if codec not in _NVDEC_LEAST or (codec == "av1" and not backend.av1):
+            return f"codec {codec} on NVDEC"
+        least_height, least_width = _NVDEC_LEAST[codec]
+        if height < least_height or width < least_width:
+            return "too small for NVDEC"
+        if max(height, width) > _NVDEC_MOST.get(codec, 8192):
+            return "too large for NVDEC"
+    elif codec not in _CPU_CODECS:
+        return f"codec {codec} on DALI's CPU backend"
+    plain_jpeg = codec == "mjpeg" and picture.pixel_format == "yuvj420p"
+    faults = {
+        f"pixel format {picture.pixel_format}": picture.pixel_format != "yuv420p"
+        and not plain_jpeg,
+        "odd size": height % 2 or width % 2,
+        "colour matrix other than BT.601": not picture.bt601,
+        "full colour range": picture.full_range and not plain_jpeg,
+        "rotated": picture.transposed or picture.flip_x or picture.flip_y,
+        "interlaced": picture.interlaced,
+    }
+    return next((fault for fault, present in faults.items() if present), None)
+
+
+def clip_obstacle(clip: Clip, backend: Backend) -> str | None:
+    if obstacle := picture_obstacle(clip.picture, backend):
+        return obstacle
+    if not clip.regular or clip.wanted[-1] - clip.wanted[0] != len(clip.wanted) - 1:
+        return "frames without timestamps of their own"
+    # HEVC marks the frames that lean on the previous GOP so that they can be left out.
+    if clip.ranks[0] and (clip.picture.codec != "hevc" or clip.wanted[0] < clip.ranks[0]):
+        return "open GOP"
+    if clip.picture.codec in ("h264", "hevc", "mpeg4") and not clip.picture.extradata:
+        return "no codec header"
+    return None
+
+
+def read_fragment(
+    content: Content, segment: Segment, backend: Backend, max_bytes: int
+) -> tuple[Clip, Fragment | str]:
+    """The clip, with its fragment or the reason why it has to be decoded by PyAV."""
+    with open_timeline(content, segment, max_bytes) as line:
+        clip = cut_clip(line, segment, max_bytes)
+        return clip, clip_obstacle(clip, backend) or _fragment(clip, line.packets[0].stream)
+
+
+def _fragment(clip: Clip, template: Any) -> Fragment | str:
+    """A Matroska file, which has no edit list, of a clip with no `clip_obstacle`."""
+    first, keyframes = clip.ranks[0], set(clip.keyframes)
+    kept = [(i, packet) for i, packet in enumerate(clip.packets()) if clip.ranks[i] >= first]
+    delay = max(place - (clip.ranks[index] - first) for place, (index, _) in enumerate(kept))
+    file = io.BytesIO()
+    options = {"avoid_negative_ts": "disabled", "fflags": "+bitexact"}
+    try:
+        with av.open(file, "w", "matroska", container_options=options) as container:
+            stream = container.add_stream_from_template(template, opaque=True)
+            for place, (index, packet) in enumerate(kept):
+                packet.pts, packet.dts = clip.ranks[index] - first, place - delay
+                packet.stream, packet.time_base, packet.duration = stream, _TICK, 1
+                packet.is_keyframe = index in keyframes
+                container.mux_one(packet)
+    except av.FFmpegError:
+        return "cannot be repacked"
+    return Fragment(file.getvalue(), clip.wanted[0] - first, clip.wanted[-1] + 1 - first)
+
+
+def survey(content: Content, backend: Backend, max_bytes: int) -> Survey:
+    with open_timeline(content, Segment(), max_bytes) as line:
+        damaged = any(packet.is_corrupt for packet in line.packets)
+    gaps = [later - earlier for earlier, later in zip(line.times, line.times[1:], strict=False)]
+    faults = {
+        "codec av1 in DALI's reader": line.picture.codec == "av1",
+        "frames without timestamps of their own": not line.regular,
+        "edit list": len(line.shown) != len(line.packets),
+        "variable frame rate": bool(gaps) and max(gaps) - min(gaps) > 0.0011,
+        "a damaged frame": damaged,
+    }
+    obstacle = picture_obstacle(line.picture, backend)
+    obstacle = obstacle or next((fault for fault, present in faults.items() if present), None)
+    return Survey(line.picture, line.times, line.end, obstacle, line.origin == 0)

@@ -1,0 +1,237 @@
+"""When each frame of a stream is shown, in containers that say so well or badly."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+
+from python_ops.errors import BadData
+from python_ops.video.clip import Picture, open_decoder, padded_copy
+from python_ops.video.container import describe
+from python_ops.video.timing import Segment
+
+_REORDER = 17
+"""No codec decodes this many frames before one that is shown earlier than all of them."""
+_NEAR_SECONDS = 2.0  # Reading on to here is cheaper than seeking.
+
+
+class Timeline(NamedTuple):
+    """Consecutive frames of a stream."""
+
+    picture: Picture
+    packets: list[av.Packet]
+    order: list[int]
+    """Indices of the packets, in display order."""
+    shown: list[int]
+    """Those of them that make a frame."""
+    times: list[float]
+    """When each of these starts, in seconds from the stream's first frame."""
+    end: float
+    complete: bool
+    """Whether the stream ends at `end`."""
+    regular: bool
+    origin: float
+
+
+class Approach(Enum):
+    """Ways to reach a segment, cheapest first."""
+
+    SEEK = "seek to its keyframe"
+    SCAN = "pass over the packets before its keyframe"
+    DECODE = "decode from the start"
+
+
+class TimelineReader:
+    def __init__(self, container: Any, stream: Any, approach: Approach) -> None:
+        self._container, self._stream, self._approach = container, stream, approach
+        self._tick = float(stream.time_base or 0) or 1.0
+        self._format = container.format.name
+        # A program stream stamps blocks, not frames, and a raw stream stamps nothing.
+        self._sparse = self._format == "mpeg" or stream.start_time is None
+        self._counted = self._sparse and approach is not Approach.SEEK
+        # AVI numbers frames in decoding order. Its other timestamps are FFmpeg's guesses.
+        self._numbered = self._format == "avi" or self._counted
+
+    def read(self, segment: Segment) -> Timeline | None:
+        """None if this approach does not reach the segment."""
+        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._demux())
+        head = self._head(packets)
+        picture = describe(self._stream, head[0]) if head and self._stamped(head[:1]) else None
+        opening = picture and self._timeline(picture, head, None, False)
+        if opening is None:
+            return None
+        origin = opening.origin
+        start, stop = (origin + s / self._tick for s in (segment.first_by, segment.last_before))
+        if self._approach is Approach.SEEK and segment.offset > _NEAR_SECONDS:
+            run = self._seek(origin, start, stop)
+        else:
+            latest = -math.inf if self._approach is Approach.DECODE else start
+            run = self._collect(itertools.chain(head, packets), latest, stop)
+        if run is None or not self._stamped(run[0]):
+            return None
+        if run[0][0] is not head[0]:
+            # A keyframe of a gradual refresh shows nothing on its own; the start always does.
+            picture = describe(self._stream, run[0][0])
+        line = picture and self._timeline(picture, run[0], origin, run[1])
+        return line if line and line.times[0] <= segment.first_by else None
+
+    def _demux(self) -> Iterator[av.Packet]:
+        packets = (packet for packet in self._container.demux(self._stream) if packet.size)
+        return self._count(packets) if self._counted else packets
+
+    def _count(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+        """Number the packets. A block's timestamp may land a frame off, so only a gap counts."""
+        step, clock = self._frame_ticks(), None
+        doubt = step * (3.5 if self._stream.codec_context.has_b_frames else 1.5)
+        for packet in packets:
+            if clock is None or (packet.pos and packet.dts and packet.dts - clock > doubt):
+                clock = float(packet.dts or 0)
+            packet.dts = round(clock)
+            clock += packet.duration if (packet.duration or 0) > 1.25 * step else step
+            yield packet
+
+    def _stamped(self, packets: list[av.Packet]) -> bool:
+        """Whether these packets' times can be trusted."""
+        if self._counted or not self._sparse:
+            return True
+        return all(packet.pos is not None and packet.pts is not None for packet in packets)
+
+    def _stamp(self, packet: av.Packet) -> int | None:
+        return packet.dts if self._numbered or packet.pts is None else packet.pts
+
+    def _head(self, packets: Iterator[av.Packet]) -> list[av.Packet]:
+        """Enough packets to hold the first frame shown."""
+        head, shown = [], 0
+        for packet in packets:
+            head.append(packet)
+            shown += not packet.is_discard
+            if shown == _REORDER:
+                break
+        return head
+
+    def _seek(
+        self, origin: float, start: float, stop: float
+    ) -> tuple[list[av.Packet], bool] | None:
+        """Seeks are approximate in streams without an index, so step back until one is early."""
+        margin = 0.0
+        while start - margin > origin:
+            try:
+                self._container.seek(int(min(start - margin, 2**62)), stream=self._stream)
+            except av.FFmpegError:
+                return None
+            packets = self._demux()
+            if self._format == "mpeg":
+                packets = itertools.islice(packets, 2, None)  # The first begins in mid-frame.
+            if run := self._collect(packets, start, stop, seeked=True):
+                return run
+            margin = margin * 3 + 1 / self._tick
+        return None
+
+    def _collect(
+        self, packets: Iterator[av.Packet], start: float, stop: float, seeked: bool = False
+    ) -> tuple[list[av.Packet], bool] | None:
+        """Packets from the last keyframe by `start` to past `stop`, and whether the stream ended."""
+        run: list[av.Packet] = []
+        beyond, showing = 0, False
+        # A numbered keyframe may be shown some frames after its number.
+        latest = start - _REORDER * self._frame_ticks() if self._numbered else start
+        for packet in packets:
+            stamp = self._stamp(packet)
+            early = packet.is_keyframe and stamp is not None and stamp <= latest
+            if early and not (showing and packet.is_discard):
+                run, showing = [], False
+            elif seeked and not run:
+                if stamp is not None and stamp > latest and packet.is_keyframe:
+                    return None
+                continue
+            run.append(packet)
+            if self._sparse and not self._stamped([packet]):
+                return run, False
+            showing = showing or not packet.is_discard
+            beyond += stamp is not None and stamp >= stop and not packet.is_discard
+            if beyond >= _REORDER * (1 + self._numbered):
+                return run, False
+        return (run, True) if run else None
+
+    def _timeline(
+        self, picture: Picture, packets: list[av.Packet], origin: float | None, complete: bool
+    ) -> Timeline | None:
+        """`origin` is the timestamp of the stream's first frame, or None if that is in `packets`."""
+        stamps: list[Any] = [self._stamp(packet) for packet in packets]
+        hidden = {index for index, packet in enumerate(packets) if packet.is_discard}
+        regular = not (self._numbered and self._stream.codec_context.has_b_frames) and (
+            self._numbered or None not in [packet.pts for packet in packets]
+        )
+        regular = regular and len(set(stamps)) == len(stamps)
+        if picture.codec == "vp8" and not all(memoryview(p)[0] & 0x10 for p in packets):
+            regular = False  # It keeps frames that are never shown in packets of their own.
+        if regular and (origin is not None or min(stamps) == stamps[0]):
+            order = sorted(range(len(packets)), key=stamps.__getitem__)
+            shown = [index for index in order if index not in hidden]
+            ticks = [stamps[index] for index in shown]
+            if origin is not None and ticks and ticks[0] < origin:
+                shown, ticks = (
+                    [i for i in shown if stamps[i] >= origin],
+                    [t for t in ticks if t >= origin],
+                )
+        else:
+            decoded = _display_order(picture, packets)
+            order = sorted(set(range(len(packets))).difference(decoded)) + decoded
+            shown = [index for index in decoded if index not in hidden]
+            ticks = self._estimate(packets, shown, stamps)
+        if not shown:
+            return None
+        origin = ticks[0] if origin is None else origin
+        times = [(tick - origin) * self._tick for tick in ticks]
+        usual = ticks[-1] - ticks[-2] if len(ticks) > 1 else self._frame_ticks()
+        end = times[-1] + (packets[shown[-1]].duration or usual) * self._tick
+        if complete:
+            self._refuse_early_end(end + origin * self._tick)
+        return Timeline(picture, packets, order, shown, times, end, complete, regular, origin)
+
+    def _estimate(
+        self, packets: Sequence[av.Packet], shown: list[int], stamps: list
+    ) -> list[float]:
+        """Timestamps for frames in display order, where the container has too few."""
+        if self._numbered and self._stream.codec_context.has_b_frames and None not in stamps:
+            return sorted(stamps)[len(stamps) - len(shown) :]  # Only leading frames get lost.
+        known = [stamps[i] if self._numbered else packets[i].pts for i in shown]
+        first = next((place for place, tick in enumerate(known) if tick is not None), None)
+        step = self._frame_ticks()
+        previous = -step if first is None else known[first] - step * (first + 1)
+        ticks = []
+        for tick in known:
+            previous = previous + step if tick is None else max(previous, tick)
+            ticks.append(previous)
+        return ticks
+
+    def _frame_ticks(self) -> float:
+        rate = self._stream.guessed_rate or self._stream.average_rate or Fraction(25)
+        return 1 / (float(rate) * self._tick)
+
+    def _refuse_early_end(self, end: float) -> None:
+        """Matroska has no index of every frame, but says how long its video is."""
+        try:
+            hours, minutes, seconds = self._stream.metadata["DURATION"].split(":")
+            declared = int(hours) * 3600 + int(minutes) * 60 + float(seconds)
+        except (KeyError, ValueError):
+            return
+        if self._format.startswith("matroska") and end < declared - 0.25:
+            raise BadData(
+                f"is cut off: it declares {declared:g} s, but its frames end at {end:g} s"
+            )
+
+
+def _display_order(picture: Picture, packets: Sequence[av.Packet]) -> list[int]:
+    """Which packets make a frame, and in what order, found by decoding them."""
+    decoder, order = open_decoder(picture), []
+    for index, original in enumerate(packets):
+        packet = padded_copy(original)
+        packet.pts = index
+        order += [frame.pts for frame in decoder.decode(packet)]
+    order += [frame.pts for frame in decoder.decode(None)]
+    return [index for index in dict.fromkeys(order) if index is not None]

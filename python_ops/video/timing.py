@@ -1,0 +1,56 @@
+"""Which frames a row gets. Seconds become frames here and nowhere else."""
+
+import bisect
+from collections.abc import Sequence
+
+import msgspec
+
+from python_ops.errors import BadData
+
+SLACK_SECONDS = 0.001
+"""Manifests round their times, so a frame this close to a boundary counts as on it."""
+_OVERRUN_SECONDS = 0.5
+_ROUNDING = 1e-9
+
+
+class Segment(msgspec.Struct, frozen=True):
+    """[offset, offset + duration) in seconds from the first frame shown; None runs to the end."""
+
+    offset: float = 0.0
+    duration: float | None = None
+    include_end: bool = False
+
+    @property
+    def first_by(self) -> float:
+        """The first frame is the last one that starts at or before this."""
+        return self.offset + SLACK_SECONDS + _ROUNDING
+
+    @property
+    def last_before(self) -> float:
+        """The last frame is the last one that starts before this."""
+        if self.duration is None:
+            return float("inf")
+        end = self.offset + self.duration
+        reach = SLACK_SECONDS + _ROUNDING if self.include_end else -SLACK_SECONDS - _ROUNDING
+        return max(end + reach, self.first_by)
+
+
+def select_frames(times: Sequence[float], stream_end: float | None, segment: Segment) -> range:
+    """Indices into `times`, the rising start times of consecutive frames.
+
+    At 25 fps, (0, 1) is frames 0-24 and (1.02, 1) is 25-50. `stream_end` is None where `times`
+    stops short of the end of the stream, beyond the segment.
+    """
+    if stream_end is not None:
+        if segment.offset >= stream_end - _ROUNDING:
+            raise BadData(
+                f"the offset is {segment.offset:g} s, but the video ends at {stream_end:g} s"
+            )
+        end = segment.offset + (segment.duration or 0)
+        if end > stream_end + _OVERRUN_SECONDS + _ROUNDING:
+            raise BadData(
+                f"the row ends at {end:g} s, but the video ends at {stream_end:g} s: "
+                "the file is cut off or the duration is wrong"
+            )
+    first = max(0, bisect.bisect_right(times, segment.first_by) - 1)
+    return range(first, max(first + 1, bisect.bisect_left(times, segment.last_before)))

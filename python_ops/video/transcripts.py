@@ -1,0 +1,39 @@
+"""A row's transcript as the tokens of its batch."""
+
+from dataclasses import dataclass
+
+from python_ops.errors import BadData
+from python_ops.text.characters import CharacterParser
+from python_ops.text.tokenizers import Tokenizer
+from python_ops.video.manifest import Row, TextSpan
+
+
+@dataclass(frozen=True)
+class TranscriptEncoder:
+    """With no `encoder`, only rows with ready ids or no text can be loaded."""
+
+    encoder: Tokenizer | CharacterParser | None
+    bos: int | None = None
+    eos: int | None = None
+    pad: int = 0
+
+    def encode(self, row: Row, transcript: str | list[TextSpan]) -> tuple[list[int], int]:
+        """The ids, and how many characters had no label."""
+        ids, unknown = row.token_labels, 0
+        if ids is None:
+            ids, unknown = self._ids(row, transcript)
+        return [token for token in (self.bos, *ids, self.eos) if token is not None], unknown
+
+    def _ids(self, row: Row, transcript: str | list[TextSpan]) -> tuple[list[int], int]:
+        spans = [TextSpan(transcript)] if isinstance(transcript, str) else transcript
+        if not any(span.text for span in spans):
+            return [], 0
+        if self.encoder is None:
+            raise BadData("has text, but the loader was given neither a tokenizer nor labels")
+        if isinstance(self.encoder, Tokenizer) and self.encoder.by_language:
+            encode = self.encoder.encode
+            return [id_ for span in spans for id_ in encode(span.text, span.lang or row.lang)], 0
+        text = " ".join(span.text for span in spans)
+        if isinstance(self.encoder, Tokenizer):
+            return self.encoder.encode(text), 0
+        return self.encoder.encode(text)

@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from python_ops.synthetic.text import write_tokenizer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if os.environ.get("DALI_PIPELINES_REQUIRE_GPU") == "1":
+            pytest.fail("DALI_PIPELINES_REQUIRE_GPU=1, but there is no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(
+        "dali_pipelines.engine.options.default_folder",
+        lambda folder=tmp_path_factory.mktemp("cache"): str(folder),
+    )
+    for name in "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Recordings that are not ours to distribute; see docs/architecture.md."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("DALI_PIPELINES_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("set DALI_PIPELINES_TEST_DATA to run on real recordings")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bpe(tmp_path_factory):
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))

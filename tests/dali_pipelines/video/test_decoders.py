@@ -1,0 +1,221 @@
+"""DALI's two decoding routes and the transform graph, on the CPU backend, against PyAV."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from dali_pipelines import DataError, VideoTransform
+from dali_pipelines.video import reader
+from python_ops.synthetic.video import write_videos
+from python_ops.video.fragment import Backend, read_fragment
+from python_ops.video.timing import Segment
+from tests.support.video import clips, loader_of, numbers, on_screen, row, write_video
+
+VP9 = {"codec": "libvpx-vp9", "options": {"g": "20"}}
+ROUTES = ["dali_decoder", "dali_reader"]
+TRANSFORMS = {
+    "none": None,
+    "lips": VideoTransform(crop=(40, 44), grayscale=True, mean=0.4, std=0.2, dtype="float32"),
+    "flipped": VideoTransform(crop=(31, 45), horizontal_flip=True, layout="BCTHW"),
+    "resized": VideoTransform(resize=(40, 48), crop=(32, 32), horizontal_flip=True),
+    "masked": VideoTransform(time_masking=True, spatial_masking=True, grayscale=True),
+    "everything": VideoTransform(
+        resize=(56, 56), crop=(48, 40), mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), horizontal_flip=True,
+        time_masking=True, spatial_masking=True, layout="BCTHW", dtype="float16",
+    ),
+    "colour": VideoTransform(mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), layout="BCTHW", dtype="float32"),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def discs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("discs")
+    write_videos(folder, 5, 64, "vp9")
+    return [row(folder / f"clip{n}.mp4", 0.4 + n / 10, n / 20, text="a" * n) for n in range(5)]
+
+
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder, with spaces")
+    return [write_video(folder / f"{n} é.mp4", 150, first=1000 * n, **VP9) for n in range(2)]
+
+
+@pytest.mark.parametrize("decoder", ROUTES)
+def test_routes_give_the_frames_of_pyav(tmp_path, painted, decoder, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_ROWS", 8)
+    spans = [(n * 0.23, [0.01, 1, 0.4][n % 3]) for n in range(21)] + [(5, 1.3), (0, 6)]
+    rows = [row(painted[n % 2], d, o) for n, (o, d) in enumerate(spans)]
+    loader = loader_of(tmp_path, rows, decoder=decoder, batch_size=4)
+    expected = clips(loader_of(tmp_path, rows))
+    for _ in range(2):
+        got = clips(loader)
+        assert loader.stats.decoded_by == {decoder: len(rows)}
+        for ours, theirs in zip(got, expected, strict=True):
+            assert numbers(ours) == numbers(theirs)
+            assert np.abs(ours.astype(int) - theirs).mean(axis=(1, 2, 3)).max() <= 3
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("decoder", ["pyav", *ROUTES])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_graphs_agree_with_the_cpu_route(tmp_path, discs, name, decoder, train):
+    transform = TRANSFORMS[name]
+    options = {"transform": transform, "train": train, "batch_size": 3}
+    expected = list(loader_of(tmp_path, discs, **options))
+    loader = loader_of(tmp_path, discs, rehearse=True, decoder=decoder, **options)
+    scale = 255 * np.min(transform.std) if transform and transform.std else 1
+    for ours, theirs in zip(loader, expected, strict=True):
+        assert (ours[0].shape, ours[0].dtype) == (theirs[0].shape, theirs[0].dtype)
+        difference = (ours[0].double() - theirs[0].double()).abs() * scale
+        assert difference.max() < 1e-3 if decoder == "pyav" else difference.mean() < 3
+        assert all(map(torch.equal, ours[1:], theirs[1:]))
+        video = ours[0].movedim(1, -1) if transform and transform.layout == "BCTHW" else ours[0]
+        assert not any(clip[length:].any() for clip, length in zip(video, ours[1], strict=True))
+    assert loader.stats.decoded_by == {decoder: 5}
+
+
+def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
+    others = {
+        "codec h264 on DALI's CPU backend": {},
+        "colour matrix other than BT.601": {**VP9, "colorspace": "ITU709"},
+        "full colour range": {**VP9, "color_range": 2},
+        "pixel format yuv444p": {**VP9, "pix_fmt": "yuv444p"},
+        "rotated": {**VP9, "rotation": 180},
+    }
+    paths = [write_video(tmp_path / f"{n}.mp4", **kind) for n, kind in enumerate(others.values())]
+    rows = [row(path, 0.2 + n / 10) for n, path in enumerate([*paths[:2], *painted, *paths[2:]])]
+    loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=7)
+    for ours, theirs in zip(clips(loader), clips(loader_of(tmp_path, rows)), strict=True):
+        assert np.abs(ours.astype(int) - theirs).mean() <= 3
+    assert loader.stats.decoded_by == {"dali_decoder": 2, "pyav": 5}
+    assert loader.stats.fallback_reasons == dict.fromkeys(others, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.mp4", {"options": {"bf": "3", "g": "30", "b_strategy": "0", "sc_threshold": "0"}}),
+        ("a.ts", {"options": {"bf": "2", "g": "30", "b_strategy": "0"}}),
+        ("a.mkv", {"options": {"g": "30"}, "ticks": range(200, 400)}),
+        ("a.mp4", {"codec": "libx265", "options": {"x265-params": "log-level=none:keyint=22"}}),
+        ("a.avi", {"codec": "mpeg4", "options": {"g": "12"}}),
+    ],
+)
+def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind):
+    data = write_video(tmp_path / name, 200, size=(144, 144), **kind).read_bytes()
+    for offset in np.arange(0, 7, 0.31).tolist():
+        _, fragment = read_fragment(data, Segment(offset, 1.0), Backend(gpu=True), 2**30)
+        with av.open(io.BytesIO(fragment.data)) as container:
+            container.streams.video[0].thread_count = 1
+            frames = list(container.decode(video=0))
+        assert frames[0].key_frame
+        assert [frame.pts for frame in frames[: fragment.end_frame]] == [
+            40 * n for n in range(fragment.end_frame)
+        ]
+        assert fragment.start_frame <= 30 and len(frames) <= fragment.end_frame + 4
+        wanted = frames[fragment.start_frame : fragment.end_frame]
+        got = numbers([frame.to_ndarray(format="rgb24", threads=1) for frame in wanted])
+        assert got == on_screen(np.arange(200) / 25, offset, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ({"size": (32, 32)}, "too small for NVDEC"),
+        ({"codec": "libx265", "size": (96, 96)}, "too small for NVDEC"),
+        ({"codec": "mjpeg", "pix_fmt": "yuvj420p"}, "codec mjpeg on NVDEC"),
+        ({"pix_fmt": "yuv420p10le"}, "pixel format yuv420p10le"),
+        ({**VP9, "size": (129, 130)}, "odd size"),
+    ],
+)
+def test_nvdec_is_not_given_what_it_cannot_take(tmp_path, kind, reason):
+    data = write_video(tmp_path / "a.mkv", 5, **kind).read_bytes()
+    assert read_fragment(data, Segment(0, 0.1), Backend(gpu=True), 2**30)[1] == reason
+
+
+def test_auto_chooses_by_device_and_data(tmp_path, painted):
+    def chosen(rows, **options):
+        loader = loader_of(tmp_path, rows, **options)
+        clips(loader)
+        return set(loader.stats.decoded_by)
+
+    rows = [row(path, 1) for path in painted]
+    uneven = write_video(tmp_path / "vfr.mp4", ticks=[0, 1, 2, 5, 6, *range(9, 40)], **VP9)
+    assert chosen(rows) == {"pyav"}
+    assert chosen(rows, rehearse=True) == {"dali_reader"}
+    assert chosen(rows, rehearse=True, max_batch_duration=5) == {"dali_decoder"}
+    assert chosen([*rows, row(uneven, 1)], rehearse=True) == {"dali_decoder"}
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 2}])
+def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
+    # With the colour check off, DALI really does give other colours for these BT.709 clips.
+    monkeypatch.setattr("python_ops.video.fragment.picture_obstacle", lambda *_: None)
+    images = [np.full((64, 64, 3), (200, 40, 60), np.uint8)] * 30
+    rows = [row(write_video(tmp_path / "a.mp4", images=images, colorspace="ITU709", **VP9), 1)] * 7
+    loader = loader_of(tmp_path, rows, rehearse=True, **options)
+    with pytest.warns(UserWarning, match="differs from PyAV"):
+        got = clips(loader)
+    np.testing.assert_array_equal(got, clips(loader_of(tmp_path, rows)))
+    assert loader.stats.decoded_by == {"pyav": 7}
+    assert sum(loader.stats.fallback_reasons.values()) == 7
+
+
+def test_the_reader_says_what_it_cannot_take(tmp_path, painted):
+    with pytest.raises(ValueError, match="dali_reader.*max_batch_duration"):
+        loader_of(tmp_path, [row(painted[0], 1)], decoder="dali_reader", max_batch_duration=9)
+    for name, kind, reason in [
+        ("vfr.mp4", {**VP9, "ticks": [0, 1, 5, *range(9, 40)]}, "variable frame rate"),
+        ("vp8.webm", {"codec": "libvpx"}, "codec vp8"),
+    ]:
+        rows = [row(painted[0], 1), row(write_video(tmp_path / name, **kind), 1)]
+        with pytest.raises(DataError, match=f"{name}.*{reason}"):
+            clips(loader_of(tmp_path, rows, decoder="dali_reader", on_error="skip"))
+
+
+def test_the_reader_keeps_its_place_around_bad_rows(tmp_path, painted):
+    rows = [row("gone.mp4" if n in (1, 2, 3) else painted[0], 0.04, n * 0.04) for n in range(7)]
+    options = {"decoder": "dali_reader", "batch_size": 2}
+    loader = loader_of(tmp_path, rows, on_error="skip", even_steps=True, **options)
+    got = [numbers(clip)[0] for clip in clips(loader)]
+    assert (got[0], got[2:], loader.stats.substituted) == (0, [4, 5, 6], 1)
+    batches = iter(loader_of(tmp_path, rows, **options))
+    for _ in range(2):
+        with pytest.raises(DataError, match="gone.mp4"):
+            next(batches)
+    assert numbers(next(batches)[0][:, 0]) == [4, 5]
+
+
+@pytest.mark.parametrize("decoder", ["pyav", "dali_decoder"])
+@pytest.mark.parametrize("name", ["none", "lips", "everything"])
+def test_batches_are_identical_from_the_decoded_cache(tmp_path, discs, name, decoder):
+    options = {"transform": TRANSFORMS[name], "train": True, "batch_size": 2, "decoder": decoder}
+    plain = loader_of(tmp_path, discs, **options)
+    cached = loader_of(tmp_path, discs, cache_decoded=True, **options)
+    for _ in range(3):
+        for ours, theirs in zip(cached, plain, strict=True):
+            assert all(map(torch.equal, ours, theirs))
+    assert cached.stats.decoded_by == {"cache": 5}
+
+
+def test_the_decoded_cache_notices_changes_and_keeps_its_limit(tmp_path):
+    def run(rows, **options):
+        loader = loader_of(tmp_path, rows, cache_decoded=True, cache_dir=tmp_path / "c", **options)
+        return clips(loader), loader.stats.decoded_by["cache"]
+
+    rows = [row(write_video(tmp_path / "a.mp4"), 1)]
+    run(rows)
+    assert run(rows)[1] == 1
+    assert len(run(rows, include_end_frame=True)[0][0]) == 26
+    assert run(rows, transform=VideoTransform(grayscale=True))[0][0].shape[-1] == 1
+    write_video(tmp_path / "a.mp4", first=500)
+    assert numbers(run(rows)[0][0])[0] == 500
+    for entry in (tmp_path / "c").rglob("decoded-*"):
+        entry.write_bytes(entry.read_bytes()[:1000])
+    assert numbers(run(rows)[0][0]) == list(range(500, 525))
+    got, _ = run([row("a.mp4", 1, n / 25) for n in range(20)], cache_max_bytes=10**6)
+    assert [numbers(clip)[0] for clip in got] == list(range(500, 520))
+    assert sum(p.stat().st_size for p in (tmp_path / "c").rglob("decoded-*")) <= 10**6
