@@ -34,10 +34,8 @@ class Recipe(ABC, Generic[SampleT, StageT]):
     filters: dict[str, Any]
     """The options that select rows. A saved state must agree on them."""
     stats_type: type[Stats] = Stats
-
-    def holds_gil(self, as_on_gpu: bool) -> bool:
-        """Whether enough of the work is Python for worker processes to pay."""
-        return False
+    processes_from: int | None = None
+    """The number of workers from which the calls made through `Runtime.call` queue for the GIL."""
 
     @abstractmethod
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> SampleT:

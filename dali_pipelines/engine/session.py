@@ -34,9 +34,9 @@ class Session:
         device, workers = resolve_device(options.device), resolve_workers(options)
         processes = options.worker_type == "process" or (
             options.worker_type == "auto"
-            and workers > 1
+            and recipe.processes_from is not None
+            and workers >= recipe.processes_from
             and planner.order.length >= _LEAST_FOR_PROCESSES
-            and recipe.holds_gil(rehearse or device.type == "cuda")
         )
         self.runtime = Runtime(device, workers, processes, rehearse)
         self._stream: Stream | None = None

@@ -1,5 +1,6 @@
 """One of several data sets that a loader joins or mixes."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,13 @@ class Source:
         if self.tags is not None and not isinstance(self.tags, Mapping):
             arguments.refuse("tags", self.tags, "a mapping of field to value")
 
+    @property
+    def label(self) -> str:
+        """What errors call it."""
+        data = self.tar_filepaths if self.path is None else self.path
+        first = data[0] if isinstance(data, list | tuple) and data else data
+        return os.fspath(first) if isinstance(first, str | os.PathLike) else type(data).__name__
+
     def __repr__(self) -> str:
         return redact(f"Source({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})")
 
@@ -61,6 +69,5 @@ def build_catalog(sources: Iterable[Source], index: Callable[[Source], P]) -> Ca
     weights = [source.weight for source in sources if source.weight]
     for source, part in zip(sources, parts, strict=True):
         if not part.count and (weights or not any(other.count for other in parts)):
-            where = source.tar_filepaths if source.path is None else source.path
-            raise Mismatch(str(where), "", "has no samples, or none that pass the filters")
+            raise Mismatch(source.label, "", "has no samples, or none that pass the filters")
     return Catalog(parts, weights or None)

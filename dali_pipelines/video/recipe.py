@@ -40,6 +40,7 @@ class Stage:
 
 class VideoRecipe(Recipe[Sample, Stage]):
     stats_type = VideoStats
+    processes_from = 2
 
     def __init__(self, intake: Intake, filters: dict[str, Any], sample_ids: bool) -> None:
         self.catalog, self.filters, self.intake = intake.catalog, filters, intake
@@ -48,9 +49,6 @@ class VideoRecipe(Recipe[Sample, Stage]):
             intake.router,
             sample_ids,
         )
-
-    def holds_gil(self, as_on_gpu: bool) -> bool:
-        return True
 
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> Sample:
         return self.intake.read(draw, turn, runtime)

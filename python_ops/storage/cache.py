@@ -62,6 +62,9 @@ class Cache:
             os.utime(file.fileno())
         return file
 
+    def has(self, kind: str, key: object) -> bool:
+        return os.path.exists(self._entry(kind, key))
+
     def discard(self, kind: str, key: object) -> None:
         self._entry(kind, key).unlink(missing_ok=True)
 
@@ -85,6 +88,10 @@ class Cache:
                     self.check_fits(size)
                 self._admit(name, size, entry, spare_since=None)
                 return open(f"/proc/self/fd/{scratch.fileno()}", "rb", buffering=0)
+
+    def temporary(self) -> BinaryIO:
+        """A nameless file on the cache's disk, for what no later process could reuse."""
+        return tempfile.TemporaryFile(dir=self._made("partial"))
 
     def offer(self, kind: str, key: object, write: Writer) -> None:
         """Keep an entry if that evicts nothing used since this object was made.

@@ -5,12 +5,14 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from python_ops.errors import BadData
 
+MOST_SECONDS = 1e9
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 
 
@@ -53,6 +55,15 @@ def parse_object(line: bytes) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise BadData(f"holds a JSON {type(parsed).__name__}, but an object is needed")
     return parsed
+
+
+def parse_seconds(name: str, value: Any, least: float = 0) -> float:
+    """A field that holds a time, as a number or as a string."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and least <= float(value) <= MOST_SECONDS:
+            return float(value)
+    floor = ", 0 or more" if least == 0 else ""
+    raise BadData(f"{name} is {value!r}, but it must be a number of seconds{floor}")
 
 
 def decode_text(content: bytes) -> str:

@@ -1,6 +1,8 @@
 """Handing stored bytes to FFmpeg."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import av
 from av.container import InputContainer
@@ -22,3 +24,13 @@ def open_media(content: Content, **options: str) -> InputContainer:
         file = io.BytesIO(content) if isinstance(content, bytes) else content.file()
     limits = {"protocol_whitelist": "file,subfile", "format_whitelist": _FORMATS}
     return av.open(file, "r", container_options=limits | options, metadata_errors="replace")
+
+
+@contextmanager
+def ffmpeg_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise BadData(f"{failure}: {error.strerror}") from None

@@ -80,13 +80,17 @@ class Table:
 def cached_table(
     cache: Cache, kind: str, key: object, fill: Callable[[TableWriter], None]
 ) -> Table:
-    """The table for `key`, which `fill` writes once per machine."""
+    """The table for `key`, which `fill` writes once per machine; or each time, if it is None."""
 
     def write(file: BinaryIO) -> None:
         writer = TableWriter(file)
         fill(writer)
         writer.finish()
 
+    if key is None:
+        write(file := cache.temporary())
+        file.flush()
+        return Table(file)
     file = cache.open(kind, key, write)
     try:
         return Table(file)

@@ -1,14 +1,11 @@
 """A segment's compressed frames, with all that a decoder needs and no open file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import cast
 
 import av
 import msgspec
 from av.video.codeccontext import VideoCodecContext
-
-from python_ops.errors import BadData
 
 PADDING = bytes(64)
 """FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
@@ -89,13 +86,3 @@ def open_decoder(picture: Picture) -> VideoCodecContext:
     if picture.codec == "hevc":  # The others mark a frame that they had to patch up.
         decoder.options = {"err_detect": "explode"}
     return decoder
-
-
-@contextmanager
-def ffmpeg_errors(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except av.FFmpegError as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise BadData(f"{failure}: {error.strerror}") from None

@@ -11,8 +11,8 @@ from av.video.stream import VideoStream
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Content
-from python_ops.storage.media import open_media
-from python_ops.video.clip import Picture, ffmpeg_errors, padded_copy
+from python_ops.storage.media import ffmpeg_errors, open_media
+from python_ops.video.clip import Picture, padded_copy
 
 _INDEXED = ("mov,", "matroska,")
 

@@ -11,7 +11,8 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
 from python_ops.errors import BadData
-from python_ops.video.clip import Clip, Picture, ffmpeg_errors, open_decoder
+from python_ops.storage.media import ffmpeg_errors
+from python_ops.video.clip import Clip, Picture, open_decoder
 
 _CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}

@@ -8,11 +8,10 @@ import msgspec
 
 from python_ops.errors import BadData, blame
 from python_ops.storage.files import Storage
-from python_ops.storage.lines import json_lines, parse_object
+from python_ops.storage.lines import MOST_SECONDS, json_lines, parse_object, parse_seconds
 from python_ops.storage.tables import Table, TableWriter, cached_table
 
-_LONGEST = 1e9
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=_LONGEST)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 _Path = Annotated[str, msgspec.Meta(min_length=1)]
 
 
@@ -44,7 +43,7 @@ def parse_row(fields: dict[str, Any], needs_duration: bool = True) -> Row:
         raise BadData("has no duration")
     plain = {**fields, "video_filepath": path}
     for name in "duration", "offset":
-        plain[name] = _seconds(name, fields.get(name))
+        plain[name] = None if fields.get(name) is None else parse_seconds(name, fields[name])
     if type(fields.get("text")) is int:
         plain["text"] = str(fields["text"])
     if not str(fields.get("shard_id")).isdecimal():
@@ -55,17 +54,6 @@ def parse_row(fields: dict[str, Any], needs_duration: bool = True) -> Row:
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadData(f"has a field of the wrong kind: {error}") from None
     return row
-
-
-def _seconds(name: str, value: Any) -> float | None:
-    try:
-        if value is None:
-            return None
-        if not isinstance(value, bool) and 0 <= float(value) <= _LONGEST:
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise BadData(f"{name} is {value!r}, but it must be a number of seconds, 0 or more")
 
 
 def parse_lines(lines: list[bytes]) -> list[Row | None]:

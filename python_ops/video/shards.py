@@ -2,8 +2,6 @@
 
 import math
 import posixpath
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ import msgspec
 from python_ops.errors import BadData, Unreachable, blame
 from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.lines import decode_text, parse_object
+from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import Member, TarIndex, clean_name, open_member, tar_index
 from python_ops.video.container import declared_seconds, open_video
@@ -20,8 +19,6 @@ from python_ops.video.manifest import Row, RowDigest, parse_lines, parse_row
 VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
 )  # fmt: skip
-_SUB = re.compile(r"-sub\d+(?=(\.[^./]*)?$)")
-_Found = tuple[int, Member]
 
 
 class Placing(msgspec.Struct, array_like=True):
@@ -30,58 +27,16 @@ class Placing(msgspec.Struct, array_like=True):
     shard: int
     member: Member | None = None
     problem: str = ""
-    text: _Found | None = None
+    text: Found | None = None
     fields: dict[str, Any] | None = None
     """The row itself, where the shards are the manifest."""
-
-
-def _stem(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name))[0]
-
-
-class _Members:
-    def __init__(self, shards: list[str], indexes: list[TarIndex]) -> None:
-        self._shards = shards
-        self._damage = [
-            f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
-        ]
-        self._tiers: list[dict[str, list[_Found]]] = [defaultdict(list) for _ in range(3)]
-        for shard, index in enumerate(indexes):
-            for member in index.members:
-                found = (shard, member)
-                self._tiers[0][member.name].append(found)
-                self._tiers[1][posixpath.basename(member.name)].append(found)
-                if not member.name.lower().endswith((".txt", ".json", ".cls")):
-                    self._tiers[2][_stem(member.name)].append(found)
-
-    def find(self, path: str, shard_id: int | None, claimed: set[str], by_stem: bool) -> _Found:
-        name = clean_name(path)
-        forms = (str, posixpath.basename, _stem)[: 2 + by_stem]
-        for tier, form in zip(self._tiers, forms, strict=False):
-            for variant in name, _SUB.sub("", name):
-                matches = tier.get(form(variant), [])
-                if len(matches) > 1:
-                    matches = [match for match in matches if match[0] == shard_id] or matches
-                if len(matches) > 1:
-                    listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
-                    raise BadData(f"is ambiguous: it could be any of {listed}")
-                if matches and not _anothers(variant, matches[0][1].name, claimed):
-                    return matches[0]
-        raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
-
-
-def _anothers(name: str, member: str, claimed: set[str]) -> bool:
-    """Whether `member` is another row's file that shares only its base name with `name`."""
-    ours, theirs = "/" + posixpath.dirname(name), "/" + posixpath.dirname(member)
-    related = "/" in (ours, theirs) or ours.endswith(theirs) or theirs.endswith(ours)
-    return member in claimed and not related
 
 
 def match_members(storage: Storage, rows: Table, rows_key: object, shards: list[str]) -> Table:
     """A `Placing` for each row, and its `shard` as a column."""
 
     def fill(table: TableWriter) -> None:
-        members = _Members(shards, for_each_file(lambda s: tar_index(storage, s), shards))
+        members = Members(storage, shards)
         claimed = {clean_name(row.video_filepath) for row in _rows(rows) if row}
         for row in _rows(rows):
             placing = Placing(0) if row is None else _place(row, members, claimed)
@@ -98,7 +53,7 @@ def _rows(table: Table) -> Iterator[Row | None]:
         )
 
 
-def _place(row: Row, members: _Members, claimed: set[str]) -> Placing:
+def _place(row: Row, members: Members, claimed: set[str]) -> Placing:
     try:
         placing = Placing(*members.find(row.video_filepath, row.shard_id, claimed, True))
     except BadData as error:

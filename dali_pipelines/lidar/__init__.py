@@ -1,0 +1,1 @@
+"""The LiDAR loader and its graph."""

@@ -1,0 +1,57 @@
+"""The two entry points that LiDARverse's trainers call."""
+
+import os
+import warnings
+from typing import Any
+
+from dali_pipelines.lidar.loader import LidarLoader
+from python_ops import arguments
+
+_QUICK_START = "data/bidir_quick_start/nvidia_pai"
+
+
+def build_loader(
+    root: Any,
+    frames: int = 21,
+    tokenizer: bool = False,
+    validation: bool = False,
+    num_workers: int | None = 2,
+    batch_size: int = 1,
+    **options: Any,
+) -> LidarLoader:
+    """A `LidarLoader` whose ranks take equally many steps, in validation too."""
+    defaults = {"train": not arguments.flag("validation", validation), "even_steps": True}
+    return LidarLoader(
+        root,
+        frames=frames,
+        tokenizer=tokenizer,
+        num_workers=num_workers,
+        batch_size=batch_size,
+        **(defaults | options),
+    )
+
+
+def loader_config(*, tokenizer: bool = False, validation: bool = False) -> dict[str, Any]:
+    """`build_loader`'s arguments, with a Hydra `_target_`.
+
+    The root comes from `LIDARVERSE_PAI_TRAIN_DATA`, or for validation `LIDARVERSE_PAI_VAL_DATA`.
+    """
+    variable = (
+        f"LIDARVERSE_PAI_{'VAL' if arguments.flag('validation', validation) else 'TRAIN'}_DATA"
+    )
+    root = os.environ.get(variable)
+    if validation and not root:
+        warnings.warn(
+            f"{variable} is not set, so validation reads {_QUICK_START}, which is also the default "
+            "for training",
+            stacklevel=2,
+        )
+    return {
+        "_target_": "dali_pipelines.build_loader",
+        "root": root or _QUICK_START,
+        "frames": 8 if arguments.flag("tokenizer", tokenizer) else 21,
+        "tokenizer": tokenizer,
+        "validation": validation,
+        "num_workers": 2,
+        "batch_size": 1,
+    }

@@ -1,0 +1,1 @@
+"""Windows of range images from NPZ clips."""

@@ -1,0 +1,156 @@
+"""One window of a clip in the processed PAI layout, read into its rows of the batch."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from python_ops.errors import BadData
+from python_ops.lidar import boxes
+from python_ops.lidar.npz import Npz
+from python_ops.lidar.ranges import SWEEP, as_float32, normalize
+from python_ops.plan.dice import Dice
+from python_ops.storage.extents import Content, reopen
+
+CONTRACT: dict[str, Any] = {
+    "dataset": "pandar",
+    "sensor_dataset_id": 0,
+    "min_range_m": 2.5,
+    "max_range_m": 100,
+    "fps": 10,
+    "has_prepend": False,
+}
+_MOST_RAY_TABLES = 8
+_ray_tables: dict[tuple[int, int], np.ndarray] = {}
+"""By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
+
+
+class Mode(msgspec.Struct, frozen=True):
+    frames: int
+    tokenizer: bool
+    visible: int
+    """Sweeps from this one on are -1 in the video, and are not read."""
+    hdmap: bool
+    boxes: bool
+    max_bytes: int
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        names = ("range_m", "valid_mask", "ray_directions", *CONTRACT)
+        if self.tokenizer:
+            return names
+        return (
+            *names,
+            "pose_sensor_start_end",
+            *["hdmap"] * self.hdmap,
+            *boxes.MEMBERS * self.boxes,
+        )
+
+
+class Window(msgspec.Struct):
+    start: int
+    rays: tuple[int, int]
+    """Equal for clips with the same ray directions."""
+    small: dict[str, np.ndarray]
+    """Poses and boxes, under their keys in the batch."""
+
+
+def read_window(
+    content: Content, mode: Mode, dice: Dice | None, check: bool, out: dict[str, np.ndarray]
+) -> Window:
+    """Fill `out`: "rays", perhaps "lidar_hdmap", and either the raw "ranges" and "mask" for the
+    graph, or the finished "video" (with "recon_target" and "loss_mask" in tokenizer mode).
+
+    With `check`, every member that is needed is read to its end and its CRC compared.
+    """
+    with reopen(content) as extent:
+        npz = Npz(extent, check, mode.max_bytes)
+        _check_contract(npz)
+        ranges = npz.array("range_m").expect("f", None, *SWEEP)
+        sweeps = ranges.shape[0]
+        if sweeps < mode.frames:
+            raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
+        start = dice.up_to("window", sweeps - mode.frames) if dice else 0
+        window = range(start, start + mode.frames)
+        masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
+        pairs = zip(
+            ranges.each(window[: mode.visible]), masks.each(window[: mode.visible]), strict=True
+        )
+        scratch = np.empty(SWEEP, np.float32)
+        for place, (sweep, mask) in enumerate(pairs):
+            _place_sweep(sweep, mask, place, out, scratch)
+        if "mask" in out:
+            out["mask"][mode.visible :] = 0
+        elif not mode.tokenizer:
+            out["video"][mode.visible :] = -1
+        small = {}
+        if not mode.tokenizer:
+            small = _poses(npz, sweeps, window) | (
+                boxes.moving_boxes(npz, sweeps, window) if mode.boxes else {}
+            )
+        if "lidar_hdmap" in out:
+            for place, sweep in enumerate(
+                npz.array("hdmap").expect("fiu", sweeps, *SWEEP).each(window)
+            ):
+                out["lidar_hdmap"][place] = sweep
+        return Window(start, _rays(npz, out["rays"]), small)
+
+
+def _place_sweep(
+    sweep: np.ndarray, mask: np.ndarray, place: int, out: dict[str, np.ndarray], scratch: np.ndarray
+) -> None:
+    mask = (mask.view(np.uint8) if mask.dtype == bool else mask) != 0
+    if "ranges" in out:
+        out["ranges"][place], out["mask"][place] = as_float32(sweep), mask
+    elif "loss_mask" not in out:
+        normalize(sweep, mask, out["video"][place], scratch)
+    else:
+        normalize(sweep, mask, out["video"][place + 1], out["loss_mask"][place + 1])
+        out["recon_target"][place + 1] = out["video"][place + 1]
+        if not place:
+            for key in "video", "recon_target", "loss_mask":
+                out[key][0] = out[key][1]
+
+
+def _check_contract(npz: Npz) -> None:
+    for name, wanted in CONTRACT.items():
+        array = npz.array(name)
+        if array.shape not in ((), (1,)) or array.dtype.kind not in "biufSU":
+            raise BadData(
+                f"{name} has shape {array.shape} of {array.dtype}, but {wanted!r} is needed"
+            )
+        value = array.whole()
+        if value.dtype.kind == "U":  # NumPy fails on a code point that is out of range.
+            found = value.tobytes().decode("utf-32", "replace").rstrip("\0")
+        else:
+            found = value.item()
+        found = found.decode(errors="replace") if isinstance(found, bytes) else found
+        if found != wanted:
+            raise BadData(f"{name} is {found!r}, but {wanted!r} is needed")
+
+
+def _rays(npz: Npz, out: np.ndarray) -> tuple[int, int]:
+    info = npz.members.get("ray_directions")
+    key = (info.CRC, info.file_size) if info else (0, 0)
+    table = None if npz.check else _ray_tables.get(key)
+    if table is None:
+        # Always checked: a damaged table would be lent to every clip with its CRC.
+        npz.check = True
+        table = as_float32(npz.array("ray_directions").expect("f", *SWEEP, 3).whole())
+        if len(_ray_tables) >= _MOST_RAY_TABLES:
+            _ray_tables.clear()
+        _ray_tables[key] = table
+    out[:] = table
+    return key
+
+
+def _poses(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:
+    poses = npz.array("pose_sensor_start_end").expect("f", sweeps, 2, 4, 4).window(window)
+    poses = poses.astype(np.promote_types(poses.dtype, np.float32))  # LAPACK has no float16.
+    try:
+        if not np.isfinite(poses).all():
+            raise BadData("pose_sensor_start_end holds NaN or infinity, but poses are needed")
+        motion = np.linalg.inv(poses[:, 1]) @ poses[:, 0]
+    except np.linalg.LinAlgError:
+        raise BadData("pose_sensor_start_end has an end pose with no inverse") from None
+    return {"lidar_to_world": as_float32(poses[:, 0]), "pose_sensor_start_end": as_float32(motion)}

@@ -1,0 +1,111 @@
+"""Arrays of an NPZ file, row by row along their first axis. Nothing is unpickled."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from python_ops.errors import BadData
+from python_ops.lidar.archive import Archive
+from python_ops.storage.extents import Extent
+
+_LONGEST_HEADER = 10_000
+_FIELDS = (
+    rb"""['"]shape['"]: *\(([0-9L, ]*)\)""",
+    rb"""['"]fortran_order['"]: *(True|False)""",
+    rb"""['"]descr['"]: *['"]([<>|=]?[biufcSUO][0-9]{0,6})['"]""",
+)
+
+
+class Npz:
+    def __init__(self, extent: Extent, check: bool, max_bytes: int) -> None:
+        self.archive, self.check, self.max_bytes = Archive(extent), check, max_bytes
+        self.members = {i.filename.removesuffix(".npy"): i for i in self.archive.zip.infolist()}
+
+    def array(self, name: str) -> "Array":
+        if name not in self.members:
+            raise BadData(f"has no member {name}")
+        return Array(self, name)
+
+
+class Array:
+    """Its header is read on opening. Its data can be read once."""
+
+    def __init__(self, npz: Npz, name: str) -> None:
+        self.name, self._max_bytes = name, npz.max_bytes
+        self._stream = stream = npz.archive.stream(npz.members[name], npz.check)
+        lead = stream.read(8)
+        length = int.from_bytes(stream.read(4 if lead[6] > 1 else 2), "little")
+        if lead[:6] != b"\x93NUMPY" or length > _LONGEST_HEADER:
+            raise BadData(f"{name} is damaged, or is not a NumPy array")
+        try:
+            self.shape, self._fortran, self.dtype = _header(stream.read(length))
+        except (ValueError, TypeError) as error:
+            raise BadData(f"{name} has a damaged header: {error}") from None
+        if self.dtype.hasobject:
+            raise BadData(f"{name} is an object array, which only unpickling could read")
+        declared = math.prod(self.shape) * self.dtype.itemsize
+        if declared != stream.remaining or not self.dtype.itemsize:
+            raise BadData(
+                f"{name} declares shape {self.shape} of {self.dtype}, {declared} bytes, "
+                f"but holds {stream.remaining}"
+            )
+
+    def expect(self, kinds: str, *shape: int | None) -> "Array":
+        """Check the dtype's kind, and the sizes that are not None."""
+        fits = len(shape) == len(self.shape) and all(
+            wanted in (None, found) for wanted, found in zip(shape, self.shape, strict=True)
+        )
+        if not fits:
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise BadData(f"{self.name} has shape {self.shape}, but ({wanted}) is needed")
+        if self.dtype.kind not in kinds or self.dtype.itemsize > 8:
+            wanted = {"f": "floats", "b": "booleans", "i": "integers"}[kinds[0]]
+            raise BadData(f"{self.name} has dtype {self.dtype}, but {wanted} are needed")
+        return self
+
+    def whole(self) -> np.ndarray:
+        array = self._take(self.shape, "F" if self._fortran else "C")
+        self._stream.finish()
+        return array
+
+    def window(self, rows: range) -> np.ndarray:
+        if self._fortran:
+            return self.whole()[rows.start : rows.stop]
+        self._skip_to(rows.start)
+        array = self._take((len(rows), *self.shape[1:]), "C")
+        self._stream.finish()
+        return array
+
+    def each(self, rows: range) -> Iterator[np.ndarray]:
+        """One at a time, so that each is still in the CPU's cache when it is used."""
+        if self._fortran:
+            yield from self.window(rows)
+            return
+        self._skip_to(rows.start)
+        for _ in rows:
+            yield self._take(self.shape[1:], "C")
+        self._stream.finish()
+
+    def _skip_to(self, row: int) -> None:
+        self._stream.skip(row * math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    def _take(self, shape: tuple[int, ...], order: str) -> np.ndarray:
+        size = math.prod(shape) * self.dtype.itemsize
+        if size > self._max_bytes:
+            raise BadData(
+                f"{self.name} would take {size} bytes, but max_sample_bytes is {self._max_bytes}"
+            )
+        array = np.frombuffer(self._stream.read(size), self.dtype)
+        array = array.reshape(shape) if order == "C" else array.reshape(shape[::-1]).T
+        return array.astype(self.dtype.newbyteorder("="), copy=False)
+
+
+def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy parses this as Python source, which is slow, and in Python 3.11 not thread-safe."""
+    found = [re.search(pattern, text) for pattern in _FIELDS]
+    if not (found[0] and found[1] and found[2]):
+        raise ValueError("it lacks a shape, an order or a plain dtype")
+    shape = tuple(map(int, re.findall(rb"\d+", found[0][1])))
+    return shape, found[1][1] == b"True", np.dtype(found[2][1].decode())

@@ -1,0 +1,35 @@
+"""Clips rewritten without compression, so that a window is a direct read."""
+
+import zipfile
+from collections.abc import Collection
+from typing import BinaryIO
+
+from python_ops.lidar.archive import Archive
+
+FORMAT = b"dali-pipelines packed clip, version 1"
+"""The zip comment. A packed clip is an ordinary NPZ file, so no reader depends on it."""
+_CHUNK = 1024 * 1024
+
+
+def packed_size(archive: Archive) -> int:
+    """Within a few bytes a member."""
+    members = archive.zip.infolist()
+    return 22 + len(FORMAT) + sum(m.file_size + 96 + 2 * len(m.filename) for m in members)
+
+
+def contents(archive: Archive) -> list[tuple[str, int, int]]:
+    """Equal for a clip and its packed copy."""
+    return [(member.filename, member.file_size, member.CRC) for member in archive.zip.infolist()]
+
+
+def write_packed(archive: Archive, out: BinaryIO, only: Collection[str] | None = None) -> None:
+    """Copy the members byte for byte, checking their CRCs."""
+    with zipfile.ZipFile(out, "w") as packed:
+        packed.comment = FORMAT
+        for info in archive.zip.infolist():
+            if only is None or info.filename.removesuffix(".npy") in only:
+                stream = archive.stream(info, check=True)
+                with packed.open(zipfile.ZipInfo(info.filename), "w", force_zip64=True) as member:
+                    while stream.remaining:
+                        member.write(stream.read(min(_CHUNK, stream.remaining)))
+                stream.finish()

@@ -1,0 +1,58 @@
+"""Matching the file names in a manifest with the members of tar shards."""
+
+import posixpath
+import re
+from collections import defaultdict
+
+from python_ops.errors import BadData
+from python_ops.storage.files import Storage, for_each_file
+from python_ops.storage.tars import Member, clean_name, tar_index
+
+_SUB = re.compile(r"-sub\d+(?=(\.[^./]*)?$)")
+Found = tuple[int, Member]
+"""A shard's number, and a member of it."""
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0]
+
+
+class Members:
+    """By full name, else by unique base name, else by unique stem. "-subN" is ignored."""
+
+    def __init__(self, storage: Storage, shards: list[str]) -> None:
+        indexes = for_each_file(lambda shard: tar_index(storage, shard), shards)
+        self._shards = shards
+        self._damage = [
+            f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
+        ]
+        self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
+        for shard, index in enumerate(indexes):
+            for member in index.members:
+                found = (shard, member)
+                self._tiers[0][member.name].append(found)
+                self._tiers[1][posixpath.basename(member.name)].append(found)
+                if not member.name.lower().endswith((".txt", ".json", ".cls")):
+                    self._tiers[2][_stem(member.name)].append(found)
+
+    def find(self, path: str, shard_id: int | None, claimed: set[str], by_stem: bool) -> Found:
+        name = clean_name(path)
+        forms = (str, posixpath.basename, _stem)[: 2 + by_stem]
+        for tier, form in zip(self._tiers, forms, strict=False):
+            for variant in name, _SUB.sub("", name):
+                matches = tier.get(form(variant), [])
+                if len(matches) > 1:
+                    matches = [match for match in matches if match[0] == shard_id] or matches
+                if len(matches) > 1:
+                    listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
+                    raise BadData(f"is ambiguous: it could be any of {listed}")
+                if matches and not _anothers(variant, matches[0][1].name, claimed):
+                    return matches[0]
+        raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
+
+
+def _anothers(name: str, member: str, claimed: set[str]) -> bool:
+    """Whether `member` is another row's file that shares only its base name with `name`."""
+    ours, theirs = "/" + posixpath.dirname(name), "/" + posixpath.dirname(member)
+    related = "/" in (ours, theirs) or ours.endswith(theirs) or theirs.endswith(ours)
+    return member in claimed and not related
