@@ -1,6 +1,7 @@
 """SentencePiece, Hugging Face and NeMo tokenizers behind one small interface."""
 
 import itertools
+import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -76,10 +77,10 @@ def _loaded(tokenizer: Any) -> Any:
 
 
 def _special_id(tokenizer: Any, name: str) -> int | None:
-    for attribute in f"{name}_id", f"{name}_token_id":
+    for attribute in f"{name}_id", f"{name}_token_id", name:
         value = getattr(tokenizer, attribute, None)
         value = value() if callable(value) else value
-        if value is not None and value >= 0:
+        if isinstance(value, numbers.Integral) and int(value) >= 0:
             return int(value)
     return None
 

@@ -1,0 +1,1 @@
+"""Loaders from the configuration files of NeMo and LiDARverse."""

@@ -1,0 +1,1 @@
+"""The duplex speech loader and its graph."""

@@ -1,0 +1,146 @@
+"""The public face of the duplex speech loader."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dali_pipelines.duplex.recipe import DuplexRecipe, DuplexStats
+from dali_pipelines.duplex.script import ScriptWriter
+from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.options import LoaderOptions, Options
+from dali_pipelines.engine.source import Source, as_sources, build_catalog
+from python_ops import arguments
+from python_ops.audio.bank import Bank
+from python_ops.audio.timing import Grid
+from python_ops.duplex.audio import AudioReader
+from python_ops.duplex.catalog import Indexer, select_rows
+from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, Degradation, Settings
+from python_ops.duplex.conversation import Roles, TextExample
+from python_ops.duplex.conversions import Conversion, SpeechRows
+from python_ops.duplex.inputs import is_endless
+from python_ops.errors import Mismatch
+from python_ops.storage.files import Storage
+from python_ops.storage.paths import expand
+from python_ops.storage.tables import Table
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, repr=False)
+class ConvertedSource(Source):
+    """A source that `from_config` has given one of NeMo's conversions."""
+
+    conversion: Conversion | None = None
+
+
+class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
+    """The user's audio, with the user's and the agent's text as two channels on one time grid.
+
+    A batch is `{"audio_data": dict | None, "text_data": dict | None}`, as NeMo's `DuplexSTTDataset`
+    gives it, with its tensors on the device. docs/duplex.md lists the keys.
+
+    Args:
+        cuts: A Lhotse `CutSet`, a cuts manifest, a Shar folder, a file of texts, or `Source`s.
+        tokenizer: A SentencePiece model or its path, or a Hugging Face or NeMo tokenizer. It must
+            have BOS and EOS.
+        frame_length: The seconds that one token stands for.
+        source_sample_rate: The rate of the batch's audio.
+        input_roles: The speakers who are the user; `output_roles` are those who are the agent.
+        aug_by_swap_role: In training, also yield each long conversation with its roles exchanged.
+        cfg: NeMo's data keys: time marks, prompts and augmentation. Other keys are allowed.
+        model_cfg: NeMo's model keys: `predict_user_text` and forced alignment.
+        min_duration: With `max_duration`, inclusive bounds in seconds on the cuts kept.
+        channel: "average", or the index of one of a cut's channels.
+        options: Those of every loader; see docs/loading.md.
+    """
+
+    def __init__(
+        self,
+        cuts: Any,
+        *,
+        tokenizer: Any,
+        frame_length: float = 0.08,
+        source_sample_rate: int = 16000,
+        input_roles: Iterable[str] | None = ("user",),
+        output_roles: Iterable[str] | None = ("agent",),
+        aug_by_swap_role: bool = False,
+        cfg: Mapping[str, Any] | None = None,
+        model_cfg: Mapping[str, Any] | None = None,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        channel: str | int = "average",
+        **options: "Unpack[LoaderOptions]",
+    ) -> None:
+        settings = Options.of("DuplexLoader", options)
+        if settings.cache_decoded:
+            arguments.refuse("cache_decoded", True, "False: it is for video and LiDAR")
+        rate = arguments.integer("source_sample_rate", source_sample_rate, 1)
+        grid = Grid(arguments.positive("frame_length", frame_length), rate)
+        if not grid.hop:
+            arguments.refuse("frame_length", frame_length, "at least one sample long")
+        roles = Roles(
+            _roles("input_roles", input_roles, "user"),
+            _roles("output_roles", output_roles, "agent"),
+        )
+        swap = arguments.flag("aug_by_swap_role", aug_by_swap_role) and settings.train
+        bounds = arguments.duration_range(min_duration, max_duration)
+        if isinstance(channel, str) and channel != "average":
+            arguments.refuse("channel", channel, "'average' or an index")
+        column = None if channel == "average" else arguments.integer("channel", channel)
+        data_keys = Settings("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
+        model_keys = Settings("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
+        storage, limit = settings.storage(), settings.max_sample_bytes
+        reader = AudioReader(storage, column, limit)
+        scripts = ScriptWriter(
+            tokenizer, grid, roles, data_keys, model_keys, reader, settings.train
+        )
+        bank = Bank(storage, limit)
+        degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation()
+
+        sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
+        tables = {id(source): _index(source, storage, roles, swap) for source in sources}
+        _check_roles(roles, list(tables.values()), sources[0])
+
+        def text_seconds(example: TextExample) -> float:
+            return len(scripts.text_tokens(example)) * grid.frame_length
+
+        measure = text_seconds if settings.max_batch_duration else None
+        catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
+        filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
+        recipe = DuplexRecipe(catalog, filters, scripts, reader, degradation, bank)
+        super().__init__("duplex", recipe, settings, settings.plan())
+
+
+def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
+    listed = [default] if value is None else [value] if isinstance(value, str) else value
+    if isinstance(listed, set | frozenset):
+        listed = sorted(listed)
+    roles = tuple(listed) if isinstance(listed, Iterable) else ()
+    if not roles or not all(isinstance(role, str) for role in roles):
+        arguments.refuse(name, value, "a list of speakers' names")
+    return roles
+
+
+def _index(source: Source, storage: Storage, roles: Roles, swap: bool) -> Table:
+    data, conversion = source.path, getattr(source, "conversion", None)
+    tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
+    if tars and not isinstance(conversion, SpeechRows):
+        arguments.refuse("tar_filepaths", source.tar_filepaths, "None: give cuts as a Shar folder")
+    first = next(iter(data), "") if isinstance(data, list | tuple) else data
+    if isinstance(first, str | os.PathLike) or not isinstance(data, Iterable):
+        data = expand("cuts", data)
+    elif is_endless(data):
+        raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
+    return Indexer(roles, swap, dict(source.tags or {}), conversion, tars).index(storage, data)
+
+
+def _check_roles(roles: Roles, tables: list[Table], first: Source) -> None:
+    if not any(table.notes.get("has_cuts") for table in tables):
+        return
+    speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)
+    for name, wanted in ("input_roles", roles.user), ("output_roles", roles.agent):
+        if set(wanted).isdisjoint(speakers):
+            cause = f"{name}={list(wanted)} matches no speaker; the speakers found are {speakers}"
+            raise Mismatch(first.label, "", cause)

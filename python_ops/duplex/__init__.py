@@ -1,0 +1,1 @@
+"""Conversations: cuts, token channels and edits to their turns."""

@@ -1,0 +1,186 @@
+"""One source of conversations or texts, indexed once and then read row by row."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from python_ops.duplex.conversation import Broken, Conversation, Record, Roles, TextExample
+from python_ops.duplex.conversions import Conversion, SpeechRows
+from python_ops.duplex.cuts import Cut, locate, parse_cut
+from python_ops.duplex.inputs import Item, cut_set_items, manifest_items, shar_items, shar_shards
+from python_ops.duplex.marks import strip_marks
+from python_ops.duplex.swap import swapped
+from python_ops.errors import BadData, DataError
+from python_ops.plan.catalog import Part, within
+from python_ops.storage.files import Storage
+from python_ops.storage.members import Members
+from python_ops.storage.tables import Table, TableWriter, cached_table
+from python_ops.storage.tars import Place
+
+_MOST_SPEAKERS = 50
+_encode = msgspec.msgpack.Encoder(enc_hook=str).encode
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+@dataclass(kw_only=True)
+class DuplexPart(Part):
+    table: Table
+    kept: np.ndarray
+
+    def record(self, index: int) -> Conversation | TextExample:
+        record = _decode(self.table.record(int(self.kept[index])))
+        if isinstance(record, Broken):
+            raise DataError(record.file, record.location, record.cause)
+        return record
+
+
+@dataclass
+class Indexer:
+    """Turns raw items into the rows that are planned. Its fields are the index's cache key."""
+
+    roles: Roles
+    swap: bool
+    tags: Mapping[str, Any]
+    conversion: Conversion | None = None
+    tars: list[str] = field(default_factory=list)
+
+    def index(self, storage: Storage, data: Any) -> Table:
+        """`data` is a list of paths, or a `CutSet`."""
+        if not (isinstance(data, list) and isinstance(data[0], str)):
+            return cached_table(
+                storage.cache, "", None, lambda t: self._fill(t, cut_set_items(data))
+            )
+        shars = {path: shar_shards(storage, path) for path in data}
+        files = [path for path, shards in shars.items() if not shards]
+        files += [f for shards in shars.values() for shard in shards or [] for f in shard.values()]
+
+        def items() -> Iterator[Item]:
+            for path in data:
+                if shars[path] is None:
+                    yield from manifest_items(storage, path)
+                for shard in shars[path] or []:
+                    yield from shar_items(storage, shard)
+
+        def fill(table: TableWriter) -> None:
+            self._fill(table, items(), Members(storage, self.tars) if self.tars else None)
+
+        key = (data, storage.versions(files + self.tars), self, os.getcwd())
+        return cached_table(storage.cache, "duplex-rows", key, fill)
+
+    def _fill(
+        self, table: TableWriter, items: Iterator[Item], members: Members | None = None
+    ) -> None:
+        durations, parents = table.column("duration", "d"), table.column("parent_duration", "d")
+        groups, texts = table.column("asr", "b"), table.column("is_text", "b")
+        digest, roles = hashlib.sha1(usedforsecurity=False), {*self.roles.user, *self.roles.agent}
+        speakers: set[str | None] = set()
+        for item in items:
+            records = self._records(item, members)
+            for record in records:
+                talk = record if isinstance(record, Conversation) else None
+                if talk:
+                    found = {turn.speaker for turn in talk.turns}
+                    speakers |= found if len(speakers) < _MOST_SPEAKERS else found & roles
+                    table.notes["has_cuts"] = True
+                    if talk.task == "asr" and not self._user_speaks(talk):
+                        continue
+                table.add([_encode(record)])
+                digest.update(_encode(_essence(record)))
+                durations.append(talk.duration if talk else math.nan)
+                parents.append(getattr(records[0], "duration", math.nan))
+                groups.append(talk is not None and talk.task == "asr")
+                texts.append(isinstance(record, TextExample))
+        table.notes.update(digest=digest.hexdigest(), speakers=sorted(speakers, key=str))
+
+    def _user_speaks(self, talk: Conversation) -> bool:
+        return any(strip_marks(turn.text) for turn in talk.turns if turn.speaker in self.roles.user)
+
+    def _records(self, item: Item, members: Members | None) -> list[Record]:
+        raw, location = item.content, f"line {item.line}"
+        records: list[Record] = []
+        try:
+            if isinstance(raw, BadData):
+                raise raw
+            if isinstance(self.conversion, SpeechRows):
+                cut = self._speech_row(self.conversion, raw, item.file, members)
+            elif raw.keys().isdisjoint(("supervisions", "recording", "tracks", "duration")):
+                records = [TextExample(location, item.file, _text_content(raw))]
+                _encode(records)
+                return records
+            else:
+                location = f"cut {raw['id']}, {location}" if "id" in raw else location
+                cut = parse_cut(raw, item.file, item.shar, self.tags)
+                if self.conversion and not self.conversion.apply(cut):
+                    return []
+            cut.conversation.task = str(self.tags.get("task") or cut.conversation.task)
+            _encode(cut.conversation)
+            records.append(cut.conversation)
+            if self.swap and (other_side := swapped(cut, self.roles)):
+                records.append(other_side)
+            return records
+        except BadData as error:
+            cause = str(error)
+        except (UnicodeError, OverflowError) as error:
+            records, cause = [], f"holds a value that cannot be stored: {error}"
+        return [*records, Broken(*(_storable(text) for text in (location, item.file, cause)))]
+
+    def _speech_row(
+        self, conversion: SpeechRows, row: dict[str, Any], file: str, members: Members | None
+    ) -> Cut:
+        name = row.get("audio_filepath")
+        if not isinstance(name, str):
+            raise BadData(f"audio_filepath is {name!r}, but a path is needed")
+        if members is None:
+            return conversion.cut(row, file, Place(locate(name, file)), self.tags)
+        try:
+            shard, member = members.find(name, row.get("shard_id"), set(), True)
+        except BadData as error:
+            raise BadData(f"{name} {error}") from None
+        return conversion.cut(row, file, Place(self.tars[shard], member), self.tags)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _text_content(raw: dict[str, Any]) -> str | list[int]:
+    ids, text = raw.get("input_ids"), raw.get("text")
+    if isinstance(ids, list) and all(type(token) is int and abs(token) < 2**63 for token in ids):
+        return ids
+    if ids is None and isinstance(text, str):
+        return text
+    raise BadData("is neither a cut nor a text example, which has text or a list of input_ids")
+
+
+def _essence(record: Record) -> object:
+    """What makes a row the same row, wherever its files are."""
+    if isinstance(record, Conversation):
+        return record.id, record.duration, record.turns, record.task, record.prompt
+    return record.content if isinstance(record, TextExample) else None
+
+
+def select_rows(
+    table: Table,
+    bounds: tuple[float | None, float | None],
+    text_seconds: Callable[[TextExample], float] | None,
+) -> DuplexPart:
+    """The rows within the duration bounds. `text_seconds` is needed only for a duration budget."""
+    columns, digest = table.columns, table.notes["digest"]
+    kept = np.flatnonzero(
+        within(columns["duration"], bounds) & within(columns["parent_duration"], bounds)
+    )
+    durations = columns["duration"][kept]
+    if text_seconds and columns["is_text"].any():
+        for place in np.flatnonzero(columns["is_text"][kept]):
+            durations[place] = text_seconds(_decode(table.record(int(kept[place]))))
+        digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
+    groups = columns["asr"][kept]
+    return DuplexPart(
+        count=len(kept), digest=digest, durations=durations, groups=groups, table=table, kept=kept
+    )

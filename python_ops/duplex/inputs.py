@@ -1,0 +1,123 @@
+"""The forms that duplex data comes in, each as a sequence of raw items."""
+
+import posixpath
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from python_ops.errors import BadData, DataError, blame
+from python_ops.storage.files import Storage, for_each_file
+from python_ops.storage.lines import json_lines, parse_object, text_lines
+from python_ops.storage.paths import base_name, is_remote
+from python_ops.storage.tars import Place, clean_name, tar_index
+
+_SHAR_FILE = re.compile(r"(.+)\.(\d+)\.(tar|jsonl)(\.gz)?")
+_AUDIO_FIELDS = ("recording", "target_audio")
+_MANIFEST_SUFFIXES = (".json", ".jsonl", ".gz", ".txt")
+
+
+class Item(NamedTuple):
+    file: str
+    line: int
+    content: dict[str, Any] | BadData
+    shar: dict[str, Place | str] = {}  # noqa: RUF012
+
+
+def shar_shards(storage: Storage, path: str) -> list[dict[str, str]] | None:
+    """For each shard of a Shar folder, its file for each field. None if `path` is no folder."""
+    if is_remote(path) and base_name(path).endswith(_MANIFEST_SUFFIXES):
+        return None
+    with blame(path):
+        files = storage.list_files(path)
+    shards: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    for file in files:
+        if match := _SHAR_FILE.fullmatch(base_name(file)):
+            shards[posixpath.dirname(file), int(match[2])][match[1]] = file
+    if files and not shards:
+        raise DataError(path, "", "is a folder, but no Shar: it has no cuts.000000.jsonl.gz")
+    for shard in shards.values():
+        if "cuts" not in shard:
+            raise DataError(next(iter(shard.values())), "", "has no cuts file with its number")
+    return [shards[key] for key in sorted(shards)] or None
+
+
+def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
+    """JSON lines, or the lines of a text file as {"text": line}."""
+    plain = base_name(path).lower().removesuffix(".gz").endswith(".txt")
+    with blame(path):
+        for numbers, lines in (text_lines if plain else json_lines)(storage.chunks(path)):
+            for number, line in zip(numbers, lines, strict=True):
+                try:
+                    yield Item(path, number, _text_item(line) if plain else parse_object(line))
+                except BadData as error:
+                    yield Item(path, number, error)
+
+
+def _text_item(line: bytes) -> dict[str, Any]:
+    try:
+        return {"text": line.decode().strip()}
+    except UnicodeDecodeError:
+        raise BadData("is not UTF-8 text") from None
+
+
+def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
+    tars = {field: shard[field] for field in _AUDIO_FIELDS if field in shard}
+    indexes = for_each_file(lambda path: tar_index(storage, path), tars.values())
+    members: dict[tuple[str, str], deque] = defaultdict(deque)  # Ids may repeat.
+    for field, index in zip(tars, indexes, strict=True):
+        for member in index.members:
+            if not member.name.endswith((".json", ".nometa")):
+                members[field, posixpath.splitext(member.name)[0]].append(member)
+    extras = _side_fields(storage, shard)
+    for item in manifest_items(storage, shard["cuts"]):
+        if isinstance(item.content, BadData):
+            yield item
+            continue
+        name = str(item.content.get("id"))
+        places: dict[str, Place | str] = {}
+        for (field, path), index in zip(tars.items(), indexes, strict=True):
+            found = members[field, clean_name(name)]
+            if not found:
+                places[field] = f"is not in {path}" + (index.damage and f": {index.damage}")
+            elif not (member := found.popleft()).name.endswith(".nodata"):
+                places[field] = Place(path, member)
+        if name in extras:
+            item.content["custom"] = {**(item.content.get("custom") or {}), **extras[name]}
+        yield item._replace(shar=places)
+
+
+def _side_fields(storage: Storage, shard: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Custom fields that Shar keeps in files of their own, by cut id."""
+    extras: dict[str, dict[str, Any]] = defaultdict(dict)
+    for field, path in shard.items():
+        if field != "cuts" and ".jsonl" in base_name(path):
+            for item in manifest_items(storage, path):
+                if isinstance(item.content, BadData):
+                    raise DataError(path, f"line {item.line}", str(item.content))
+                if field in item.content:
+                    extras[str(item.content.get("cut_id"))][field] = item.content[field]
+    return extras
+
+
+def cut_set_items(cuts: Any) -> Iterator[Item]:
+    """From a Lhotse `CutSet`, or any finite iterable of its cuts."""
+    for number, cut in enumerate(cuts, 1):
+        if hasattr(cut, "supervisions"):
+            yield Item("CutSet", number, cut.to_dict())
+        elif (ids := getattr(cut, "input_ids", None)) is not None:
+            yield Item("CutSet", number, {"input_ids": [int(token) for token in ids]})
+        else:
+            yield Item("CutSet", number, {"text": getattr(cut, "text", None)})
+
+
+def is_endless(cuts: Any) -> bool:
+    """Whether a lazy `CutSet` repeats for ever, as those of NeMo's samplers do."""
+    name = type(cuts).__name__
+    if name == "LazyInfiniteApproximateMultiplexer" or (name == "LazyRepeater" and not cuts.times):
+        return True
+    if not (name == "CutSet" or name.startswith("Lazy")):
+        return False
+    inner = [getattr(cuts, field, None) for field in ("data", "iterator", "source")]
+    inner += [part for field in ("iterators", "sources") for part in getattr(cuts, field, ())]
+    return any(map(is_endless, inner))

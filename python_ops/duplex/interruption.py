@@ -1,0 +1,55 @@
+"""Early interruption: the user barges in, and the agent stops a little later."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from python_ops.duplex.channels import Channel, Placed
+from python_ops.plan.dice import Dice
+
+
+class Interruption(NamedTuple):
+    """Frames [start, stop) leave the user channel and the audio."""
+
+    turn: Placed
+    start: int
+    stop: int
+
+
+def choose_interruption(
+    user: Channel, agent: Channel, overlap: int, dice: Dice
+) -> Interruption | None:
+    """A turn, then a token of it, from those where the cut damages no other turn."""
+    by_turn = [_cuts(index, user, agent, overlap) for index in range(len(agent.turns))]
+    possible = [cuts for cuts in by_turn if cuts]
+    if not possible:
+        return None
+    return dice.pick("interrupted token", dice.pick("interrupted turn", possible))
+
+
+def _cuts(index: int, user: Channel, agent: Channel, overlap: int) -> list[Interruption]:
+    turn, length = agent.turns[index], len(agent.tokens)
+    others = agent.turns[:index] + agent.turns[index + 1 :]
+    barge = min((start for start, _ in user.turns if start > turn.start), default=None)
+    later = [start for start, end in others if end > turn.start]
+    # The next agent turn, or the channel's end, must still lie after the new EOS once it has moved.
+    if barge is None or min([length, *later]) <= max(barge + overlap, turn.end - 1):
+        return []
+    if turn.end >= length:
+        return []
+    first = 1 + max([turn.start, *(end for start, end in user.turns if start < barge)])
+    frames = range(first, min(barge, turn.end - overlap))
+    return [Interruption(turn, frame, barge) for frame in frames if agent.is_text[frame]]
+
+
+def interrupt(
+    user: Channel, agent: Channel, cut: Interruption, overlap: int, eos: int, pad: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two channels after the cut."""
+    end, shift = cut.start + overlap, cut.stop - cut.start
+    target = np.full(len(agent.tokens) - shift, pad, np.int64)
+    target[:end], target[end] = agent.tokens[:end], eos
+    later = [start for start, _ in agent.turns if start > cut.turn.start]
+    if later:
+        target[min(later) - shift :] = agent.tokens[min(later) :]
+    return np.delete(user.tokens, slice(cut.start, cut.stop)), target

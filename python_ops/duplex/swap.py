@@ -1,0 +1,48 @@
+"""Role swap: the same conversation, heard from the other side."""
+
+import msgspec
+
+from python_ops.duplex.conversation import Conversation, Roles, Turn
+from python_ops.duplex.cuts import Cut
+from python_ops.errors import BadData
+
+
+def swapped(cut: Cut, roles: Roles) -> Conversation | None:
+    """None for a cut with too few turns, or an odd number."""
+    talk = cut.conversation
+    try:
+        total = int(cut.custom.get("total_turns") or len(talk.turns))
+    except (TypeError, ValueError, OverflowError):
+        raise BadData(f"total_turns is {cut.custom['total_turns']!r}, not a number") from None
+    if total <= 4 or total % 2:
+        return None
+    if isinstance(cut.target, str):
+        raise BadData(f"{cut.target}, which aug_by_swap_role needs")
+    user, agent = roles.user[0], roles.agent[0]
+    opposite: dict = dict.fromkeys(roles.user, agent) | dict.fromkeys(roles.agent, user)
+    turns = sorted((t for t in talk.turns if t.speaker in opposite), key=lambda turn: turn.start)
+    speakers = [opposite[turn.speaker] for turn in turns]
+    first_agent = [place for place, name in enumerate(speakers) if name == agent][:1]
+    last_user = [place for place, name in enumerate(speakers) if name == user][-1:]
+    turns = [turn for place, turn in enumerate(turns) if place not in first_agent + last_user]
+    if not turns:
+        return None
+    begin = max(0.0, turns[0].start)
+    duration = round(min(talk.duration, max(turn.end for turn in turns)) - begin, 8)
+    if duration <= 0:
+        return None
+    turns = [
+        Turn(opposite[t.speaker], round(t.start - begin, 8), round(t.end - begin, 8), t.text)
+        for t in turns
+    ]
+    heard = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
+    audio = msgspec.structs.replace(
+        cut.target,
+        offset=cut.target.offset + begin,
+        # The agent's recording often stops with its last word, before the conversation does.
+        seconds=max(0.0, min(duration, max((end for _, end in heard), default=0.0))),
+        only=heard,
+    )
+    return msgspec.structs.replace(
+        talk, id=f"{talk.id}_swapped", duration=duration, turns=turns, audio=audio
+    )
