@@ -20,6 +20,7 @@ from python_ops.duplex.conversation import Roles, TextExample
 from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.inputs import is_endless
 from python_ops.errors import Mismatch
+from python_ops.plan.catalog import Catalog
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
 from python_ops.storage.tables import Table
@@ -33,6 +34,8 @@ class ConvertedSource(Source):
     """A source that `from_config` has given one of NeMo's conversions."""
 
     conversion: Conversion | None = None
+    pool: object = None
+    """The sources of one pool have one weight between them, which they split by their sizes."""
 
 
 class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
@@ -108,6 +111,7 @@ class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
 
         measure = text_seconds if settings.max_batch_duration else None
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
+        _split_pooled_weights(catalog, sources)
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
         recipe = DuplexRecipe(catalog, filters, scripts, reader, degradation, bank)
         super().__init__("duplex", recipe, settings, settings.plan())
@@ -134,6 +138,16 @@ def _index(source: Source, storage: Storage, roles: Roles, swap: bool) -> Table:
     elif is_endless(data):
         raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
     return Indexer(roles, swap, dict(source.tags or {}), conversion, tars).index(storage, data)
+
+
+def _split_pooled_weights(catalog: Catalog, sources: list[Source]) -> None:
+    pools = [getattr(source, "pool", None) for source in sources]
+    for place, (pool, part) in enumerate(zip(pools, catalog.parts, strict=True)):
+        if catalog.weights and pool is not None:
+            total = sum(
+                p.count for name, p in zip(pools, catalog.parts, strict=True) if name == pool
+            )
+            catalog.weights[place] *= part.count / total
 
 
 def _check_roles(roles: Roles, tables: list[Table], first: Source) -> None:

@@ -115,10 +115,10 @@ class ScriptWriter:
             prompt = talk.prompt or self._default_prompt
             prompt_ids = [writer.bos, *writer.encode(prompt), writer.eos] if prompt else []
         tokens, deleted = (user.tokens, agent.tokens), range(0)
-        if self._interruption and dice.coin("interrupt", self._interruption):
-            if cut := choose_interruption(user, agent, self._overlap, dice):
-                tokens = interrupt(user, agent, cut, self._overlap, writer.eos, writer.pad)
-                deleted = range(cut.start * hop, cut.stop * hop)
+        wanted = dice.coin("interrupt", self._interruption)
+        if wanted and (cut := choose_interruption(user, agent, self._overlap, dice)):
+            tokens = interrupt(user, agent, cut, self._overlap, writer.eos, writer.pad)
+            deleted = range(cut.start * hop, cut.stop * hop)
         return Script(
             talk,
             dice,

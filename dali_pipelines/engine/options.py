@@ -9,7 +9,7 @@ import torch
 
 from python_ops import arguments
 from python_ops.plan.planner import PlanOptions
-from python_ops.storage.cache import Cache, default_folder
+from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.files import Storage
 
 
@@ -57,7 +57,7 @@ class Options:
     max_errors: int = 100
     max_sample_bytes: int = 2 * 2**30
     cache_dir: str | None = None
-    cache_max_bytes: int = 50 * 2**30
+    cache_max_bytes: int = DEFAULT_MAX_BYTES
     cache_decoded: bool = False
     samples_per_epoch: int | None = None
 

@@ -83,5 +83,5 @@ def each_tensor(batch: Any, visit: Callable[[torch.Tensor], object]) -> None:
     if isinstance(batch, torch.Tensor):
         visit(batch)
     elif isinstance(batch, dict | tuple | list):
-        for item in batch.values() if isinstance(batch, dict) else batch:
+        for item in map(batch.get, sorted(batch)) if isinstance(batch, dict) else batch:
             each_tensor(item, visit)

@@ -20,7 +20,10 @@ def build_loader(
     **options: Any,
 ) -> LidarLoader:
     """A `LidarLoader` whose ranks take equally many steps, in validation too."""
-    defaults = {"train": not arguments.flag("validation", validation), "even_steps": True}
+    defaults: dict[str, Any] = {
+        "train": not arguments.flag("validation", validation),
+        "even_steps": True,
+    }
     return LidarLoader(
         root,
         frames=frames,

@@ -16,7 +16,7 @@ from dali_pipelines.engine.runtime import Runtime
 from dali_pipelines.engine.stats import Stats
 from dali_pipelines.lidar.constants import constants
 from dali_pipelines.lidar.graph import SweepGraph
-from python_ops.errors import BadData, blame
+from python_ops.errors import BadData, DataError, blame
 from python_ops.lidar.archive import Archive
 from python_ops.lidar.boxes import stack_boxes
 from python_ops.lidar.catalog import ClipFile, LidarPart
@@ -58,6 +58,8 @@ class Stage:
 class LidarRecipe(Recipe[Sample, Stage]):
     stats_type = LidarStats
     processes_from = 4
+    recheck = False
+    """Check CRCs even where that was done before."""
 
     def __init__(
         self,
@@ -75,13 +77,10 @@ class LidarRecipe(Recipe[Sample, Stage]):
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> Sample:
         part, index = self.catalog.locate(draw.row)
         sample = Sample(part.clip(index), part.tags, draw.dice if self._options.train else None)
-        mode = self._mode
-        size = 4 * mode.frames * SWEEP[0] * SWEEP[1]
-        with blame(*sample.clip.origin):
-            if size > mode.max_bytes:
-                raise BadData(
-                    f"{mode.frames} sweeps take {size} bytes, but max_sample_bytes is {mode.max_bytes}"
-                )
+        frames, limit = self._mode.frames, self._mode.max_bytes
+        if (size := 4 * frames * SWEEP[0] * SWEEP[1]) > limit:
+            cause = f"{frames} sweeps take {size} bytes, but max_sample_bytes is {limit}"
+            raise DataError(*sample.clip.origin, cause)
         return sample
 
     def stage(self, samples: list[Sample], runtime: Runtime) -> Stage:
@@ -119,7 +118,7 @@ class LidarRecipe(Recipe[Sample, Stage]):
                 except BadData:  # The source says whether the fault is its own or the copy's.
                     cache.discard("decoded", key)
                     sample.from_cache = False
-            sample.verified = self._verify and not cache.has("verified", key)
+            sample.verified = self.recheck or (self._verify and not cache.has("verified", key))
             sample.window = read(sample.clip.place.open(self._storage), sample.verified)
             if sample.verified:
                 cache.open("verified", key, lambda _: None).close()

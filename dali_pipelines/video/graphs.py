@@ -10,8 +10,6 @@ from dali_pipelines.engine.graph import Inputs, Node
 from dali_pipelines.video.transform import VideoTransform
 from python_ops.video.decode import Tone
 
-_DTYPES = {"float32": types.FLOAT, "float16": types.FLOAT16}
-
 
 @dataclass(frozen=True)
 class Treatment:
@@ -63,17 +61,20 @@ class Treatment:
             video = fn.flip(video, horizontal=inputs.host("flip"))
         if self.time_masks or self.space_masks:
             video = self._mask(video, inputs)
-        if self.tone:
-            video = fn.crop_mirror_normalize(
-                video,
-                mean=[255 * value for value in self.tone.mean],
-                std=[255 * value for value in self.tone.std],
-                dtype=_DTYPES[self.dtype],
-                output_layout="CFHW" if self.channels_first else "FHWC",
-            )
-        elif self.channels_first:
+        if self.channels_first:
             video = fn.transpose(video, perm=[3, 0, 1, 2])
+        if self.tone:
+            video = self._normalize(video, self.tone)
         return fn.pad(video, axes=[int(self.channels_first)])
+
+    def _normalize(self, video: Node, tone: Tone) -> Node:
+        shape = (-1, 1, 1, 1) if self.channels_first else (1, 1, 1, -1)
+        mean, std = (
+            types.Constant(255 * np.array(levels, np.float32).reshape(shape), device=video.device)
+            for levels in (tone.mean, tone.std)
+        )
+        video = (video - mean) / std
+        return fn.cast(video, dtype=types.FLOAT16) if self.dtype == "float16" else video
 
     def _mask(self, video: Node, inputs: Inputs) -> Node:
         wanted = {"frames_kept": self.time_masks, "pixels_kept": self.space_masks}
@@ -97,14 +98,10 @@ class FramesGraph:
 
 @dataclass(frozen=True)
 class DecoderGraph:
-    """`fn.decoders.video` on fragments.
-
-    Each `stream` (codec, height, width) gets a pipeline of its own, because DALI's pool of NVDEC
-    decoders confuses sizes that are coded alike, such as 88x88 and 96x96.
-    """
+    """`fn.decoders.video` on fragments. Each codec gets a pipeline of its own."""
 
     treatment: Treatment
-    stream: tuple[str, int, int]
+    codec: str | None
     also_untreated: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
@@ -112,7 +109,7 @@ class DecoderGraph:
             inputs.host("fragment"),
             start_frame=inputs.host("start_frame"),
             end_frame=inputs.host("end_frame"),
-            pad_mode="none",  # so that a missing frame shows in `frames` and not as a black one
+            pad_mode="none",  # so that a short fragment shows in the shape and not as black frames
             affine=False,
             device="mixed" if inputs.gpu else "cpu",
         )
@@ -141,7 +138,7 @@ class ReaderGraph:
             video, labels, numbers = fn.readers.video(
                 device="gpu",
                 file_list_frame_num=True,
-                file_list_include_preceding_frame=True,  # no effect on frames, but it warns if unset
+                file_list_include_preceding_frame=True,  # no effect here, but it warns if unset
                 pad_sequences=True,
                 **common,
             )

@@ -12,7 +12,7 @@ from dali_pipelines.engine.recipe import Turn
 from dali_pipelines.engine.runtime import Runtime
 from dali_pipelines.video.graphs import Treatment
 from dali_pipelines.video.reader import Reader
-from dali_pipelines.video.routing import Router, backend_of
+from dali_pipelines.video.routing import Router
 from dali_pipelines.video.sample import Sample
 from python_ops.errors import blame
 from python_ops.plan.catalog import Catalog
@@ -64,8 +64,8 @@ class Intake:
         limit = self._options.max_sample_bytes
         with sample.entry.video.open(self.storage) as extent:
             if for_dali:
-                backend = backend_of(runtime.device)
-                clip, fragment = runtime.call(read_fragment, extent, sample.segment, backend, limit)
+                gpu = runtime.device.type == "cuda"
+                clip, fragment = runtime.call(read_fragment, extent, sample.segment, gpu, limit)
                 if isinstance(fragment, str):
                     sample.fallback_reason = fragment
                 else:

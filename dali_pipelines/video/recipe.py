@@ -129,16 +129,16 @@ class VideoRecipe(Recipe[Sample, Stage]):
         routes = defaultdict(list)
         for index, sample in enumerate(stage.samples):
             codec = sample.clip.picture.codec if sample.clip and sample.fragment else None
-            routes[sample.decoder, sample.cached, codec and (codec, *sample.size)].append(index)
+            routes[sample.decoder, sample.cached, codec].append(index)
         parts = []
-        for (decoder, cached, stream), indices in routes.items():
+        for (decoder, cached, codec), indices in routes.items():
             samples, slots = [stage.samples[i] for i in indices], [stage.slots[i] for i in indices]
             if decoder == "pyav" or cached:
                 treatment = self._treatment.after_pyav() if decoder == "pyav" else self._treatment
                 feeds: Any = {"frames": slots, **treatment_feeds(treatment, samples)}
                 parts.append(runtime.run(FramesGraph(treatment), feeds)["video"])
             else:
-                parts.append(self._through_dali(samples, stream, runtime))
+                parts.append(self._through_dali(samples, codec, runtime))
         return parts[0] if len(parts) == 1 else self._joined(parts, list(routes.values()))
 
     def _joined(self, parts: list[torch.Tensor], places: list[list[int]]) -> torch.Tensor:
@@ -150,13 +150,15 @@ class VideoRecipe(Recipe[Sample, Stage]):
             video.narrow(time, 0, part.shape[time])[indices] = part
         return video
 
-    def _through_dali(self, samples: list[Sample], stream: Any, runtime: Runtime) -> torch.Tensor:
+    def _through_dali(
+        self, samples: list[Sample], codec: str | None, runtime: Runtime
+    ) -> torch.Tensor:
         """Or, where DALI cannot be trusted with these samples, have them restaged for PyAV."""
         decoder, router = samples[0].decoder, self._router
         reason = router.abandoned
         try:
             if reason is None:
-                video = self._decode(samples, stream, runtime)
+                video = self._decode(samples, codec, runtime)
                 if decoder in router.unproven:
                     self._compare(video, samples, runtime)
                 if (reason := router.abandoned) is None:
@@ -174,13 +176,13 @@ class VideoRecipe(Recipe[Sample, Stage]):
             sample.fall_back(reason)
         raise Restage
 
-    def _decode(self, samples: list[Sample], stream: Any, runtime: Runtime) -> torch.Tensor:
+    def _decode(self, samples: list[Sample], codec: str | None, runtime: Runtime) -> torch.Tensor:
         if samples[0].reader_chunk and self.intake.reader:
             return self.intake.reader.read(samples)
         fragments = [sample.fragment for sample in samples if sample.fragment]
         keep = samples[0].cache_key is not None and not self.intake.storage.cache.full
         outputs = runtime.run(
-            DecoderGraph(self._treatment, stream, keep),
+            DecoderGraph(self._treatment, codec, keep),
             {
                 "fragment": [np.frombuffer(fragment.data, np.uint8) for fragment in fragments],
                 "start_frame": np.array([f.start_frame for f in fragments], np.int32),

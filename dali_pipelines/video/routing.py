@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from dali_pipelines.engine.runtime import Runtime
 from python_ops.errors import BadData, DataError, Mismatch
@@ -15,7 +14,7 @@ from python_ops.plan.catalog import Catalog
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import is_remote
 from python_ops.video.catalog import Entry, VideoPart
-from python_ops.video.fragment import Backend, survey
+from python_ops.video.fragment import survey
 
 DECODERS = ("auto", "dali_reader", "dali_decoder", "pyav")
 TOLERANCE = 3.0
@@ -25,21 +24,12 @@ _MOST_READER_FILES = 2000
 _MOST_READER_ROWS = 100_000
 
 
-def backend_of(device: torch.device) -> Backend:
-    if device.type != "cuda":
-        return Backend(gpu=False)
-    capability = torch.cuda.get_device_capability(device)
-    # The A100 (8.0) and Hopper (9.0) have no AV1 decoder.
-    return Backend(gpu=True, av1=capability >= (8, 6) and capability[0] != 9)
-
-
 class FileFacts(NamedTuple):
     codec: str
     size: tuple[int, int]
     times: np.ndarray
     end: float
     obstacle: str | None
-    starts_at_zero: bool
 
 
 class Router:
@@ -50,7 +40,7 @@ class Router:
         self._catalog, self._storage = catalog, storage
         self._chosen = None if asked == "auto" else asked
         self._facts: OrderedDict[tuple, FileFacts] = OrderedDict()
-        self._codec: tuple[str, str] | None = None
+        self._first: tuple[FileFacts, str] | None = None
         self._lock = threading.Lock()
         self.unproven = {"dali_reader", "dali_decoder"} if asked == "auto" else set()
         """Decoders whose first batch has yet to be compared with PyAV's."""
@@ -75,10 +65,13 @@ class Router:
         facts = None if is_remote(path) else self._survey(entry, runtime)
         obstacle = facts.obstacle if facts else "not a local file"
         if facts and not obstacle:
-            self._codec = self._codec or (facts.codec, path)
-            if facts.codec == self._codec[0]:
+            first, other = self._first = self._first or (facts, path)
+            if facts.codec != first.codec:
+                obstacle = f"codec {facts.codec}, while {other} has {first.codec}"
+            elif facts.size != first.size:
+                obstacle = f"size {facts.size}, while {other} has {first.size}"
+            else:
                 return facts
-            obstacle = f"codec {facts.codec}, while {self._codec[1]} has {self._codec[0]}"
         cause = f"decoder='dali_reader' cannot take it ({obstacle}): use decoder='dali_decoder'"
         raise Mismatch(path, entry.location, cause)
 
@@ -86,14 +79,13 @@ class Router:
         key = entry.video.identity(self._storage)
         if key not in self._facts:
             with entry.video.open(self._storage) as extent:
-                found = runtime.call(survey, extent, backend_of(runtime.device), 2**40)
+                found = runtime.call(survey, extent, runtime.device.type == "cuda", 2**40)
             self._facts[key] = FileFacts(
                 found.picture.codec,
                 found.picture.upright_size,
                 np.array(found.times),
                 found.end,
                 found.obstacle,
-                found.starts_at_zero,
             )
             if len(self._facts) > _MOST_READER_FILES:
                 self._facts.popitem(last=False)
@@ -110,15 +102,11 @@ class Router:
                 entries[entry.video.path] = entry
             if len(entries) > _MOST_READER_FILES:
                 return False
-        sizes = set()
         for entry in entries.values():
             try:
-                facts = self.reader_facts(entry, runtime)
+                self.reader_facts(entry, runtime)
             except Mismatch:
                 return False
             except BadData:
                 continue
-            sizes.add(facts.size)
-            if len(sizes) > 1 or not facts.starts_at_zero:
-                return False
         return True

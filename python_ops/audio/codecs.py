@@ -15,14 +15,12 @@ from python_ops import arguments
 from python_ops.audio.mono import fit, resample
 
 DEFAULT_SETTINGS = {
-    **{
-        f"opus_{use}_{khz}k_{kbps}": f"-ar {khz}k -c:a libopus -b:a {kbps}k -application {use}"
-        for use, rates in [
-            ("voip", [(8, 5.5), (8, 9.5), (16, 12)]),
-            ("audio", [(16, 32), (24, 32), (24, 48)]),
-        ]
-        for khz, kbps in rates
-    },
+    "opus_voip_8k_5.5": "-ar 8k -c:a libopus -b:a 5.5k -application voip",
+    "opus_voip_8k_9.5": "-ar 8k -c:a libopus -b:a 9.5k -application voip",
+    "opus_voip_16k_12": "-ar 16k -c:a libopus -b:a 12k -application voip",
+    "opus_audio_16k_32": "-ar 16k -c:a libopus -b:a 32k -application audio",
+    "opus_audio_24k_32": "-ar 24k -c:a libopus -b:a 32k -application audio",
+    "opus_audio_24k_48": "-ar 24k -c:a libopus -b:a 48k -application audio",
     "vorbis_16k_32": "-ar 16k -c:a libvorbis -b:a 32k",
     "vorbis_24k_64": "-ar 24k -c:a libvorbis -b:a 64k",
     "mp3_16k_32": "-ar 16k -c:a libmp3lame -b:a 32k",
@@ -58,8 +56,8 @@ def parse_codec(name: str, flags: Any, default_rate: int) -> Codec:
     words = shlex.split(flags) if isinstance(flags, str) else flags
     words = [str(word) for word in words] if isinstance(words, Iterable) else []
     given, option = dict(zip(words[::2], words[1::2], strict=False)), f"codec_settings[{name!r}]"
-    encoder = given.get("-c:a", given.get("-f"))
-    if len(words) % 2 or not set(given) <= set(_FLAGS) or encoder is None:
+    encoder: str = given.get("-c:a") or given.get("-f") or ""
+    if len(words) % 2 or not set(given) <= set(_FLAGS) or not encoder:
         arguments.refuse(option, flags, f"pairs of flag and value from {_FLAGS}, with -c:a or -f")
     try:
         codec = Codec(
@@ -127,6 +125,7 @@ def _ffmpeg(codec: Codec, audio: np.ndarray) -> tuple[np.ndarray, int]:
         for decoded in decoder.decode(packet):
             decoded.pts = None
             fifo.write(decoded)
-    (whole,) = av.AudioResampler("fltp").resample(fifo.read())
+    # One thread: the resampler is freed by the garbage collector, perhaps in a forked child.
+    (whole,) = av.AudioResampler("fltp", threads=1).resample(fifo.read())
     samples = whole.to_ndarray()[:, round(delay * whole.sample_rate) :]
     return samples[0] if len(samples) == 1 else samples.mean(0), whole.sample_rate

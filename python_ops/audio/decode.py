@@ -121,7 +121,7 @@ def _ffmpeg(extent: Extent, stretch: Stretch) -> Decoded:
             file.seek(
                 origin + int((stretch.offset - _PREROLL_SECONDS) / stream.time_base), stream=stream
             )
-        planar, pieces, place, ended = av.AudioResampler("fltp"), [], None, True
+        planar, pieces, place, ended = av.AudioResampler("fltp", threads=1), [], None, True
         for frame in file.decode(stream):
             if place is None:
                 place = round((frame.pts - origin) * stream.time_base * rate) if seeks else 0

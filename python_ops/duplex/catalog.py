@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -32,6 +32,15 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 class DuplexPart(Part):
     table: Table
     kept: np.ndarray
+
+    @property
+    def manifests(self) -> list[str]:
+        """The files that hold the rows, unless they are Shar's or a `CutSet`'s."""
+        return self.table.notes.get("manifests", [])
+
+    def line(self, index: int) -> tuple[str, int]:
+        record = _decode(self.table.record(int(self.kept[index])))
+        return record.file, record.line
 
     def record(self, index: int) -> Conversation | TextExample:
         record = _decode(self.table.record(int(self.kept[index])))
@@ -69,6 +78,7 @@ class Indexer:
 
         def fill(table: TableWriter) -> None:
             self._fill(table, items(), Members(storage, self.tars) if self.tars else None)
+            table.notes["manifests"] = [] if any(shars.values()) else data
 
         key = (data, storage.versions(files + self.tars), self, os.getcwd())
         return cached_table(storage.cache, "duplex-rows", key, fill)
@@ -110,7 +120,7 @@ class Indexer:
             if isinstance(self.conversion, SpeechRows):
                 cut = self._speech_row(self.conversion, raw, item.file, members)
             elif raw.keys().isdisjoint(("supervisions", "recording", "tracks", "duration")):
-                records = [TextExample(location, item.file, _text_content(raw))]
+                records = [TextExample(item.file, item.line, _text_content(raw))]
                 _encode(records)
                 return records
             else:
@@ -119,6 +129,7 @@ class Indexer:
                 if self.conversion and not self.conversion.apply(cut):
                     return []
             cut.conversation.task = str(self.tags.get("task") or cut.conversation.task)
+            cut.conversation.line = item.line
             _encode(cut.conversation)
             records.append(cut.conversation)
             if self.swap and (other_side := swapped(cut, self.roles)):
@@ -128,7 +139,10 @@ class Indexer:
             cause = str(error)
         except (UnicodeError, OverflowError) as error:
             records, cause = [], f"holds a value that cannot be stored: {error}"
-        return [*records, Broken(*(_storable(text) for text in (location, item.file, cause)))]
+        return [
+            *records,
+            Broken(_storable(item.file), item.line, _storable(location), _storable(cause)),
+        ]
 
     def _speech_row(
         self, conversion: SpeechRows, row: dict[str, Any], file: str, members: Members | None
@@ -178,7 +192,9 @@ def select_rows(
     durations = columns["duration"][kept]
     if text_seconds and columns["is_text"].any():
         for place in np.flatnonzero(columns["is_text"][kept]):
-            durations[place] = text_seconds(_decode(table.record(int(kept[place]))))
+            durations[place] = text_seconds(
+                cast(TextExample, _decode(table.record(int(kept[place]))))
+            )
         digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
     groups = columns["asr"][kept]
     return DuplexPart(

@@ -71,7 +71,7 @@ class ChannelWriter:
     def _timed(
         self, text: str, unit: Fraction, zero: int
     ) -> tuple[int, list[tuple[int, list[int]]]]:
-        """How many tokens the words have, and the frame and tokens of those that fit their marks."""
+        """How many tokens the words have, and the frames and tokens that fit their marks."""
         count, runs, space = 0, [], ""
         for start, end, words in parse_marks(text):
             ids = []

@@ -124,7 +124,7 @@ class Degradation:
         if not isinstance(settings, Mapping):
             arguments.refuse("codec_settings", settings, "a mapping of name to ffmpeg's flags")
         probability = cfg.stage("use_codec_aug", "codec_prob")
-        codecs = [parse_codec(*entry, rate) for entry in settings.items()] if probability else []
+        codecs = [parse_codec(name, settings[name], rate) for name in settings if probability]
         return cls(
             tuple(stages), tuple(codecs), probability, cfg.flag("force_use_noise_augmentation")
         )

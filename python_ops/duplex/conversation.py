@@ -49,17 +49,19 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
     audio: Audio
     task: str = "s2s_duplex"
     prompt: str | None = None
+    line: int = 0
 
 
 class TextExample(msgspec.Struct, array_like=True, tag=True):
-    location: str
     file: str
+    line: int
     content: str | list[int]
 
 
 class Broken(msgspec.Struct, array_like=True, tag=True):
-    location: str
     file: str
+    line: int
+    location: str
     cause: str
 
 

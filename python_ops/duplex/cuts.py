@@ -66,16 +66,28 @@ def _text(name: str, value: Any) -> str:
     return value or ""
 
 
+def supervisions(raw: dict[str, Any]) -> list[dict[str, Any]]:
+    """A cut's own dictionaries, in the order of its conversation's turns."""
+    if "tracks" not in raw:
+        return raw.get("supervisions") or []
+    return [turn for track in _audible(raw) for turn in supervisions(track["cut"])]
+
+
+def _audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
+    return [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]
+
+
 def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
     """A cut's duration, turns and custom fields."""
     if "tracks" not in raw:
         turns = [
             make_turn(turn.get("speaker"), turn["start"], turn["duration"], turn.get("text"))
-            for turn in raw.get("supervisions") or []
+            for turn in supervisions(raw)
         ]
         return parse_seconds("duration", raw["duration"]), turns, raw.get("custom") or {}
-    duration, turns, custom = 0.0, [], {}
-    for track in [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]:
+    duration, turns = 0.0, []
+    custom: dict[str, Any] = {}
+    for track in _audible(raw):
         offset = parse_seconds("a track's offset", track.get("offset", 0))
         length, own_turns, own_custom = _timeline(track["cut"])
         duration, custom = max(duration, round(offset + length, 8)), custom | own_custom
@@ -96,7 +108,7 @@ def _audio(
     shar: Mapping[str, Place | str],
 ) -> Audio:
     custom, is_target = raw.get("custom") or {}, field is not None
-    recording = custom.get(field) if field else raw.get("recording")
+    recording: Any = custom.get(field) if field else raw.get("recording")
     place = shar.get(field or "recording")
     if isinstance(place, str):
         raise BadData(place)
@@ -109,7 +121,9 @@ def _audio(
         raise BadData("its audio is in a Shar archive: give the Shar folder, not its cuts file")
     direct = sources and all(source["type"] in _DIRECT_SOURCES for source in sources)
     if not direct or recording.get("transforms"):
-        return Audio(0, duration, cut=_located(raw, file), field=field, is_target=is_target)
+        return Audio(
+            0, duration, cut=with_absolute_paths(raw, file), field=field, is_target=is_target
+        )
     offset = parse_seconds("start", raw["start"])
     declared = parse_seconds("the recording's duration", recording["duration"])
     channels = custom.get(f"{field}_channel_selector") if field else raw["channel"]
@@ -143,12 +157,12 @@ def locate(path: str, file: str) -> str:
     return resolve(path, file, os.getcwd())
 
 
-def _located(value: Any, file: str) -> Any:
-    """A copy of a cut with absolute paths, and without the turns, which loading does not need."""
+def with_absolute_paths(value: Any, file: str) -> Any:
+    """A copy of a cut that can be read from anywhere."""
     if isinstance(value, list):
-        return [_located(item, file) for item in value]
+        return [with_absolute_paths(item, file) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("type") == "file" and "source" in value:
         return {**value, "source": locate(os.fspath(value["source"]), file)}
-    return {k: [] if k == "supervisions" else _located(v, file) for k, v in value.items()}
+    return {k: with_absolute_paths(v, file) for k, v in value.items()}

@@ -107,7 +107,7 @@ class Stream:
                 self._taken += count
             try:
                 pieces.append(self._inflater.decompress(data, size))
-            except isal_zlib.error as error:
+            except isal_zlib.IsalError as error:  # type: ignore[misc]
                 raise BadData(f"{self._name} is damaged: {error}") from None
             if not data and not pieces[-1]:
                 break

@@ -49,6 +49,8 @@ class Mode(msgspec.Struct, frozen=True):
 
 class Window(msgspec.Struct):
     start: int
+    sweeps: int
+    """In the whole clip."""
     rays: tuple[int, int]
     """Equal for clips with the same ray directions."""
     small: dict[str, np.ndarray]
@@ -93,7 +95,7 @@ def read_window(
                 npz.array("hdmap").expect("fiu", sweeps, *SWEEP).each(window)
             ):
                 out["lidar_hdmap"][place] = sweep
-        return Window(start, _rays(npz, out["rays"]), small)
+        return Window(start, sweeps, _rays(npz, out["rays"]), small)
 
 
 def _place_sweep(

@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 from python_ops.errors import Unreachable
 
+DEFAULT_MAX_BYTES = 50 * 2**30
 Writer = Callable[[BinaryIO], object]
 
 

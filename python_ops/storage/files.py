@@ -10,7 +10,7 @@ from isal import igzip, isal_zlib
 
 from python_ops.errors import BadData, Unreachable, blame, reading
 from python_ops.storage import remote
-from python_ops.storage.cache import Cache
+from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.paths import is_remote
 
@@ -88,7 +88,7 @@ class Storage:
                 file = igzip.IGzipFile(fileobj=raw) if _is_gzip(extent) else raw
                 while chunk := file.read(_CHUNK // 8):
                     yield chunk
-            except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+            except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]
                 raise BadData(f"is a cut-off or damaged gzip file: {error}") from None
 
     def list_files(self, folder: str) -> list[str]:
@@ -128,6 +128,10 @@ class Storage:
                     raise Unreachable("changed while it was being downloaded")
                 return
         out.write(remote.read_all(url))
+
+
+def default_storage() -> Storage:
+    return Storage(Cache(default_folder(), DEFAULT_MAX_BYTES))
 
 
 def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:

@@ -18,7 +18,9 @@ def write_conversations(folder: Path, count: int = 16) -> Path:
     rng, cuts = np.random.default_rng(0), []
     time = np.arange(_WORD_FRAMES * _HOP) / RATE
     for number in range(count):
-        name, pieces, turns = f"talk{number}", [], []
+        name = f"talk{number}"
+        pieces: list[np.ndarray] = []
+        turns: list[dict] = []
         for _ in range(rng.integers(2, 4)):
             words = sentence(rng, int(rng.integers(3, 6))).split()
             seconds = len(words) * len(time) / RATE

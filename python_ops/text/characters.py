@@ -28,6 +28,7 @@ class CharacterParser:
             arguments.refuse("labels", labels, "a list of strings")
         if not callable(parser):
             arguments.choice("parser", parser, ("en", "base", "ru"))
+        self.labels = listed
         self._indices = {label: index for index, label in enumerate(listed)}
         self._words = {label for label in listed if len(label) > 1}
         self._parser, self._normalize = parser, arguments.flag("normalize", normalize)

@@ -66,8 +66,10 @@ def adapt(tokenizer: Any) -> Tokenizer:
 
 
 def _loaded(tokenizer: Any) -> Any:
-    if not isinstance(tokenizer, str | os.PathLike):
-        return tokenizer
+    return load_sentencepiece(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+
+
+def load_sentencepiece(tokenizer: Any) -> sentencepiece.SentencePieceProcessor:
     path = os.path.expanduser(arguments.path("tokenizer", tokenizer))
     try:
         return sentencepiece.SentencePieceProcessor(model_file=path)
@@ -94,7 +96,7 @@ def _vocabulary_size(lang: str, tokenizer: Any) -> int:
         value = value() if callable(value) else value
         if value is not None:
             return value if isinstance(value, int) else len(value)
-    arguments.refuse(f"tokenizer[{lang!r}]", tokenizer, "a tokenizer with a vocab_size")
+    return arguments.refuse(f"tokenizer[{lang!r}]", tokenizer, "a tokenizer with a vocab_size")
 
 
 def _aggregate(by_language: Mapping[str, Any]) -> Tokenizer:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import av
 import msgspec
@@ -101,7 +102,8 @@ def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
 
 def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
     """The window of each frame, as a view of its luma plane or of its RGB conversion."""
-    scaler, rgb = VideoReformatter(), av.VideoFormat("rgb24")
+    scaler = VideoReformatter()
+    rgb: Any = av.VideoFormat("rgb24")
     shape = (window.height, window.width, 1 if luma else 3)
     line_size, offset, strides = 0, 0, (0, 0, 0)
     for frame in _frames(clip):
@@ -109,7 +111,7 @@ def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
             frame = scaler.reformat(frame, format=rgb, src_color_range=frame.color_range, threads=1)
         elif frame.format.name != clip.picture.pixel_format:
             raise BadData("changes its pixel format within the segment")
-        plane = VideoPlane(frame, 0)
+        plane: Any = VideoPlane(frame, 0)
         if plane.line_size != line_size:
             line_size = plane.line_size
             offset, strides = _geometry(clip.picture, window, line_size, shape[2])

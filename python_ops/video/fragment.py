@@ -22,16 +22,13 @@ _NVDEC_LEAST = {  # (height, width)
     "mpeg4": (64, 48),
     "vp8": (64, 48),
     "vp9": (128, 128),
-    "av1": (128, 128),
 }
 _NVDEC_MOST = {"mpeg4": 2032, "h264": 4096, "vp8": 4096}
 _CPU_CODECS = ("vp8", "vp9", "mjpeg")
+# DALI pools NVDEC decoders across the process, and lends one made for 96x96 to an 88x88 clip, which
+# is coded alike. So of each set of sides that round up to one multiple of 16, only one is decoded.
+_USUAL_SIDES = {368: 360, 544: 540, 1088: 1080}
 _TICK = Fraction(1, 25)
-
-
-class Backend(msgspec.Struct, frozen=True):
-    gpu: bool
-    av1: bool = False
 
 
 class Fragment(msgspec.Struct):
@@ -47,14 +44,13 @@ class Survey(msgspec.Struct):
     times: list[float]
     end: float
     obstacle: str | None
-    starts_at_zero: bool
 
 
-def picture_obstacle(picture: Picture, backend: Backend) -> str | None:
-    """Why this backend would refuse the stream or get its pixels wrong; None if it would not."""
+def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
+    """Why NVDEC, or DALI's CPU backend, would refuse the stream or get its pixels wrong."""
     codec, height, width = picture.codec, picture.height, picture.width
-    if backend.gpu:
-        if codec not in _NVDEC_LEAST or (codec == "av1" and not backend.av1):
+    if gpu:
+        if codec not in _NVDEC_LEAST:
             return f"codec {codec} on NVDEC"
         least_height, least_width = _NVDEC_LEAST[codec]
         if height < least_height or width < least_width:
@@ -76,8 +72,8 @@ def picture_obstacle(picture: Picture, backend: Backend) -> str | None:
     return next((fault for fault, present in faults.items() if present), None)
 
 
-def clip_obstacle(clip: Clip, backend: Backend) -> str | None:
-    if obstacle := picture_obstacle(clip.picture, backend):
+def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
+    if obstacle := picture_obstacle(clip.picture, gpu):
         return obstacle
     if not clip.regular or clip.wanted[-1] - clip.wanted[0] != len(clip.wanted) - 1:
         return "frames without timestamps of their own"
@@ -86,16 +82,42 @@ def clip_obstacle(clip: Clip, backend: Backend) -> str | None:
         return "open GOP"
     if clip.picture.codec in ("h264", "hevc", "mpeg4") and not clip.picture.extradata:
         return "no codec header"
+    return _nvdec_obstacle(clip) if gpu else None
+
+
+def _nvdec_obstacle(clip: Clip) -> str | None:
+    """What could make NVDEC give other frames than FFmpeg, with no error."""
+    picture = clip.picture
+    for side in picture.height, picture.width:
+        coded = -(-side // 16) * 16
+        if side != _USUAL_SIDES.get(coded, coded):
+            return "size that NVDEC's decoder pool confuses with another"
+    if picture.codec == "h264" and not _is_idr(clip.data[: clip.sizes[0]], picture.extradata):
+        return "open GOP"
+    if picture.codec == "vp9" and any(memoryview(p)[0] & 0xF8 == 0x88 for p in clip.packets()):
+        return "a VP9 frame shown twice"
     return None
 
 
+def _is_idr(packet: bytes, header: bytes | None) -> bool:
+    """Whether an H.264 keyframe resets the decoder. A recovery point does not."""
+    if not header or header[0] != 1 or len(header) < 5:  # Start codes separate the units.
+        return any(unit and unit[0] & 31 == 5 for unit in packet.split(b"\0\0\1")[1:])
+    place, width = 0, (header[4] & 3) + 1
+    while place + width < len(packet):
+        if packet[place + width] & 31 == 5:
+            return True
+        place += width + int.from_bytes(packet[place : place + width], "big")
+    return False
+
+
 def read_fragment(
-    content: Content, segment: Segment, backend: Backend, max_bytes: int
+    content: Content, segment: Segment, gpu: bool, max_bytes: int
 ) -> tuple[Clip, Fragment | str]:
     """The clip, with its fragment or the reason why it has to be decoded by PyAV."""
     with open_timeline(content, segment, max_bytes) as line:
         clip = cut_clip(line, segment, max_bytes)
-        return clip, clip_obstacle(clip, backend) or _fragment(clip, line.packets[0].stream)
+        return clip, clip_obstacle(clip, gpu) or _fragment(clip, line.packets[0].stream)
 
 
 def _fragment(clip: Clip, template: Any) -> Fragment | str:
@@ -118,17 +140,21 @@ def _fragment(clip: Clip, template: Any) -> Fragment | str:
     return Fragment(file.getvalue(), clip.wanted[0] - first, clip.wanted[-1] + 1 - first)
 
 
-def survey(content: Content, backend: Backend, max_bytes: int) -> Survey:
+def survey(content: Content, gpu: bool, max_bytes: int) -> Survey:
     with open_timeline(content, Segment(), max_bytes) as line:
+        first = line.packets[0]
         damaged = any(packet.is_corrupt for packet in line.packets)
+        # The GPU reader turns frame numbers into times by the declared rate.
+        declared = (first.duration or 0) * first.time_base * (first.stream.average_rate or 0)
     gaps = [later - earlier for earlier, later in zip(line.times, line.times[1:], strict=False)]
     faults = {
-        "codec av1 in DALI's reader": line.picture.codec == "av1",
         "frames without timestamps of their own": not line.regular,
         "edit list": len(line.shown) != len(line.packets),
         "variable frame rate": bool(gaps) and max(gaps) - min(gaps) > 0.0011,
         "a damaged frame": damaged,
+        "frames that disagree with the declared rate": gpu and declared != 1,
+        "first timestamp other than 0": gpu and line.origin != 0,
     }
-    obstacle = picture_obstacle(line.picture, backend)
+    obstacle = picture_obstacle(line.picture, gpu)
     obstacle = obstacle or next((fault for fault, present in faults.items() if present), None)
-    return Survey(line.picture, line.times, line.end, obstacle, line.origin == 0)
+    return Survey(line.picture, line.times, line.end, obstacle)

@@ -61,7 +61,7 @@ class TimelineReader:
         packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._demux())
         head = self._head(packets)
         picture = describe(self._stream, head[0]) if head and self._stamped(head[:1]) else None
-        opening = picture and self._timeline(picture, head, None, False)
+        opening = self._timeline(picture, head, None, False) if picture else None
         if opening is None:
             return None
         origin = opening.origin
@@ -76,7 +76,7 @@ class TimelineReader:
         if run[0][0] is not head[0]:
             # A keyframe of a gradual refresh shows nothing on its own; the start always does.
             picture = describe(self._stream, run[0][0])
-        line = picture and self._timeline(picture, run[0], origin, run[1])
+        line = self._timeline(picture, run[0], origin, run[1]) if picture else None
         return line if line and line.times[0] <= segment.first_by else None
 
     def _demux(self) -> Iterator[av.Packet]:
@@ -91,7 +91,8 @@ class TimelineReader:
             if clock is None or (packet.pos and packet.dts and packet.dts - clock > doubt):
                 clock = float(packet.dts or 0)
             packet.dts = round(clock)
-            clock += packet.duration if (packet.duration or 0) > 1.25 * step else step
+            held = packet.duration or 0  # longer than a step where fields are repeated
+            clock += held if held > 1.25 * step else step
             yield packet
 
     def _stamped(self, packets: list[av.Packet]) -> bool:
@@ -134,7 +135,7 @@ class TimelineReader:
     def _collect(
         self, packets: Iterator[av.Packet], start: float, stop: float, seeked: bool = False
     ) -> tuple[list[av.Packet], bool] | None:
-        """Packets from the last keyframe by `start` to past `stop`, and whether the stream ended."""
+        """Packets from the last keyframe by `start` to past `stop`, and if the stream ended."""
         run: list[av.Packet] = []
         beyond, showing = 0, False
         # A numbered keyframe may be shown some frames after its number.
@@ -160,7 +161,7 @@ class TimelineReader:
     def _timeline(
         self, picture: Picture, packets: list[av.Packet], origin: float | None, complete: bool
     ) -> Timeline | None:
-        """`origin` is the timestamp of the stream's first frame, or None if that is in `packets`."""
+        """`origin` is the timestamp of the stream's first frame; None if that is in `packets`."""
         stamps: list[Any] = [self._stamp(packet) for packet in packets]
         hidden = {index for index, packet in enumerate(packets) if packet.is_discard}
         regular = not (self._numbered and self._stream.codec_context.has_b_frames) and (
@@ -199,7 +200,7 @@ class TimelineReader:
         """Timestamps for frames in display order, where the container has too few."""
         if self._numbered and self._stream.codec_context.has_b_frames and None not in stamps:
             return sorted(stamps)[len(stamps) - len(shown) :]  # Only leading frames get lost.
-        known = [stamps[i] if self._numbered else packets[i].pts for i in shown]
+        known: list[Any] = [stamps[i] if self._numbered else packets[i].pts for i in shown]
         first = next((place for place, tick in enumerate(known) if tick is not None), None)
         step = self._frame_ticks()
         previous = -step if first is None else known[first] - step * (first + 1)

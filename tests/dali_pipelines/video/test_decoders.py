@@ -10,7 +10,7 @@ import torch
 from dali_pipelines import DataError, VideoTransform
 from dali_pipelines.video import reader
 from python_ops.synthetic.video import write_videos
-from python_ops.video.fragment import Backend, read_fragment
+from python_ops.video.fragment import read_fragment
 from python_ops.video.timing import Segment
 from tests.support.video import clips, loader_of, numbers, on_screen, row, write_video
 
@@ -23,11 +23,20 @@ TRANSFORMS = {
     "resized": VideoTransform(resize=(40, 48), crop=(32, 32), horizontal_flip=True),
     "masked": VideoTransform(time_masking=True, spatial_masking=True, grayscale=True),
     "everything": VideoTransform(
-        resize=(56, 56), crop=(48, 40), mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), horizontal_flip=True,
-        time_masking=True, spatial_masking=True, layout="BCTHW", dtype="float16",
+        resize=(56, 56),
+        crop=(48, 40),
+        mean=(0.4, 0.5, 0.6),
+        std=(0.5, 1, 2),
+        horizontal_flip=True,
+        time_masking=True,
+        spatial_masking=True,
+        layout="BCTHW",
+        dtype="float16",
     ),
-    "colour": VideoTransform(mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), layout="BCTHW", dtype="float32"),
-}  # fmt: skip
+    "colour": VideoTransform(
+        mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), layout="BCTHW", dtype="float32"
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +116,7 @@ def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
 def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind):
     data = write_video(tmp_path / name, 200, size=(144, 144), **kind).read_bytes()
     for offset in np.arange(0, 7, 0.31).tolist():
-        _, fragment = read_fragment(data, Segment(offset, 1.0), Backend(gpu=True), 2**30)
+        _, fragment = read_fragment(data, Segment(offset, 1.0), True, 2**30)
         with av.open(io.BytesIO(fragment.data)) as container:
             container.streams.video[0].thread_count = 1
             frames = list(container.decode(video=0))
@@ -129,11 +138,21 @@ def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind
         ({"codec": "mjpeg", "pix_fmt": "yuvj420p"}, "codec mjpeg on NVDEC"),
         ({"pix_fmt": "yuv420p10le"}, "pixel format yuv420p10le"),
         ({**VP9, "size": (129, 130)}, "odd size"),
+        ({"size": (88, 88)}, "size that NVDEC's decoder pool confuses with another"),
+        ({"size": (368, 64)}, "size that NVDEC's decoder pool confuses with another"),
     ],
 )
 def test_nvdec_is_not_given_what_it_cannot_take(tmp_path, kind, reason):
     data = write_video(tmp_path / "a.mkv", 5, **kind).read_bytes()
-    assert read_fragment(data, Segment(0, 0.1), Backend(gpu=True), 2**30)[1] == reason
+    assert read_fragment(data, Segment(0, 0.1), True, 2**30)[1] == reason
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+def test_nvdec_starts_only_at_an_idr_frame(tmp_path, name):
+    options = {"x264-params": "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
+    data = write_video(tmp_path / name, 100, size=(360, 64), options=options).read_bytes()
+    assert read_fragment(data, Segment(0, 0.2), True, 2**30)[1].end_frame == 5
+    assert read_fragment(data, Segment(2.6, 0.2), True, 2**30)[1] == "open GOP"
 
 
 def test_auto_chooses_by_device_and_data(tmp_path, painted):
