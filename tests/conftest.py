@@ -6,6 +6,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from python_ops.synthetic.text import write_tokenizer
+from tests.support.kinds import KINDS
+
+# Each test gets a cache folder of its own, but downloaded models are to be kept.
+_USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 
 settings.register_profile(
     "seeded",
@@ -26,10 +31,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(
-        "dali_pipelines.engine.options.default_folder",
-        lambda folder=tmp_path_factory.mktemp("cache"): str(folder),
-    )
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     for name in "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE":
         monkeypatch.delenv(name, raising=False)
 
@@ -47,3 +50,14 @@ def real_data():
 @pytest.fixture(scope="session")
 def bpe(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+@pytest.fixture(scope="session")
+def eleven(kind, tmp_path_factory):
+    """Data with samples 0 to 10."""
+    return kind.write(tmp_path_factory.mktemp(str(kind)), 11)
