@@ -123,8 +123,13 @@ def encode(path, codec, audio, rate):
 @pytest.mark.parametrize("off", [-300, 300])
 @pytest.mark.parametrize(
     ("name", "codec", "rate"),
-    [("a.mp3", "libmp3lame", 44100), ("a.opus", "libopus", 48000), ("a.m4a", "aac", 22050), ("a.webm", "libopus", 48000)],
-)  # fmt: skip
+    [
+        ("a.mp3", "libmp3lame", 44100),
+        ("a.opus", "libopus", 48000),
+        ("a.m4a", "aac", 22050),
+        ("a.webm", "libopus", 48000),
+    ],
+)
 def test_lossy_files_load_at_the_declared_length(tmp_path, name, codec, rate, off):
     cut = declared(encode(tmp_path / name, codec, speechlike(6, rate), rate), 6 + off / rate, rate)
     whole, late = rows([cut, cut.truncate(offset=4, duration=1, keep_excessive_supervisions=True)])
@@ -169,8 +174,17 @@ def test_a_bad_cut_is_a_data_error_with_its_id(tmp_path, kind):
 
 @pytest.mark.parametrize(
     "change",
-    [{"duration": -1}, {"duration": None}, {"recording": None}, {"supervisions": [{}]}, {"supervisions": 5}, {"channel": 3}, {"type": "Other"}, {"custom": {"system_prompt": "\ud800"}}],
-)  # fmt: skip
+    [
+        {"duration": -1},
+        {"duration": None},
+        {"recording": None},
+        {"supervisions": [{}]},
+        {"supervisions": 5},
+        {"channel": 3},
+        {"type": "Other"},
+        {"custom": {"system_prompt": "\ud800"}},
+    ],
+)
 def test_a_broken_line_names_its_file_line_and_cut(tmp_path, change):
     good = make_cut(tmp_path / "a.wav", speechlike(1)).to_dict()
     (path := tmp_path / "cuts.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}")

@@ -108,9 +108,15 @@ def test_prompts_and_tags(tmp_path):
 @pytest.mark.parametrize("limits", [{"batch_size": 3}, {"max_batch_duration": 5}])
 def test_asr_cuts_need_text_and_keep_to_themselves(tmp_path, limits):
     cuts = [
-        cut(tmp_path, [("user", 0, 1, "5" if n % 4 else " "), AGENT], 1, f"c{n}", task="asr" if n % 2 == 0 else "chat")
+        cut(
+            tmp_path,
+            [("user", 0, 1, "5" if n % 4 else " "), AGENT],
+            1,
+            f"c{n}",
+            task="asr" if n % 2 == 0 else "chat",
+        )
         for n in range(20)
-    ]  # fmt: skip
+    ]
     batches = [batch["audio_data"] for batch in loader_of(cuts, train=True, **limits)]
     assert all(len(set(data["task"])) == 1 for data in batches)
     seen = sorted(int(name[1:]) for data in batches for name in data["sample_id"])

@@ -1,0 +1,4 @@
+from dali_pipelines.cli.app import main
+
+if __name__ == "__main__":
+    main()

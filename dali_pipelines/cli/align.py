@@ -1,0 +1,85 @@
+"""`dali-pipelines align`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dali_pipelines.cli.clean import refuse_overwriting, write_manifest
+from dali_pipelines.cli.output import progress, say, show_json, show_table
+from dali_pipelines.engine.options import Options
+from dali_pipelines.engine.placement import resolve_device
+from python_ops import arguments
+from python_ops.duplex.aligner import Aligner
+from python_ops.duplex.audio import AudioReader
+from python_ops.duplex.cuts import parse_cut, supervisions, with_absolute_paths
+from python_ops.duplex.inputs import Item, manifest_items, shar_items, shar_shards
+from python_ops.errors import BadData, DataError, blame
+from python_ops.storage.paths import absolute, is_remote
+
+
+def run(
+    cuts: str,
+    output: Path,
+    roles: tuple[str, ...],
+    model: str,
+    frame_length: float,
+    device: str,
+    as_json: bool,
+) -> bool:
+    options, source = Options(device=device), absolute(cuts)
+    storage, chosen = options.storage(), str(resolve_device(options.device))
+    reader = AudioReader(storage, None, options.max_sample_bytes)
+    aligner = Aligner(model, arguments.positive("--frame-length", frame_length), reader)
+    refuse_overwriting(output, [source])
+    counts = Counter(cuts=0, turns_aligned=0, turns_not_aligned=0)
+    problems: list[str] = []
+    speakers: set[str | None] = set()
+
+    def aligned(items: Iterable[Item]) -> Iterator[dict[str, Any]]:
+        for item in items:
+            if isinstance(item.content, BadData):  # It could not be carried into the new manifest.
+                raise DataError(item.file, f"line {item.line}", str(item.content))
+            try:
+                with blame(item.file, f"line {item.line}"):
+                    talk = parse_cut(item.content, item.file, item.shar, {}).conversation
+                speakers.update(turn.speaker for turn in talk.turns)
+                for number, text in aligner.marked_texts(talk, roles, chosen).items():
+                    counts["turns_aligned" if text else "turns_not_aligned"] += 1
+                    if text:
+                        supervisions(item.content)[number]["text"] = text
+            except DataError as error:
+                problems.append(str(error))
+            counts["cuts"] += 1
+            yield with_absolute_paths(item.content, item.file)
+        if speakers and speakers.isdisjoint(roles):
+            raise ValueError(
+                f"--role {list(roles)} matches none of the speakers {sorted(speakers, key=str)}"
+            )
+
+    if shards := shar_shards(storage, source):
+        if is_remote(source) or (output.exists() and any(output.iterdir())):
+            raise ValueError(
+                "aligning Shar links to its archives: give a local folder and a new one"
+            )
+        for shard in progress(shards, "Aligning", len(shards)):
+            targets = {
+                field: output / os.path.relpath(path, source) for field, path in shard.items()
+            }
+            write_manifest(targets.pop("cuts"), aligned(shar_items(storage, shard)))
+            for field, target in targets.items():
+                target.symlink_to(shard[field])
+    else:
+        total = sum(1 for _ in manifest_items(storage, source))
+        write_manifest(
+            output, aligned(progress(manifest_items(storage, source), "Aligning", total))
+        )
+    if as_json:
+        show_json({**counts, "output": str(output), "problems": problems})
+    else:
+        show_table(("", ""), [(key.replace("_", " "), value) for key, value in counts.items()])
+        for problem in problems:
+            say(f"left as it was: {problem}", "red")
+        say(f"Wrote {output}.")
+    return not problems

@@ -1,0 +1,179 @@
+"""The commands and their arguments. Each imports its work only when it runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dali_pipelines.cli.output import AsJson, reporting
+
+app = typer.Typer(
+    help="Look at, check, time and repack training data for the dali-pipelines loaders.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+pack = typer.Typer(
+    help="Rewrite data so that it loads faster.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(pack, name="pack")
+
+Data = Annotated[
+    str,
+    typer.Argument(
+        help="A video manifest, a cuts manifest, a Shar folder, a folder of NPZ clips, tar shards, "
+        "or a YAML config. The kind is recognised.",
+        metavar="DATA",
+    ),
+]
+Tars = Annotated[str | None, typer.Option(help="The shards of a video manifest: 'v_{0..7}.tar'.")]
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(
+        help="A SentencePiece model, or a Hugging Face name or folder. Default: a token a word."
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="An argument of the loader, such as frames=8, 'transform.crop=[88,88]' or "
+        "cfg.use_noise_aug=true. May be repeated.",
+    ),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+@app.command()
+def demo(device: Device = "auto", as_json: AsJson = False) -> None:
+    """Make small data sets, and run an epoch of each loader."""
+    with reporting(as_json):
+        from dali_pipelines.cli.demo import run
+
+        run(device, as_json)
+
+
+@app.command()
+def check(
+    data: Data,
+    tars: Tars = None,
+    tokenizer: Tokenizer = None,
+    settings: Settings = None,
+    write_clean: Annotated[
+        Path | None, typer.Option(help="Save a manifest without the bad rows.", dir_okay=False)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read every sample, list all problems, and summarise the data. Status 1 if there are any."""
+    with reporting(as_json):
+        from dali_pipelines.cli.check import run
+        from dali_pipelines.cli.dataset import Dataset
+
+        if not run(Dataset(data, tars, tokenizer, settings), write_clean, as_json):
+            raise typer.Exit(1)
+
+
+@app.command()
+def preview(
+    data: Data,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.", dir_okay=False)],
+    batches: Annotated[int, typer.Option(min=1, help="How many batches to show.")] = 2,
+    tars: Tars = None,
+    tokenizer: Tokenizer = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one self-contained page of training batches, as the model gets them."""
+    with reporting(as_json):
+        from dali_pipelines.cli.dataset import Dataset
+        from dali_pipelines.cli.preview import run
+
+        run(Dataset(data, tars, tokenizer, settings), output, batches, as_json)
+
+
+@app.command()
+def bench(
+    data: Data,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to time each set-up.")] = 3,
+    tars: Tars = None,
+    tokenizer: Tokenizer = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time loading by decoder and worker count, and say what to change."""
+    with reporting(as_json):
+        from dali_pipelines.cli.bench import run
+        from dali_pipelines.cli.dataset import Dataset
+
+        run(Dataset(data, tars, tokenizer, settings), seconds, as_json)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show versions and GPUs, and compare every route on this machine with the CPU route."""
+    with reporting(as_json):
+        from dali_pipelines.cli.doctor import run
+
+        if not run(as_json):
+            raise typer.Exit(1)
+
+
+@app.command()
+def align(
+    cuts: Annotated[str, typer.Argument(help="A cuts manifest or a Shar folder.")],
+    output: Annotated[Path, typer.Argument(help="The new manifest, or for Shar the new folder.")],
+    role: Annotated[
+        list[str] | None, typer.Option(help="A speaker to align. Default: user.")
+    ] = None,
+    model: Annotated[
+        str, typer.Option(help="A CTC model's hub name or folder.")
+    ] = "facebook/wav2vec2-base-960h",
+    frame_length: Annotated[float, typer.Option(help="The seconds that a mark counts.")] = 0.08,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Give the user's turns time marks by forced alignment. Status 1 if a cut cannot be read."""
+    with reporting(as_json):
+        from dali_pipelines.cli.align import run
+
+        if not run(cuts, output, tuple(role or ["user"]), model, frame_length, device, as_json):
+            raise typer.Exit(1)
+
+
+@pack.command()
+def lidar(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder of NPZ clips, or shards.")],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="The new folder.", file_okay=False)
+    ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say the disk cost.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rewrite clips uncompressed, so that a window is a direct read. They stay NPZ files."""
+    with reporting(as_json):
+        from dali_pipelines.cli.pack_lidar import run
+
+        if not run(source, destination, dry_run, as_json):
+            raise typer.Exit(1)
+
+
+@pack.command()
+def video(
+    manifest: Annotated[str, typer.Argument(help="A manifest of loose videos.")],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="A new folder.", file_okay=False)
+    ],
+    shard_mb: Annotated[float, typer.Option(min=0.001, help="The size of a shard.")] = 1000,
+    as_json: AsJson = False,
+) -> None:
+    """Write WebDataset shards and their manifest. Videos are copied, not re-encoded."""
+    with reporting(as_json):
+        from dali_pipelines.cli.pack_video import run
+
+        run(manifest, destination, int(shard_mb * 1e6), as_json)
+
+
+def main() -> None:
+    app(prog_name="dali-pipelines")

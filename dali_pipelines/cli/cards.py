@@ -1,0 +1,135 @@
+"""One piece of HTML for each sample of a batch. All text goes through `text`."""
+
+import html
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dali_pipelines.cli.pictures import audio_uri, birds_eye, image_uri, range_image
+from dali_pipelines.video.graphs import Treatment
+from python_ops.duplex.channels import ChannelWriter
+from python_ops.errors import printable, redact
+
+_FRAMES_SHOWN, _FRAME_PIXELS, _SWEEPS_SHOWN = 10, 224, 3
+_COLUMN, _WAVE, _LANE = 13, 80, 84
+Piece = Callable[[int], str]
+
+
+def text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def _card(title: object, facts: str, body: str) -> str:
+    return f"<article><h3>{text(title)} <small>{text(facts)}</small></h3>{body}</article>"
+
+
+def _figure(image: np.ndarray, caption: str) -> str:
+    picture = f'<img alt="{text(caption)}" src="{image_uri(image)}">'
+    return f"<figure>{picture}<figcaption>{text(caption)}</figcaption></figure>"
+
+
+def _chips(tokens: list[int], piece: Piece) -> str:
+    return (
+        '<p class="tokens">' + " ".join(f"<span>{text(piece(t))}</span>" for t in tokens) + "</p>"
+    )
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int)).tolist()
+
+
+def video_cards(
+    batch: Any, row_of: Callable[[int], tuple[str, Any]], treatment: Treatment, piece: Piece
+) -> Iterator[str]:
+    for video, length, tokens, token_count, row in zip(*batch, strict=True):
+        clip = (video.movedim(0, -1) if treatment.channels_first else video)[:length]
+        figures = []
+        for number in _spread(len(clip), _FRAMES_SHOWN):
+            step = -(-max(clip.shape[1:3]) // _FRAME_PIXELS)
+            frame = clip[number, ::step, ::step].float().numpy()
+            if treatment.tone:
+                frame = (frame * treatment.tone.std + treatment.tone.mean) * 255
+            image = np.broadcast_to(frame.round().clip(0, 255), (*frame.shape[:2], 3))
+            figures.append(_figure(image.astype(np.uint8), f"frame {number}"))
+        name, transcript = row_of(int(row))
+        body = f'<div class="strip">{"".join(figures)}</div><p class="said">{text(transcript)}</p>'
+        facts = f"{len(clip)} frames of {clip.shape[1]}x{clip.shape[2]}, {int(token_count)} tokens"
+        yield _card(redact(name), facts, body + _chips(tokens[:token_count].tolist(), piece))
+
+
+def duplex_cards(batch: Any, writer: ChannelWriter, piece: Piece) -> Iterator[str]:
+    data, rate = batch["audio_data"], writer.grid.rate
+    for row, name in enumerate(data["sample_id"] if data else []):
+        audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
+        lanes = {
+            who: data[f"{key}_tokens"][row, : data[f"{key}_token_lens"][row]].tolist()
+            for who, key in (("user", "source"), ("agent", "target"))
+        }
+        body = f'<audio controls src="{audio_uri(audio, rate)}"></audio>'
+        body += f'<div class="timeline">{_timeline(audio, lanes, writer, piece)}</div>'
+        body += f'<p><b class="user">user</b> {text(data["source_texts"][row])}</p>'
+        body += f'<p><b class="agent">agent</b> {text(data["target_texts"][row])}</p>'
+        if "prompt_tokens" in data:
+            body += _chips(
+                data["prompt_tokens"][row, : data["prompt_token_lens"][row]].tolist(), piece
+            )
+        yield _card(
+            name,
+            f"{data['task'][row]}, {len(audio) / rate:.2f} s, {len(lanes['user'])} frames",
+            body,
+        )
+    if texts := batch["text_data"]:
+        for tokens, count in zip(texts["text_tokens"], texts["text_token_lens"], strict=True):
+            yield _card("text only", f"{int(count)} tokens", _chips(tokens[:count].tolist(), piece))
+
+
+def _timeline(
+    audio: np.ndarray, lanes: dict[str, list[int]], writer: ChannelWriter, piece: Piece
+) -> str:
+    """The waveform above both token channels, a frame to a column."""
+    grid = writer.grid
+    width = max(1, round(len(audio) / grid.hop * _COLUMN))
+    peaks = [np.abs(part).max(initial=0) for part in np.array_split(audio, width)]
+    scale = (_WAVE / 2 - 2) / max(*peaks, 1e-4)
+    strokes = "".join(
+        f"M{x} {_WAVE / 2 - p * scale:.0f}v{2 * p * scale + 1:.0f}" for x, p in enumerate(peaks)
+    )
+    parts, bottom = [f'<path class="wave" d="{strokes}"/>'], _WAVE + 2 * _LANE
+    for second in range(int(len(audio) / grid.rate) + 1):
+        x = second * grid.rate / grid.hop * _COLUMN
+        parts.append(
+            f'<path class="tick" d="M{x:.0f} 0V{bottom + 14}"/>'
+            f'<text x="{x + 3:.0f}" y="{bottom + 13}">{second} s</text>'
+        )
+    for lane, (who, tokens) in enumerate(lanes.items()):
+        top = _WAVE + lane * _LANE
+        for frame, token in enumerate(tokens):
+            if token != writer.pad:
+                label = {writer.bos: "BOS", writer.eos: "EOS"}.get(token)
+                parts.append(
+                    f'<g transform="translate({frame * _COLUMN} {top})">'
+                    f"<title>frame {frame}, id {token}</title>"
+                    f'<rect class="{who} {"edge" if label else ""}" '
+                    f'width="{_COLUMN - 1}" height="{_LANE - 4}"/>'
+                    f'<text transform="translate(10 {_LANE - 8}) rotate(-90)">'
+                    f"{text(label or piece(token)[:12])}</text></g>"
+                )
+    return (
+        f'<svg role="img" width="{width + _COLUMN}" height="{bottom + 18}">{"".join(parts)}</svg>'
+    )
+
+
+def lidar_cards(batch: Any) -> Iterator[str]:
+    for row, name in enumerate(batch["clip_path"]):
+        sweeps, rays = batch["video"][row, 0].numpy(), batch["sensor_ray_directions"][row].numpy()
+        images = [
+            _figure(range_image(sweeps[n]), f"video[{n}]")
+            for n in _spread(len(sweeps), _SWEEPS_SHOWN)
+        ]
+        above = _figure(birds_eye(sweeps[0], rays), "video[0] from above, 100 m across")
+        facts = f"{len(sweeps)} sweeps from {int(batch['window_start'][row])}"
+        facts += f", {(sweeps > -1).mean():.0%} returns"
+        if "moving_box_valid" in batch:
+            facts += f", up to {int(batch['moving_box_valid'][row].sum(1).max())} moving boxes"
+        yield _card(name, facts, f'<div class="lidar"><div>{"".join(images)}</div>{above}</div>')

@@ -1,0 +1,82 @@
+"""`check --write-clean`: a manifest of the rows that load."""
+
+import gzip
+import json
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dali_pipelines.duplex.loader import DuplexLoader
+from dali_pipelines.engine.loader import Loader
+from dali_pipelines.video.loader import VideoTextLoader
+from python_ops.duplex.cuts import with_absolute_paths
+from python_ops.duplex.inputs import manifest_items
+from python_ops.errors import DataError
+from python_ops.storage.atomic import write_atomically
+
+
+def write_manifest(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    lines = (json.dumps(row).encode() + b"\n" for row in rows)
+    with write_atomically(path) as file:
+        if path.suffix == ".gz":
+            with gzip.GzipFile(fileobj=file, mode="wb", filename="") as packed:
+                packed.writelines(lines)
+        else:
+            file.writelines(lines)
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[str]) -> None:
+    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is the input: write to another file")
+
+
+class CleanManifest:
+    def __init__(self, loader: Loader, path: Path) -> None:
+        self._loader, self._path, self._catalog = loader, path, loader._recipe.catalog
+        part = self._catalog.parts[0]
+        self._inputs: list[str] = getattr(part, "manifests", [])
+        if not self._inputs or len(self._catalog.parts) > 1:
+            raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
+        refuse_overwriting(path, self._inputs)
+        self._good, self._bad_lines = array("q"), set[tuple[str, int]]()
+
+    def add(self, row: int, outcome: Any) -> None:
+        if not isinstance(outcome, DataError):
+            self._good.append(row)
+        elif isinstance(self._loader, DuplexLoader):
+            self._bad_lines.add(self._catalog.parts[0].line(row))
+
+    def write(self) -> None:
+        video = isinstance(self._loader, VideoTextLoader)
+        write_manifest(self._path, self._video_rows() if video else self._cuts())
+
+    def _moves(self, manifest: str) -> bool:
+        """Whether paths relative to the old manifest would be wrong in the new one."""
+        return os.path.realpath(os.path.dirname(manifest)) != os.path.realpath(self._path.parent)
+
+    def _video_rows(self) -> Iterator[dict[str, Any]]:
+        part = self._catalog.parts[0]
+        for row in self._good:
+            fields = part.fields(row)
+            if self._moves(part.line(row)[0]):
+                entry = part.entry(row)
+                for key, place in (
+                    ("video_filepath", entry.video),
+                    ("text_filepath", entry.text_file),
+                ):
+                    if place and place.member is None:
+                        fields[key] = place.path
+            yield fields
+
+    def _cuts(self) -> Iterator[dict[str, Any]]:
+        storage = self._loader._options.storage()
+        for path in self._inputs:
+            for item in manifest_items(storage, path):
+                if isinstance(item.content, dict) and (path, item.line) not in self._bad_lines:
+                    yield (
+                        with_absolute_paths(item.content, path)
+                        if self._moves(path)
+                        else item.content
+                    )

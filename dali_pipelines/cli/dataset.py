@@ -1,0 +1,115 @@
+"""A loader for the data and settings on the command line."""
+
+import os
+import zlib
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dali_pipelines.cli.recognise import recognise
+from dali_pipelines.config.dispatch import from_config
+from dali_pipelines.config.nemo_lhotse import MissingTokenizer
+from dali_pipelines.duplex.loader import DuplexLoader
+from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.options import Options
+from dali_pipelines.lidar.loader import LidarLoader
+from dali_pipelines.video.loader import VideoTextLoader
+from dali_pipelines.video.recipe import VideoRecipe
+from dali_pipelines.video.transform import VideoTransform
+from python_ops import arguments
+from python_ops.text.tokenizers import load_sentencepiece
+
+_USUAL_ROLES: dict[str, Any] = {
+    "input_roles": ("user", "User"),
+    "output_roles": ("agent", "Agent", "assistant", "Assistant"),
+}
+
+
+class Words:
+    """Stands in where no tokenizer is given: one token for each word."""
+
+    pad_id, bos_id, eos_id = 0, 1, 2
+
+    def __init__(self) -> None:
+        self._words = {0: "<pad>", 1: "<s>", 2: "</s>"}
+
+    def text_to_ids(self, text: str) -> list[int]:
+        found = [(3 + zlib.crc32(word.encode()), word) for word in text.split()]
+        if len(self._words) < 100_000:
+            self._words.update(found)
+        return [token for token, _ in found]
+
+    def id_to_piece(self, token: int) -> str:
+        return self._words.get(token, str(token))
+
+
+class Dataset:
+    def __init__(
+        self, data: str, tars: str | None, tokenizer: str | None, settings: list[str] | None
+    ) -> None:
+        self.data, self.settings = data, _parse(settings or [])
+        if tars:
+            self.settings["tar_filepaths"] = tars
+        self.tokenizer = _load_tokenizer(tokenizer) if tokenizer else None
+        self._words = Words()
+
+    def open(self, defaults: dict[str, Any] | None = None, **forced: Any) -> Loader:
+        """`defaults` apply to plain data, where no setting says otherwise."""
+        options = self.settings | forced
+        if self.tokenizer is not None:
+            options["tokenizer"] = self.tokenizer
+        if self.data.lower().endswith((".yaml", ".yml")):
+            return self._from_config(options)
+        storage = Options(cache_dir=options.get("cache_dir")).storage()
+        kind, data, tars = recognise(storage, self.data)
+        options = (defaults or {}) | options
+        if kind == "lidar":
+            return LidarLoader(data, **options)
+        if "labels" not in options:
+            options.setdefault("tokenizer", self._words)
+        if kind == "duplex":
+            return DuplexLoader(data, **(_USUAL_ROLES | options))
+        options.setdefault("tar_filepaths", tars)
+        return VideoTextLoader(data, **options)
+
+    def piece(self, token: int) -> str:
+        """A token as text, for people to read."""
+        tokenizer: Any = self._words if self.tokenizer is None else self.tokenizer
+        lookup = getattr(tokenizer, "id_to_piece", None) or tokenizer.convert_ids_to_tokens
+        try:
+            return str(lookup(token))
+        except IndexError:
+            return str(token)
+
+    def _from_config(self, options: dict[str, Any]) -> Loader:
+        try:
+            loader = from_config(self.data, **options)
+        except MissingTokenizer:
+            return from_config(self.data, **options, tokenizer=self._words)
+        if isinstance(loader._recipe, VideoRecipe) and loader._recipe.intake.text.encoder is None:
+            return from_config(self.data, **options, tokenizer=self._words)
+        return loader
+
+
+def _parse(settings: list[str]) -> dict[str, Any]:
+    for setting in settings:
+        if "=" not in setting[1:]:
+            arguments.refuse("--set", setting, "KEY=VALUE")
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist(settings))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ValueError(f"--set has a value that is not YAML: {error}") from None
+    if isinstance(parsed.get("transform"), dict):
+        parsed["transform"] = VideoTransform(**parsed["transform"])
+    return parsed
+
+
+def _load_tokenizer(name: str) -> Any:
+    path = os.path.expanduser(name)
+    if os.path.isfile(path) or name.endswith(".model"):
+        return load_sentencepiece(path)
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(path)

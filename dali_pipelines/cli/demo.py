@@ -1,0 +1,76 @@
+"""`dali-pipelines demo`."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader
+from dali_pipelines.cli.output import say, show_json, show_table
+from dali_pipelines.engine.loader import Loader
+from python_ops.synthetic.duplex import RATE, write_conversations
+from python_ops.synthetic.lidar import write_clips
+from python_ops.synthetic.text import write_tokenizer
+from python_ops.synthetic.video import write_videos
+
+_SWEEPS = 8
+
+
+def run(device: str, as_json: bool) -> None:
+    results: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        common: dict[str, Any] = {"device": device, "cache_dir": folder / "cache"}
+        say("Making H.264 clips, conversations, LiDAR clips and a tokenizer...", aside=True)
+        tokenizer = write_tokenizer(folder)
+        manifest, cuts = write_videos(folder / "video", 48), write_conversations(folder / "duplex")
+        root = write_clips(folder / "lidar", 4, _SWEEPS)
+
+        video = VideoTextLoader(manifest, tokenizer=tokenizer, batch_size=8, **common)
+        batch, seconds = _epoch(video)
+        named = dict(zip(("video", "video_lens", "tokens", "token_lens"), batch, strict=True))
+        results["video"] = _describe(video, named) | {
+            "decoder": ", ".join(video.stats.decoded_by),
+            "frames_per_second": video.stats.filled / seconds,
+        }
+        duplex = DuplexLoader(cuts, tokenizer=tokenizer, batch_size=4, **common)
+        batch, seconds = _epoch(duplex)
+        speed = {"times_real_time": duplex.stats.filled / RATE / seconds}
+        results["duplex"] = _describe(duplex, batch["audio_data"]) | speed
+        lidar = LidarLoader(root, frames=_SWEEPS, tokenizer=True, batch_size=2, **common)
+        batch, seconds = _epoch(lidar)
+        speed = {"sweeps_per_second": lidar.stats.samples * _SWEEPS / seconds}
+        results["lidar"] = _describe(lidar, batch) | speed
+    if as_json:
+        show_json(results)
+        return
+    for kind, result in results.items():
+        say("")
+        say(kind, "bold")
+        shapes = [(f"  {key}", tuple(shape)) for key, shape in result.pop("shapes").items()]
+        show_table(
+            ("", ""), shapes + [(key.replace("_", " "), value) for key, value in result.items()]
+        )
+    say("")
+    say(
+        "Speeds are for one short epoch, start-up included. `dali-pipelines bench` times your data."
+    )
+
+
+def _epoch(loader: Loader) -> tuple[Any, float]:
+    """The first batch, and the seconds that all took."""
+    with loader:
+        start = time.perf_counter()
+        first, *_ = loader
+        return first, time.perf_counter() - start
+
+
+def _describe(loader: Loader, batch: dict[str, Any]) -> dict[str, Any]:
+    tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
+    return {
+        "shapes": {key: list(tensor.shape) for key, tensor in tensors.items()},
+        "device": ", ".join({str(tensor.device) for tensor in tensors.values()}),
+        "batches": loader.stats.batches,
+    }

@@ -1,0 +1,72 @@
+"""What commands print. Text from users' files is never read as markup or terminal codes."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+from python_ops.errors import BadData, DataError, printable, redact
+
+T = TypeVar("T")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def say(text: str, style: str = "", *, aside: bool = False) -> None:
+    """`aside` goes to standard error, which leaves standard output to the result."""
+    Console(stderr=aside).print(Text(printable(text), style), soft_wrap=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, show_header=any(header), pad_edge=False)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(_cell(value))) for value in row))
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def progress(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(
+        items, doing, total, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """A user's mistake ends the command with one message and status 1."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: say(
+                f"warning: {text}", "yellow", aside=True
+            )
+            yield
+    except typer.Exit:
+        raise
+    except (DataError, BadData, ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+        message = redact(" ".join(str(error).split("\n")))
+        if as_json:
+            show_json({"error": message})
+        say(f"error: {message}", "red", aside=True)
+        raise typer.Exit(1) from None
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_cell(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return str(value)

@@ -1,0 +1,92 @@
+"""`dali-pipelines preview`."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text, video_cards
+from dali_pipelines.cli.clean import refuse_overwriting
+from dali_pipelines.cli.dataset import Dataset
+from dali_pipelines.cli.output import progress, say, show_json
+from dali_pipelines.duplex.recipe import DuplexRecipe
+from dali_pipelines.engine.recipe import Recipe
+from dali_pipelines.video.loader import VideoTextLoader
+from dali_pipelines.video.recipe import VideoRecipe
+from python_ops.errors import redact
+from python_ops.storage.atomic import write_atomically
+
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; margin: 24px auto; padding: 0 16px; max-width: 1400px;
+       color: #1c2330; background: #f4f5f7; overflow-wrap: anywhere }
+h1 { font-size: 20px } h2 { font-size: 16px; margin-top: 28px }
+h3 { font-size: 15px; margin: 0 0 8px }
+small, figcaption { color: #5b6472; font-weight: normal; font-size: 12px }
+article { background: white; border: 1px solid #dde0e6; border-radius: 8px; padding: 14px;
+          margin: 12px 0 }
+figure { margin: 0 } img { display: block; width: 100% } p { margin: 6px 0 0 }
+.said { font-size: 17px }
+.strip { display: grid; grid-template-columns: repeat(auto-fill, minmax(118px, 1fr)); gap: 4px }
+.tokens span { background: #e8ebf0; border-radius: 4px; padding: 1px 5px; font: 12px monospace }
+.lidar { display: grid; grid-template-columns: 5fr 2fr; gap: 12px }
+.timeline { overflow-x: auto; margin: 8px 0 } svg text { font: 11px monospace; fill: #1c2330 }
+.wave { stroke: #46536b } .tick { stroke: #c9ced8 } audio { width: 100% }
+rect.user { fill: #d5e6fb } rect.user.edge { fill: #8fbcf5 } b.user { color: #1b62bd }
+rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: #a85a00 }
+</style>"""
+
+
+def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
+    refuse_overwriting(output, [dataset.data])
+    defaults = {} if "max_batch_duration" in dataset.settings else {"batch_size": 4}
+    loader = dataset.open(defaults, device="cpu")
+    if isinstance(loader, VideoTextLoader):
+        loader = dataset.open(defaults, device="cpu", return_sample_id=True)
+    title = text(redact(dataset.data))
+    parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
+    with loader:
+        for batch in progress(
+            itertools.islice(loader, batches), "Loading", min(batches, len(loader))
+        ):
+            parts += [
+                f"<h2>Batch {loader.stats.batches}</h2>",
+                *_cards(loader._recipe, batch, dataset),
+            ]
+    with write_atomically(output) as file:
+        file.write("\n".join(parts).encode())
+    if as_json:
+        show_json(
+            {
+                "output": str(output),
+                "batches": loader.stats.batches,
+                "samples": loader.stats.samples,
+            }
+        )
+    else:
+        say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
+
+
+def _cards(recipe: Recipe, batch: Any, dataset: Dataset) -> Iterator[str]:
+    if isinstance(recipe, VideoRecipe):
+        labels = getattr(recipe.intake.text.encoder, "labels", None)
+        piece = (
+            (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else dataset.piece
+        )
+        return video_cards(batch, partial(_video_row, recipe), recipe.intake.treatment, piece)
+    if isinstance(recipe, DuplexRecipe):
+        return duplex_cards(batch, recipe.scripts.writer, dataset.piece)
+    return lidar_cards(batch)
+
+
+def _video_row(recipe: VideoRecipe, row: int) -> tuple[str, str]:
+    part, index = recipe.catalog.locate(row)
+    entry = part.entry(index)
+    said = entry.transcript(recipe.intake.storage)
+    return entry.row.video_filepath, said if isinstance(said, str) else " ".join(
+        s.text for s in said
+    )
