@@ -1,0 +1,94 @@
+"""Every CUDA graph is defined and checked anywhere. The `gpu` tests run them."""
+
+import re
+
+import pytest
+import torch
+from nvidia.dali import backend
+
+from dali_pipelines import VideoTransform
+from dali_pipelines.engine.graph import Carry, Inputs, define
+from dali_pipelines.engine.runtime import each_tensor
+from dali_pipelines.lidar.graph import SweepGraph
+from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph, Treatment
+from tests.support.compare import epoch, fingerprint
+from tests.support.video import clips, loader_of, numbers, row, write_video
+
+EVERYTHING = VideoTransform(
+    resize=112, crop=88, grayscale=True, mean=0.4, std=0.2, horizontal_flip=True, time_masking=True,
+    spatial_masking=True, layout="BCTHW", dtype="float16",
+)  # fmt: skip
+TRANSFORMS = [
+    VideoTransform(),
+    VideoTransform(crop=88, time_masking=True, layout="BCTHW"),
+    VideoTransform(mean=(0.1, 0.2, 0.3), spatial_masking=True, dtype="float32"),
+    EVERYTHING,
+]
+GRAPHS = [Carry(("lengths",), (("tokens", 3),)), SweepGraph(True), SweepGraph(False)]
+for treatment in (Treatment.of(transform, True) for transform in TRANSFORMS):
+    GRAPHS += [
+        FramesGraph(treatment.after_pyav()),
+        FramesGraph(treatment),
+        DecoderGraph(treatment, "h264", also_untreated=True),
+        ReaderGraph(treatment, "rows.txt", 25),
+    ]
+REGISTERED = {
+    "cpu": backend.RegisteredCPUOps(),
+    "gpu": backend.RegisteredGPUOps(),
+    "mixed": backend.RegisteredMixedOps(),
+}
+
+
+@pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: type(graph).__name__)
+def test_a_cuda_graph_serializes_and_each_operator_has_its_backend(graph):
+    pipeline, names = define(graph, Inputs(gpu=True), 4, 1, None)
+    assert pipeline.serialize()
+    operators = {(op._op.schema.Name(), op._op.device) for op in pipeline._ops}
+    assert not {(name, device) for name, device in operators if name not in REGISTERED[device]}
+    outputs = dict(zip(names, pipeline._graph_outputs, strict=True))
+    assert {node.device for name, node in outputs.items() if name != "shape"} == {"gpu"}
+    if isinstance(graph, DecoderGraph | ReaderGraph):
+        (device,) = [device for name, device in operators if re.search("ers__Video", name)]
+        assert device == ("mixed" if isinstance(graph, DecoderGraph) else "gpu")
+
+
+@pytest.mark.gpu
+def test_cuda_batches_equal_cpu_batches(kind, eleven):
+    options = {**kind.budget, **({"decoder": "pyav"} if str(kind) == "video" else {})}
+    ours, theirs = [], []
+    each_tensor(list(kind.open(eleven, device="cuda", **options)), ours.append)
+    each_tensor(list(kind.open(eleven, **options)), theirs.append)
+    for got, wanted in zip(ours, theirs, strict=True):
+        assert got.is_cuda
+        torch.testing.assert_close(got.cpu(), wanted, atol=1e-6, rtol=0)
+
+
+@pytest.mark.gpu
+def test_cuda_batches_are_safe_on_a_busy_stream(kind, eleven):
+    loader, copies = kind.open(eleven, device="cuda", train=False), []
+    expected = []
+    each_tensor(list(loader), expected.append)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in loader:
+            torch.cuda._sleep(50_000_000)  # The batch is dropped before the copy runs.
+            each_tensor(batch, lambda tensor: copies.append(tensor.clone()))
+    torch.cuda.synchronize()
+    assert fingerprint(copies) == fingerprint(expected)
+    assert epoch(loader) == epoch(loader)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decoder", ["dali_reader", "dali_decoder", "auto"])
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
+def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
+    path = write_video(tmp_path / "a.mp4", 150, codec=codec, size=(160, 160), options={"g": "20"})
+    rows = [row(path, [0.01, 1, 0.4][n % 3], n * 0.23) for n in range(21)]
+    for transform, scale in (None, 1), (EVERYTHING, 255 * 0.2):
+        options = {"batch_size": 4, "transform": transform, "train": True}
+        loader = loader_of(tmp_path, rows, device="cuda", decoder=decoder, **options)
+        for ours, theirs in zip(loader, loader_of(tmp_path, rows, **options), strict=True):
+            difference = (ours[0].cpu().float() - theirs[0].float()).abs() * scale
+            assert difference.squeeze(1 if transform else -1).flatten(2).mean(2).max() <= 3
+        assert loader.stats.decoded_by["pyav"] < len(rows) / 2
+    on_gpu = clips(loader_of(tmp_path, rows, device="cuda", decoder=decoder))
+    assert list(map(numbers, on_gpu)) == list(map(numbers, clips(loader_of(tmp_path, rows))))

@@ -1,0 +1,102 @@
+"""Video in tar shards."""
+
+import json
+import resource
+import tarfile
+
+import psutil
+import pytest
+
+from dali_pipelines import DataError, VideoTextLoader
+from tests.support.compare import epoch
+from tests.support.kinds import KINDS, write_tar
+from tests.support.video import LABELS, clips, loader_of, numbers, row, write_video
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    """Video n starts with frame 100 n."""
+    folder = tmp_path_factory.mktemp("videos")
+    return [write_video(folder / f"{n}.mp4", 75, first=100 * n).read_bytes() for n in range(6)]
+
+
+def firsts(loader):
+    return [numbers(clip)[0] for clip in clips(loader)]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
+def test_tarred_and_loose_video_give_equal_batches(tmp_path, videos, format, suffix):
+    names = ["a.b.c.mp4", "with space.mp4", "./dot/x.mp4", f"{'d' * 90}/{'n' * 60}.mp4", "é.mp4"]
+    members = {
+        "._a.b.c.mp4": b"macOS",
+        "no row.mp4": b"junk",
+        **dict(zip(names, videos, strict=False)),
+    }
+    shard = write_tar(tmp_path / f"v.{suffix}", members, format)
+    for name, content in members.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    rows = [row(name, 0.5, offset, text="hi") for offset in (2.3, 0) for name in names[::-1]]
+    options = {"batch_size": 3, "train": True}
+    tarred = loader_of(tmp_path, rows, tar_filepaths=shard, **options)
+    assert epoch(tarred) == epoch(loader_of(tmp_path, rows, **options))
+
+
+@pytest.mark.parametrize("pattern", ["{0..1}", "_OP_0..1_CL_", "(0..1)", "[0..1]", "<0..1>"])
+def test_patterns_and_the_ways_a_row_matches(tmp_path, videos, pattern):
+    write_tar(tmp_path / "[v]0.tar", {"x/a.mp4": videos[0], "y/a.mp4": videos[1]})
+    write_tar(tmp_path / "[v]1.tar", {"b.mp4": videos[2], "c.mkv": videos[3]})
+    rows = [row(name, 1) for name in ("y/a.mp4", "/old/b.mp4", "c.mp4", "x/a.mp4")]
+    rows.append(row("b-sub1.mp4", 1, 1))
+    loader = loader_of(tmp_path, rows, tar_filepaths=f"{tmp_path}/[v]{pattern}.tar")
+    assert firsts(loader) == [100, 200, 300, 0, 225]
+
+
+def test_an_ambiguous_or_missing_member_is_a_bad_sample(tmp_path, videos):
+    shards = [write_tar(tmp_path / f"{n}.tar", {"a.mp4": videos[n]}) for n in range(2)]
+    rows = [row("a.mp4", 1), row("gone.mp4", 1), row("a.mp4", 1, shard_id=1)]
+    loader = loader_of(tmp_path, rows, tar_filepaths=shards, on_error="skip")
+    assert firsts(loader) == [100]
+    ambiguous, missing = map(str, loader.stats.skipped)
+    assert all(part in ambiguous for part in ("ambiguous", "0.tar", "1.tar", "line 1"))
+    assert "gone.mp4" in missing and "none of the tar shards" in missing
+
+
+def test_webdataset_samples_are_rows(tmp_path, videos):
+    fields = json.dumps({"text": "bb", "offset": 1, "duration": 0.4}).encode()
+    members = {"a.mp4": videos[0], "a.txt": b"a\n", "b.v1.json": fields, "b.v1.mp4": videos[1]}
+    options = {"tar_filepaths": write_tar(tmp_path / "v.tar", members), "labels": LABELS}
+    ((video, lengths, tokens, _),) = VideoTextLoader(None, batch_size=2, train=False, **options)
+    assert (lengths.tolist(), tokens.tolist()) == ([75, 10], [[0, 0], [1, 1]])
+    assert numbers(video[1, :10].cpu()) == list(range(125, 135))
+    assert firsts(VideoTextLoader(None, min_duration=2, **options)) == [0]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+def test_a_cut_off_shard_is_a_data_error(tmp_path, videos, suffix):
+    shard = write_tar(tmp_path / f"v.{suffix}", {f"{n}.mp4": videos[n] for n in range(6)})
+    shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
+    with pytest.raises(DataError, match=f"v.{suffix}.*cut.off"):
+        clips(loader_of(tmp_path, [row(f"{n}.mp4", 1) for n in range(6)], tar_filepaths=shard))
+    with pytest.raises(DataError, match=f"v.{suffix}.*cut.off"):
+        clips(VideoTextLoader(None, tar_filepaths=shard))
+
+
+def test_a_rewritten_shard_is_indexed_anew(tmp_path, videos):
+    shard = write_tar(tmp_path / "v.tar", {"a.mp4": videos[0], "b.mp4": videos[1]})
+    rows = [row("a.mp4", 1), row("b.mp4", 1)]
+    running = loader_of(tmp_path, rows, tar_filepaths=shard)
+    assert firsts(running) == [0, 100]
+    write_tar(shard, {"b.mp4": videos[1], "x.mp4": videos[5], "a.mp4": videos[0]})
+    assert firsts(running) == firsts(loader_of(tmp_path, rows, tar_filepaths=shard)) == [0, 100]
+
+
+def test_open_files_are_bounded_however_many_shards(tmp_path):
+    loader = KINDS["video"].open(**KINDS["video"].shards(tmp_path, [1] * 150), num_workers=2)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, limits[1]))
+    try:
+        assert len(clips(loader)) == 150
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -1,0 +1,38 @@
+"""What may import what."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dali_pipelines
+import python_ops
+
+
+def test_python_ops_imports_neither_dali_nor_the_loaders():
+    imported = set()
+    for path in Path(python_ops.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if hasattr(node, "module") else [n.name for n in node.names]
+                imported |= {name.partition(".")[0] for name in names}
+    assert "numpy" in imported and not imported & {"nvidia", "dali_pipelines", "nemo"}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["-c", "import dali_pipelines"], ["-m", "dali_pipelines", "check", "--help"]]
+)
+def test_import_and_help_load_neither_torch_nor_dali(arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
+    assert "dali_pipelines" in loaded and not loaded & {"torch", "nvidia"}
+
+
+def test_the_public_names():
+    assert {getattr(dali_pipelines, name).__name__ for name in dali_pipelines.__all__} == {
+        "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",
+        "build_loader", "loader_config", "from_config",
+    }  # fmt: skip
