@@ -1,0 +1,1 @@
+"""Side-by-side runs against peers and limits. docs/performance.md has the method."""

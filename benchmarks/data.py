@@ -1,0 +1,145 @@
+"""The data sets. Each is made once, in a folder that appears only when it is complete."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+from scipy import ndimage, signal
+
+from python_ops.synthetic.lidar import write_clips
+from python_ops.synthetic.text import WORDS, sentence, write_tokenizer
+
+WORK = Path(__file__).parent.absolute() / ".work"
+RATE = 16000
+
+
+def made_once(write: Callable[..., object]) -> Callable[..., str]:
+    @functools.wraps(write)
+    def folder_of(*arguments: Any) -> str:
+        folder = WORK / "-".join([write.__name__, *map(str, arguments)])
+        if not (folder / ".complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            write(folder, *arguments)
+            (folder / ".complete").touch()
+        return str(folder)
+
+    return folder_of
+
+
+def write_lines(path: Path, rows: Iterable[dict]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _pack(*arguments: object) -> None:
+    command = [sys.executable, "-m", "dali_pipelines", "pack", *map(str, arguments)]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def _footage(rng: np.random.Generator, size: int, frames: int) -> Iterator[np.ndarray]:
+    """A textured scene that sways and changes, with sensor noise, as a face crop does."""
+    layers = [ndimage.gaussian_filter(rng.normal(size=(2, size + 32, size + 32, 3)), (0, s, s, 1)) * s
+              for s in (size / 60, size / 12)]  # fmt: skip
+    scenes = (128 + 200 * layers[0] + 320 * layers[1]).astype(np.float32)
+    noise = rng.normal(0, 1.5, (7, size, size, 1)).astype(np.float32)
+    for frame in range(frames):
+        top, left = (round(16 + 12 * np.sin(frame / period)) for period in (17, 29))
+        first, second = scenes[:, top : top + size, left : left + size]
+        image = first + (second - first) * np.float32(0.3 * np.sin(frame / 5) ** 2)
+        yield (image + noise[frame % 7]).clip(0, 255).astype(np.uint8)
+
+
+def _encode(path: Path, frames: Iterable[np.ndarray], size: int, **options: str) -> None:
+    with av.open(str(path), "w") as container:
+        stream: Any = container.add_stream("libx264", 25, options)
+        stream.width, stream.height, stream.pix_fmt = size, size, "yuv420p"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+@made_once
+def videos(folder: Path, size: int) -> None:
+    """64 clips of 1.5 to 10 s with x264's defaults, loose and in a shard."""
+    rng, rows = np.random.default_rng(0), []
+    for number, frames in enumerate(rng.permutation(np.linspace(38, 250, 64).astype(int)).tolist()):
+        _encode(path := folder / f"{number}.mp4", _footage(rng, size, frames), size)
+        text = sentence(rng, frames // 10)
+        rows.append({"video_filepath": str(path), "duration": frames / 25, "text": text})
+    write_lines(folder / "manifest.jsonl", rows)
+    write_tokenizer(folder)
+    _pack("video", folder / "manifest.jsonl", folder / "shards")
+
+
+@made_once
+def ten_minutes(folder: Path) -> None:
+    _encode(folder / "long.mp4", _footage(np.random.default_rng(0), 96, 15_000), 96, g="50")
+
+
+@made_once
+def long_manifest(folder: Path, rows: int) -> None:
+    clips = [json.loads(line) for line in Path(videos(96), "manifest.jsonl").open()]
+    varied = (clips[n % 64] | {"duration": round(1 + n % 499 / 1000, 3)} for n in range(rows))
+    write_lines(folder / "manifest.jsonl", varied)
+
+
+def _speech(rng: np.random.Generator, samples: int) -> np.ndarray:
+    """Pulses at a wandering pitch through three formants, in syllables."""
+    time = np.arange(samples) / RATE
+    cycles = np.cumsum(140 + 40 * np.sin(2 * time + rng.uniform(0, 6))) / RATE
+    sound = np.diff(np.floor(cycles), prepend=0) + rng.normal(0, 0.02, samples)
+    voiced = sum(signal.lfilter(*signal.iirpeak(f, 6, RATE), sound) for f in (500, 1500, 2500))
+    return voiced * np.sin(12 * time) ** 2
+
+
+def cut(name: str, path: Path, samples: int, turns: list[dict], **custom: Any) -> dict:
+    source = {"type": "file", "channels": [0], "source": str(path)}
+    whole = {"id": name, "duration": samples / RATE}
+    recording = {**whole, "sources": [source], "sampling_rate": RATE, "num_samples": samples}
+    turns = [{"id": f"{name}-{n}", "recording_id": name, **turn} for n, turn in enumerate(turns)]
+    fields = {"start": 0, "channel": 0, "supervisions": turns, "recording": recording}
+    return {**whole, **fields, "custom": custom, "type": "MonoCut"}
+
+
+@made_once
+def conversations(folder: Path, suffix: str) -> None:
+    """32 conversations of 30 to 60 s, with noises and rooms."""
+    rng, cuts = np.random.default_rng(0), []
+    for number, seconds in enumerate(rng.permutation(np.linspace(30, 60, 32)).tolist()):
+        audio, turns, start = rng.normal(0, 0.001, round(seconds * RATE)), [], 0.0
+        while (length := round(rng.uniform(2, 5), 2)) + start < seconds:
+            who, text = ("user", "agent")[len(turns) % 2], sentence(rng, int(2.5 * length))
+            turns.append({"start": start, "duration": length, "speaker": who, "text": text})
+            spoken = audio[round(start * RATE) :][: round(length * RATE)]
+            spoken += _speech(rng, len(spoken)) * (who == "user")
+            start = round(start + length + 0.3, 2)
+        soundfile.write(path := folder / f"{number}.{suffix}", audio, RATE)
+        cuts.append(cut(f"talk{number}", path, len(audio), turns))
+    write_lines(folder / "cuts.jsonl", cuts)
+    write_tokenizer(folder)
+    for name, seconds, decay in ("noise", 10, 0), ("room", 0.5, 14):
+        (folder / name).mkdir()
+        fade = np.exp(-decay * np.arange(seconds * RATE) / RATE)
+        for number in range(len(WORDS)):
+            soundfile.write(
+                folder / name / f"{number}.wav", rng.normal(0, 0.1, len(fade)) * fade, RATE
+            )
+
+
+@made_once
+def sweeps(folder: Path, length: int) -> None:
+    write_clips(folder, 16 if length < 100 else 4, length)
+
+
+@made_once
+def packed_sweeps(folder: Path) -> None:
+    _pack("lidar", sweeps(21), folder)

@@ -1,0 +1,54 @@
+"""The three loaders as contenders, with their default workers and prefetch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.trial import Batches
+from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
+from dali_pipelines.engine.loader import Loader
+
+GRAY = VideoTransform(crop=(88, 88), grayscale=True, mean=0.421, std=0.165, dtype="float32")
+_LONG_EPOCH = {"samples_per_epoch": 64_000, "shuffle": False}
+
+
+def video_loader(folder: str, gray: bool = False, tarred: bool = False, **options: Any) -> Loader:
+    options = {"transform": GRAY if gray else None, "train": False, "batch_size": 8, **options}
+    if tarred:
+        options["tar_filepaths"] = f"{folder}/shards/shard-000000.tar"
+    manifest = options.pop("manifest", f"{folder}/{'shards/' * tarred}manifest.jsonl")
+    return VideoTextLoader(manifest, tokenizer=f"{folder}/tokenizer.model", **options)
+
+
+def duplex_loader(folder: str, **options: Any) -> Loader:
+    tokenizer = f"{folder}/tokenizer.model"
+    return DuplexLoader(f"{folder}/cuts.jsonl", tokenizer=tokenizer, batch_size=8, **options)
+
+
+def lidar_loader(folder: str, **options: Any) -> Loader:
+    return LidarLoader(folder, **options)
+
+
+def video(**options: Any) -> Batches:
+    names = "video", "video_lens", "tokens", "token_lens"
+    return _counted(video_loader, options, lambda batch: dict(zip(names, batch, strict=True)), 1)
+
+
+def duplex(**options: Any) -> Batches:
+    return _counted(duplex_loader, options, lambda batch: batch["audio_data"], 1 / 16000)
+
+
+def lidar(**options: Any) -> Batches:
+    return _counted(lidar_loader, options, lambda batch: batch, None)
+
+
+def _counted(make: Callable, options: dict, keys: Callable, unit: float | None) -> Batches:
+    """One long epoch, as the peers get. The units are frames, seconds of audio, or windows."""
+    loader, done = make(**{"device": "cpu", **_LONG_EPOCH, **options}), 0.0
+    for batch in loader:
+        if loader.device.type == "cuda":
+            torch.cuda.synchronize()
+        before, done = done, loader.stats.filled * unit if unit else loader.stats.samples
+        yield done - before, keys(batch)
+        del batch

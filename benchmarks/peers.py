@@ -1,0 +1,73 @@
+"""What all peers share: a DataLoader, and batches that are built in shared memory."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.trial import Batches
+
+_LENGTH = 1_000_000
+
+
+class _Endless(torch.utils.data.Dataset):
+    def __init__(self, load: Callable[[int], Any]) -> None:
+        self._load = load
+
+    def __len__(self) -> int:
+        return _LENGTH
+
+    def __getitem__(self, index: int) -> Any:
+        return self._load(index)
+
+
+def data_loader(
+    load: Callable[[int], tuple[float, dict]], workers: int, ahead: int, device: str = "cpu"
+) -> Batches:
+    """`load(n)` makes batch n in a worker. Each worker has `ahead` batches on order."""
+    for units, batch in torch.utils.data.DataLoader(
+        _Endless(load),
+        batch_size=None,
+        num_workers=workers,
+        prefetch_factor=ahead,
+        pin_memory=device == "cuda",
+        multiprocessing_context=multiprocessing.get_context("fork"),
+    ):
+        if device == "cuda":
+            batch = {
+                key: value.cuda(non_blocking=True) if torch.is_tensor(value) else value
+                for key, value in batch.items()
+            }
+            torch.cuda.synchronize()
+        yield units, batch
+        del batch
+
+
+def shared_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """As `default_collate` allocates, so that a batch is not copied again on its way out."""
+    template = torch.empty(0, dtype=dtype)
+    storage = template._typed_storage()._new_shared(torch.Size(shape).numel())
+    return template.new(storage).view(*shape)
+
+
+def bare(work: Callable[[int], float], workers: int, batch_size: int) -> Batches:
+    """`work(n)` on forked processes that send back only a count."""
+    context = multiprocessing.get_context("fork")
+    counts, taken = context.SimpleQueue(), context.Value("q", 0)
+
+    def numbers() -> Iterable[int]:
+        while True:
+            with taken.get_lock():
+                number = taken.value
+                taken.value += 1
+            yield number
+
+    def serve() -> None:
+        for number in numbers():
+            counts.put(work(number))
+
+    for _ in range(workers):
+        context.Process(target=serve, daemon=True).start()
+    while True:
+        yield sum(counts.get() for _ in range(batch_size)), {}

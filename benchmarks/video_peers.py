@@ -1,0 +1,104 @@
+"""TorchCodec, decord and PyAV in a DataLoader, and decoding that throws the frames away."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import torch
+
+from benchmarks import peers
+from benchmarks.trial import Batches
+
+_BATCH, _CROP, _MEAN, _STD = 8, 88, 0.421, 0.165
+_LUMA = torch.tensor([0.299, 0.587, 0.114])
+
+
+def _rows(folder: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(folder, "manifest.jsonl").read_text().splitlines()]
+
+
+def _centre(frames: Any) -> Any:
+    top, left = ((side - _CROP) // 2 for side in frames.shape[-3:-1])
+    return frames[..., top : top + _CROP, left : left + _CROP, :]
+
+
+def _fill(frames: torch.Tensor, gray: bool, out: torch.Tensor) -> None:
+    if not gray:
+        out.copy_(frames)
+        return
+    for piece, place in zip(_centre(frames).split(8), out.split(8), strict=True):  # stays in cache
+        torch.matmul(piece.float(), _LUMA / (255 * _STD), out=place[..., 0]).sub_(_MEAN / _STD)
+
+
+def _torchcodec(path: str, gray: bool, out: torch.Tensor) -> None:
+    from torchcodec.decoders import VideoDecoder
+
+    decoder = VideoDecoder(path, dimension_order="NHWC", seek_mode="approximate")
+    _fill(decoder.get_frames_in_range(0, len(out)).data, gray, out)
+
+
+def _decord(path: str, gray: bool, out: torch.Tensor) -> None:
+    import decord
+
+    decord.bridge.set_bridge("torch")
+    _fill(decord.VideoReader(path, num_threads=1).get_batch(range(len(out))), gray, out)
+
+
+def _pyav(path: str, gray: bool, out: torch.Tensor) -> None:
+    import av
+
+    scaler, array = av.video.reformatter.VideoReformatter(), out.numpy()
+    with av.open(path) as container:
+        container.streams.video[0].thread_count = 1
+        for place, frame in zip(array, container.decode(video=0), strict=True):
+            image = scaler.reformat(frame, format="gray" if gray else "rgb24", threads=1)
+            place[:] = _centre(image.to_ndarray()[..., None]) if gray else image.to_ndarray()
+    if gray:
+        out.mul_(1 / (255 * _STD)).sub_(_MEAN / _STD)
+
+
+def load(folder: str, library: str, gray: bool, **loading: Any) -> Batches:
+    decode = {"torchcodec": _torchcodec, "decord": _decord, "av": _pyav}[library]
+    rows, size = _rows(folder), int(folder.rpartition("-")[2])
+    tokenizer = sentencepiece.SentencePieceProcessor(f"{folder}/tokenizer.model")
+    frame, dtype = ((_CROP, _CROP, 1), torch.float32) if gray else ((size, size, 3), torch.uint8)
+
+    def batch(number: int) -> tuple[float, dict]:
+        chosen = rows[number * _BATCH % len(rows) :][:_BATCH]
+        lengths = [round(row["duration"] * 25) for row in chosen]
+        video = peers.shared_zeros((_BATCH, max(lengths), *frame), dtype)
+        for row, length, out in zip(chosen, lengths, video, strict=True):
+            decode(row["video_filepath"], gray, out[:length])
+        ids = [
+            torch.tensor(tokenizer.encode(row["text"], add_bos=True, add_eos=True))
+            for row in chosen
+        ]
+        return sum(lengths), {
+            "video": video,
+            "video_lens": torch.tensor(lengths),
+            "tokens": torch.nn.utils.rnn.pad_sequence(ids, True, tokenizer.pad_id()),
+            "token_lens": torch.tensor([len(row) for row in ids]),
+        }
+
+    return peers.data_loader(batch, **loading)
+
+
+def bare(folder: str, library: str, workers: int) -> Batches:
+    paths = [row["video_filepath"] for row in _rows(folder)]
+
+    def with_pyav(number: int) -> int:
+        import av
+
+        with av.open(paths[number % len(paths)]) as container:
+            container.streams.video[0].thread_count = 1
+            return sum(1 for _ in container.decode(video=0))
+
+    def with_decord(number: int) -> int:
+        import decord
+
+        reader = decord.VideoReader(paths[number % len(paths)], num_threads=1)
+        reader.skip_frames(len(reader))
+        return len(reader)
+
+    return peers.bare(with_pyav if library == "av" else with_decord, workers, _BATCH)
