@@ -30,6 +30,8 @@ class Loader(Generic[BatchT, StatsT]):
     """An iterable of batches. Each `for` over it is one epoch."""
 
     stats: StatsT
+    batch_sampler = None
+    """Lightning expects this of a validation loader that has a `sampler`."""
 
     def __init__(self, kind: str, recipe: Recipe, options: Options, plan: PlanOptions) -> None:
         self._recipe, self._options = recipe, options
@@ -112,6 +114,16 @@ class Loader(Generic[BatchT, StatsT]):
 
     def _ranks(self) -> tuple[int, int]:
         return self._fixed_ranks or resolve_ranks(self._options)
+
+    def _resumed_steps(self, epoch: int) -> int | None:
+        """How much of `len` a loaded state leaves behind it, if a trainer is now in `epoch`."""
+        if self._loaded is None:
+            return None
+        cursor = self._loaded[0]
+        if cursor.finished or cursor.epoch != epoch:
+            return len(self)
+        left = self._planner.count - cursor.position
+        return len(self) - step_count(left, *self._ranks(), self._planner.options)
 
     def _reset_stats(self) -> None:
         self.stats = self._recipe.stats_type()  # type: ignore[assignment]

@@ -1,0 +1,107 @@
+"""Resuming Lightning's checkpoints. Each rank is a trainer of its own, run one after another."""
+
+import importlib
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support.kinds import KINDS, flat
+
+pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
+pytestmark = pytest.mark.filterwarnings("ignore")
+KIND, COUNT, EPOCHS = KINDS["duplex"], 32, 3
+SETUPS = {
+    "plain": {"limit_val_batches": 0},
+    "validated": {"val_check_interval": 0.5},
+    "counted in steps": {"limit_val_batches": 0, "max_steps": 1000},
+}
+
+
+class Model(pl.LightningModule):
+    def __init__(self, data, rank, world):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+        self.open = lambda **options: KIND.open(
+            data, global_rank=rank, world_size=world, **{"batch_size": 2, **options}
+        )
+
+    def train_dataloader(self):
+        return self.open()
+
+    def val_dataloader(self):
+        return self.open(train=False, batch_size=COUNT)
+
+    def training_step(self, batch, index):
+        self.seen.append((self.current_epoch, index, KIND.ids(batch)))
+        return self.weight.square().sum()
+
+    def validation_step(self, batch, index):
+        assert KIND.ids(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(data, rank, world, setup, start=None, saver=None):
+    model = Model(data, rank, world)
+    pl.Trainer(
+        accelerator="cpu", max_epochs=EPOCHS, logger=False, **SETUPS[setup],
+        callbacks=[saver] if saver else [], enable_checkpointing=bool(saver),
+        enable_progress_bar=False, enable_model_summary=False, num_sanity_val_steps=0,
+    ).fit(model, ckpt_path=start)  # fmt: skip
+    return model.seen
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return KIND.write(tmp_path_factory.mktemp("lightning"), COUNT)
+
+
+@cache
+def first_run(data, setup, every):
+    """Both ranks of an unbroken run of 8 steps an epoch, and the folder of its checkpoints.
+
+    Without `every` they are saved after each validation, or else at each epoch's end.
+    """
+    folder = data.parent / f"{setup}-{every}"
+    saver = pl.callbacks.ModelCheckpoint(
+        folder, "{step}", save_top_k=-1, every_n_train_steps=every, auto_insert_metric_name=False
+    )
+    return [fit(data, 0, 2, setup, saver=saver), fit(data, 1, 2, setup)], folder
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("setup", "step", "every"),
+    [
+        *[("plain", step, 2) for step in (2, 8, 12, 14)],
+        *[("validated", step, every) for step in (8, 12) for every in (2, None)],
+        ("plain", 8, None),
+        ("counted in steps", 8, None),
+    ],
+)
+def test_a_checkpoint_resumes_exactly(data, setup, step, every, world):
+    before, folder = first_run(data, setup, every)
+    after = [fit(data, rank, world, setup, folder / f"{step}.ckpt") for rank in range(world)]
+
+    def in_order(ranks):
+        return [(epoch, ids) for epoch, _, ids in flat(zip(*ranks, strict=True))]
+
+    assert in_order(after) == in_order(before)[2 * step :]
+    if world == 2:
+        assert after == [rank[step:] for rank in before]
+
+
+@pytest.mark.skipif("LIGHTNING_PACKAGE" in os.environ, reason="this is the inner run")
+def test_the_same_holds_in_lightning_2_4(tmp_path):
+    """NeMo pins this release. It is taken under its other name, which has its own entry point."""
+    install = ["install", "--quiet", "--no-deps", "--target", tmp_path, "pytorch-lightning==2.4.0"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    settings = {"PYTHONPATH": str(tmp_path), "LIGHTNING_PACKAGE": "pytorch_lightning"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0 and "30 passed" in done.stdout, done.stdout[-3000:]
