@@ -47,9 +47,12 @@ def _pack(*arguments: object) -> None:
 
 def _footage(rng: np.random.Generator, size: int, frames: int) -> Iterator[np.ndarray]:
     """A textured scene that sways and changes, with sensor noise, as a face crop does."""
-    layers = [ndimage.gaussian_filter(rng.normal(size=(2, size + 32, size + 32, 3)), (0, s, s, 1)) * s
-              for s in (size / 60, size / 12)]  # fmt: skip
-    scenes = (128 + 200 * layers[0] + 320 * layers[1]).astype(np.float32)
+
+    def texture(blur: float) -> np.ndarray:
+        grain = rng.normal(size=(2, size + 32, size + 32, 3))
+        return ndimage.gaussian_filter(grain, (0, blur, blur, 1)) * blur
+
+    scenes = (128 + 200 * texture(size / 60) + 320 * texture(size / 12)).astype(np.float32)
     noise = rng.normal(0, 1.5, (7, size, size, 1)).astype(np.float32)
     for frame in range(frames):
         top, left = (round(16 + 12 * np.sin(frame / period)) for period in (17, 29))
@@ -87,7 +90,9 @@ def ten_minutes(folder: Path) -> None:
 
 @made_once
 def long_manifest(folder: Path, rows: int) -> None:
-    clips = [json.loads(line) for line in Path(videos(96), "manifest.jsonl").open()]
+    clips = [
+        json.loads(line) for line in Path(videos(96), "manifest.jsonl").read_text().splitlines()
+    ]
     varied = (clips[n % 64] | {"duration": round(1 + n % 499 / 1000, 3)} for n in range(rows))
     write_lines(folder / "manifest.jsonl", varied)
 
