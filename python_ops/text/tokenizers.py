@@ -81,7 +81,8 @@ def load_sentencepiece(tokenizer: Any) -> sentencepiece.SentencePieceProcessor:
 def _special_id(tokenizer: Any, name: str) -> int | None:
     for attribute in f"{name}_id", f"{name}_token_id", name:
         value = getattr(tokenizer, attribute, None)
-        value = value() if callable(value) else value
+        if callable(value) and attribute != name:  # Hugging Face's `pad` pads a batch.
+            value = value()
         if isinstance(value, numbers.Integral) and int(value) >= 0:
             return int(value)
     return None
