@@ -8,7 +8,7 @@ from nvidia.dali import fn, types
 
 from dali_pipelines.engine.graph import Inputs, Node
 from dali_pipelines.video.transform import VideoTransform
-from python_ops.video.decode import Tone
+from python_ops.video.tone import Tone
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import av
@@ -14,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
 from python_ops.video.clip import Clip, Picture, open_decoder
+from python_ops.video.tone import Tone, curve_for
 
 _CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
@@ -35,45 +35,38 @@ class Window(msgspec.Struct, frozen=True):
         return view[..., ::-1, :] if self.flip else view
 
 
-class Tone(msgspec.Struct, frozen=True):
-    """Floating-point output: (value / 255 - mean) / std, for each channel."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-
 def decode_into(clip: Clip, window: Window, tone: Tone | None, out: np.ndarray) -> None:
     """Fill `out`, (T, H, W, 1 or 3), with the clip's frames and then zeros."""
     picture, count = clip.picture, len(clip.wanted)
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
-    table = _table(tone, luma and not picture.full_range, out.dtype.str)
+    curve = curve_for(tone, luma and not picture.full_range, out.dtype.str)
     with ffmpeg_errors("is damaged"):
         images = _images(clip, window, luma)
         if gray and not luma:
             images = (np.rint(image @ _BT601)[..., None] for image in images)
-        if table is None:
-            for place, image in enumerate(images):
-                out[place] = image
-        else:
+        if curve:
             chunk = np.empty((_chunk_frames(out), *out.shape[1:]), np.uint8)
             for start in range(0, count, len(chunk)):
                 stop = min(count, start + len(chunk))
                 for place, image in enumerate(itertools.islice(images, stop - start)):
                     chunk[place] = image
-                _look_up(table, chunk[: stop - start], out[start:stop])
+                curve.apply(chunk[: stop - start], out[start:stop])
+        else:
+            for place, image in enumerate(images):
+                out[place] = image
     out[count:] = 0
 
 
 def copy_into(frames: np.ndarray, window: Window, tone: Tone | None, out: np.ndarray) -> None:
     """As `decode_into`, from uint8 frames that it gave earlier for the whole picture."""
-    frames, table = window.of(frames), _table(tone, False, out.dtype.str)
-    if table is None:
-        out[: len(frames)] = frames
-    else:
+    frames = window.of(frames)
+    if curve := curve_for(tone, False, out.dtype.str):
         for start in range(0, len(frames), step := _chunk_frames(out)):
             stop = min(len(frames), start + step)
-            _look_up(table, frames[start:stop], out[start:stop])
+            curve.apply(frames[start:stop], out[start:stop])
+    else:
+        out[: len(frames)] = frames
     out[len(frames) :] = 0
 
 
@@ -136,24 +129,3 @@ def _geometry(
 
 def _chunk_frames(out: np.ndarray) -> int:
     return max(1, _CHUNK_BYTES // out[0].size)
-
-
-@lru_cache(16)
-def _table(tone: Tone | None, stretch: bool, dtype: str) -> np.ndarray | None:
-    """The output value of each byte, (1 or 3, 256); None where bytes pass unchanged."""
-    if tone is None and not stretch:
-        return None
-    values = np.arange(256.0)[None]
-    if stretch:  # Video luma runs from 16 to 235.
-        values = np.rint(np.clip((values - 16) * 255 / 219, 0, 255))
-    if tone is not None:
-        values = (values / 255 - np.array(tone.mean)[:, None]) / np.array(tone.std)[:, None]
-    return (values[:1] if (values == values[0]).all() else values).astype(dtype)
-
-
-def _look_up(table: np.ndarray, frames: np.ndarray, out: np.ndarray) -> None:
-    if len(table) == 1:
-        np.take(table[0], frames, out=out, mode="wrap")
-    else:
-        for channel, row in enumerate(table):
-            np.take(row, frames[..., channel], out=out[..., channel], mode="wrap")
