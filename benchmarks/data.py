@@ -131,8 +131,8 @@ def conversations(folder: Path, suffix: str) -> None:
         cuts.append(cut(f"talk{number}", path, len(audio), turns))
     write_lines(folder / "cuts.jsonl", cuts)
     write_tokenizer(folder)
-    for name, seconds, decay in ("noise", 10, 0), ("room", 0.5, 14):
-        (folder / name).mkdir()
+    for name, seconds, decay in ("noise/all", 10, 0), ("room", 0.5, 14):
+        (folder / name).mkdir(parents=True)
         fade = np.exp(-decay * np.arange(seconds * RATE) / RATE)
         for number in range(len(WORDS)):
             soundfile.write(

@@ -16,9 +16,12 @@ from benchmarks.trial import Batches
 _SWEEP_BYTES = {"range_m": 4 << 17, "valid_mask": 1 << 17, "hdmap": 4 << 17}
 
 
-def _sample(path: Path, frames: int, tokenizer: bool, train: bool) -> dict[str, np.ndarray]:
-    """Only the members that the mode needs are read, which LiDARverse's loader does not manage."""
-    with np.load(path) as clip:
+def _sample(
+    path: Path, frames: int, tokenizer: bool, train: bool, whole: bool
+) -> dict[str, np.ndarray]:
+    """`whole` inflates every member, as LiDARverse's loader does, not only those needed."""
+    with np.load(path) as file:
+        clip = dict(file) if whole else file
         ranges = clip["range_m"]
         start = random.randint(0, len(ranges) - frames) if train else 0
         window = np.array([start] * tokenizer + list(range(start, start + frames)))
@@ -47,11 +50,13 @@ def _sample(path: Path, frames: int, tokenizer: bool, train: bool) -> dict[str, 
     return sample
 
 
-def load(folder: str, frames: int, tokenizer: bool, train: bool = True, **loading: Any) -> Batches:
+def load(
+    folder: str, frames: int, tokenizer: bool, whole: bool, train: bool = True, **loading: Any
+) -> Batches:
     paths = sorted(Path(folder).glob("*.npz"))
 
     def batch(number: int) -> tuple[float, dict]:
-        sample = _sample(paths[number % len(paths)], frames, tokenizer, train)
+        sample = _sample(paths[number % len(paths)], frames, tokenizer, train, whole)
         return 1, {key: torch.from_numpy(value[None]) for key, value in sample.items()}
 
     return peers.data_loader(batch, **loading)

@@ -67,10 +67,7 @@ def compare(nemo_python: str) -> dict[str, int]:
     ):
         settings: dict[str, Any] = {"cfg": cfg, "model_cfg": {"predict_user_text": predict}}
         order = {"cuts": f"{folder}/cuts.jsonl", "tokenizer": name, **settings}
-        expected = run(
-            Contender("NeMo", "nemo_peer.tokens", order, python=nemo_python),
-            cache=str(Path.home() / ".cache"),  # where the tokenizer is downloaded to
-        )
+        expected = run(Contender("NeMo", "nemo_peer.tokens", order, python=nemo_python))
         tokenizer = (
             transformers.AutoTokenizer.from_pretrained(name) if name == _BYTE_LEVEL else name
         )

@@ -94,7 +94,10 @@ def lidar_cases(device: str) -> Iterator[Case]:
             "windows",
             16 if length == 21 else 4,
             ours,
-            [Contender("NumPy", "lidar_peers.load", mode | {"device": device})],
+            [
+                Contender(name, "lidar_peers.load", mode | {"device": device, "whole": whole})
+                for name, whole in (("NumPy, all members", True), ("NumPy, needed members", False))
+            ],
             [Contender("limit", "lidar_peers.bare", mode)],
             for_checking={"train": False},
         )

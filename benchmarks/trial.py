@@ -1,15 +1,19 @@
-"""One contender in a process of its own. It also runs in NeMo's environment.
+"""A process that runs contenders. It also runs in NeMo's environment.
 
-A contender is a function that returns endless (units of work, batch) pairs. This prints one line of
-JSON when the imports are done, and one with the result; it goes on after a line on standard input.
+A contender is a function that returns endless (units of work, batch) pairs. This does its imports,
+says so, and then answers each order on standard input with one line of JSON. An order normally runs
+in a fork, which is as good as a fresh process and saves NeMo's half minute of imports.
 """
 
 import importlib
 import itertools
 import json
+import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -45,13 +49,10 @@ def save_outputs(batches: Batches, count: int, path: str) -> None:
 
 def _tell(result: object) -> None:
     print("\nTRIAL " + json.dumps(result), flush=True)
-    sys.stdin.readline()
 
 
-def main() -> None:
-    order = json.loads(sys.argv[1])
-    module, *_ = map(importlib.import_module, [order["module"], *order["imports"]])
-    _tell("imported")
+def _run(module: ModuleType, order: dict[str, Any]) -> None:
+    os.environ["XDG_CACHE_HOME"] = order["cache"]
     start = time.perf_counter()
     batches = getattr(module, order["function"])(**order["options"])
     if not isinstance(batches, Iterator):  # a measurement of its own
@@ -61,6 +62,19 @@ def main() -> None:
         _tell("saved")
     else:
         _tell(timed(batches, order["first_pass"], order["seconds"], start))
+    signal.pause()  # The harness ends this process and all of its workers.
+
+
+def main() -> None:
+    module, *_ = map(importlib.import_module, sys.argv[1:])
+    _tell("imported")
+    for line in sys.stdin:
+        order = json.loads(line)
+        if not order["fork"] or not os.fork():
+            _run(module, order)
+        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGTERM:
+            sys.exit("the contender failed")
+        _tell("ended")
 
 
 if __name__ == "__main__":
