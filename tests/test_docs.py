@@ -1,0 +1,72 @@
+"""The code in the manual runs, and its links lead somewhere."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from python_ops.synthetic.duplex import write_conversations
+from python_ops.synthetic.lidar import write_clips
+from python_ops.synthetic.video import write_videos
+from tests.support.cli import command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def commands(page):
+    lines = (shlex.split(line, True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words[1:] for words in lines if words[0] == "dali-pipelines"]
+
+
+def having(content):
+    return pytest.mark.parametrize("page", list(filter(content, PAGES)), ids=lambda p: p.name)
+
+
+@pytest.fixture(scope="module")
+def user_folder(tmp_path_factory, bpe):
+    """The files that the manual speaks of."""
+    folder = tmp_path_factory.mktemp("user")
+    shutil.copy(bpe, folder / "bpe.model")
+    rows = write_videos(folder, 12).rename(folder / "train.jsonl").read_text()
+    missing = json.dumps({"video_filepath": "gone.mp4", "duration": 1})
+    (folder / "damaged.jsonl").write_text(f"{rows}{missing}\n")
+    megabytes = sum(path.stat().st_size for path in folder.glob("*.mp4")) / 1e6
+    command("pack", "video", folder / "train.jsonl", folder / "shards", "--shard-mb", megabytes / 2)
+    shutil.copy(write_conversations(folder, 8), folder / "calls.jsonl")
+    write_clips(folder / "clips", 2, 8)
+    (folder / "noise").mkdir()
+    soundfile.write(folder / "noise/a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)
+    return folder
+
+
+@having(lambda page: blocks(page, "python"))
+def test_python_runs(page, user_folder, monkeypatch):
+    monkeypatch.chdir(user_folder)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "manual"})
+
+
+@having(commands)
+def test_commands_succeed(page, user_folder, monkeypatch):
+    monkeypatch.chdir(user_folder)
+    for arguments in commands(page):
+        assert command(*arguments, status=0)
+
+
+@having(Path.exists)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
