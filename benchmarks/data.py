@@ -84,6 +84,17 @@ def videos(folder: Path, size: int) -> None:
 
 
 @made_once
+def many_videos(folder: Path) -> None:
+    """The 96x96 clips under 2,048 names, in shards."""
+    lines, rows = Path(videos(96), "manifest.jsonl").read_text().splitlines(), []
+    for number, row in enumerate(map(json.loads, lines * 32)):
+        (path := folder / f"{number}.mp4").symlink_to(row["video_filepath"])
+        rows.append(row | {"video_filepath": str(path)})
+    write_lines(folder / "manifest.jsonl", rows)
+    _pack("video", folder / "manifest.jsonl", folder / "shards", "--shard-mb", 10)
+
+
+@made_once
 def ten_minutes(folder: Path) -> None:
     _encode(folder / "long.mp4", _footage(np.random.default_rng(0), 96, 15_000), 96, g="50")
 

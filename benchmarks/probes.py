@@ -1,0 +1,144 @@
+"""Measurements of our loaders alone. Each runs in a fresh process and returns a dict."""
+
+import gc
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks import data, ours
+from dali_pipelines.engine.loader import Loader
+from python_ops.plan.catalog import Catalog, Part
+from python_ops.plan.planner import Planner, PlanOptions
+from python_ops.plan.steps import Steps
+from tests.support.servers import serve
+
+
+def _open(kind: str, **options: Any) -> Loader:
+    return getattr(ours, f"{kind}_loader")(**options)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _epochs(loader: Loader, count: int) -> None:
+    for _ in range(count):
+        for _ in loader:
+            pass
+
+
+def _ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
+    return statistics.median(_seconds(first) / _seconds(second) for _ in range(9))
+
+
+def seek(folder: str, long_video: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def load(offset: int) -> None:
+            row = {"video_filepath": long_video, "offset": offset, "duration": 2}
+            data.write_lines(manifest := Path(scratch, f"{offset}.jsonl"), [row] * 64)
+            with ours.video_loader(folder, manifest=manifest, num_workers=1) as loader:
+                _epochs(loader, 1)
+
+        return {"end / start": _ratio(lambda: load(598), lambda: load(0))}
+
+
+def overlap(kind: str, **options: Any) -> dict[str, float]:
+    """The share of time spent waiting, by a step that takes 1.5x as long as loading a batch."""
+    with _open(kind, **options) as loader:
+        _epochs(loader, 2)
+        step = 1.5 * _seconds(lambda: _epochs(loader, 5)) / (5 * len(loader))
+        working = start = 0.0
+        for epoch in range(21):
+            if epoch == 1:
+                working, start = 0.0, time.perf_counter()
+            for _ in loader:
+                working += _seconds(lambda: time.sleep(step))
+        return {"waiting": 1 - working / (time.perf_counter() - start), "step": step}
+
+
+def _holdings() -> np.ndarray:
+    time.sleep(1)  # until prefetching has ended
+    gc.collect()
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return np.sum([(p.memory_full_info().pss, p.num_threads(), p.num_fds()) for p in family], 0)
+
+
+def growth(kind: str, **options: Any) -> dict[str, float]:
+    with _open(kind, **options) as loader:
+        _epochs(loader, 10)
+        early = _holdings()
+        _epochs(loader, 190)
+        return dict(zip(("memory", "threads", "files"), _holdings() / early - 1, strict=True))
+
+
+def json_pass(manifest: str) -> dict[str, float]:
+    def parse() -> None:
+        with open(manifest) as file:
+            for line in file:
+                json.loads(line)
+
+    return {"seconds": _seconds(parse)}
+
+
+def start(resume_at: float = 0, **options: Any) -> dict[str, float]:
+    """From construction to the first batch, and the memory held then and at most."""
+    begin = time.perf_counter()
+    with ours.video_loader(train=True, **options) as loader:
+        if resume_at:
+            loader.load_state_dict(loader.state_dict() | {"position": int(resume_at * len(loader))})
+        next(iter(loader))
+        seconds = time.perf_counter() - begin
+        status = dict(
+            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
+        )
+    held, peak = (int(status[key].split()[0]) * 1024 for key in ("VmRSS", "VmHWM"))
+    return {"seconds": seconds, "held": held, "peak": peak}
+
+
+def _planner(rows: int) -> Planner:
+    catalog = Catalog([Part(count=rows, digest="", durations=np.linspace(1, 15, rows))])
+    return Planner(catalog, PlanOptions(batch_size=None, max_batch_duration=120))
+
+
+def planning() -> dict[str, float]:
+    def plan(world_size: int) -> None:
+        Steps(_planner(1_000_000), 0, 0, 0, world_size).draws(0)
+
+    durations, steps = np.linspace(1, 15, 10_000), Steps(_planner(10_000), 0, 0, 0, 1)
+    batches = [[draw.row for draw in steps.draws(step)] for step in range(len(steps))]
+    return {
+        "1024 / 1": _ratio(lambda: plan(1024), lambda: plan(1)),
+        "batches": len(batches),
+        "padding": 1 - durations.sum() / sum(durations[b].max() * len(b) for b in batches),
+    }
+
+
+def remote(folder: str, shards: str) -> dict[str, float]:
+    """Four ranks take one shuffled epoch from tars that were indexed before."""
+    with serve(Path(shards)) as server, ExitStack() as stack:
+        options = {"manifest": f"{shards}/manifest.jsonl", "train": True, "world_size": 4}
+        options["tar_filepaths"] = [f"{server.url}/{p.name}" for p in Path(shards).glob("*.tar")]
+        ours.video_loader(folder, global_rank=0, **options)
+        server.sent.clear()
+        ranks = [
+            stack.enter_context(
+                ours.video_loader(folder, global_rank=rank, return_sample_id=True, **options)
+            )
+            for rank in range(4)
+        ]
+        ids = [row for step in zip(*ranks, strict=True) for batch in step for row in batch[4]]
+        time.sleep(1)  # What is prefetched for the next epoch counts against us.
+        names = (ranks[0].get_manifest_sample(row)["source_filename"] for row in ids)
+        used = sum(Path(shards).with_name(name).stat().st_size for name in names)
+        return {"fetched / used": sum(size for _, size in server.sent) / used}
