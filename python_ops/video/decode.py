@@ -16,6 +16,7 @@ from python_ops.video.clip import Clip, Picture, open_decoder
 from python_ops.video.tone import Tone, curve_for
 
 _CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
+_RUN_PIXELS, _LONGEST_RUN = 300_000, 32
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -74,7 +75,7 @@ def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
     """Exactly the wanted frames, each whole and of the same size."""
     picture, wanted, keyframe = clip.picture, clip.wanted, clip.ranks[0]
     decoder, done = open_decoder(picture), 0
-    for packet in itertools.chain(clip.packets(), [None]):
+    for packet in [*clip.packets(), None]:
         for frame in decoder.decode(packet):
             rank = frame.pts
             if frame.is_corrupt and rank is not None and rank >= keyframe:
@@ -93,13 +94,23 @@ def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
     raise BadData(f"is damaged: frame {done} of the segment's {len(wanted)} does not decode")
 
 
+def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
+    """Decoded some frames ahead. The decoder and the code that takes its frames drive each other
+    out of the instruction cache, which costs small frames a tenth of their time."""
+    frames, pixels = _frames(clip), clip.picture.width * clip.picture.height
+    length = min(_LONGEST_RUN, 1 + _RUN_PIXELS // pixels)
+    while run := list(itertools.islice(frames, length)):
+        yield from run
+        del run
+
+
 def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
     """The window of each frame, as a view of its luma plane or of its RGB conversion."""
     scaler = VideoReformatter()
     rgb: Any = av.VideoFormat("rgb24")
     shape = (window.height, window.width, 1 if luma else 3)
     line_size, offset, strides = 0, 0, (0, 0, 0)
-    for frame in _frames(clip):
+    for frame in _in_runs(clip):
         if not luma:
             frame = scaler.reformat(frame, format=rgb, src_color_range=frame.color_range, threads=1)
         elif frame.format.name != clip.picture.pixel_format:
