@@ -6,6 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 import av
+import miniaudio
 import numpy as np
 import soundfile
 
@@ -90,6 +91,11 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
         if not 0 < file.frames < 2**40 or (file.format == "MP3" and not _has_length_tag(extent)):
             return None
         start, count = stretch.bounds(file.samplerate, file.channels, file.frames)
+        seconds = file.frames / file.samplerate
+        if (file.format, file.subtype) == ("FLAC", "PCM_16") and count > 0.75 * file.frames:
+            whole = _whole_flac(extent, file.frames, file.channels)
+            if whole is not None:
+                return Decoded(whole[start : start + count], file.samplerate, seconds)
         try:
             if start:
                 file.seek(start)
@@ -97,7 +103,28 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
             samples = file.read(count, dtype, always_2d=True)
         except soundfile.LibsndfileError as error:
             raise BadData(f"is cut off or damaged: {error.error_string}") from None
-        return Decoded(samples, file.samplerate, file.frames / file.samplerate)
+        return Decoded(samples, file.samplerate, seconds)
+
+
+def _whole_flac(extent: Extent, frames: int, channels: int) -> np.ndarray | None:
+    """With dr_flac, which is faster than libsndfile; None if anything is amiss.
+
+    It passes over a damaged block without a word, so only the whole file's length shows one.
+    miniaudio's own wrappers decode without a limit, whatever the header says.
+    """
+    lib, ffi, data = miniaudio.lib, miniaudio.ffi, extent.read(0, extent.size)
+    # The buffer must fit the channels that dr_flac finds in the first header.
+    if data[:4] != b"fLaC" or data[4] & 127 or (data[20] >> 1 & 7) + 1 != channels:
+        return None
+    samples = np.empty((frames + 1, channels), np.int16)
+    if not (flac := lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)):
+        return None
+    try:
+        out = ffi.from_buffer("short[]", samples)
+        found = lib.ma_dr_flac_read_pcm_frames_s16(flac, len(samples), out)
+    finally:
+        lib.ma_dr_flac_close(flac)
+    return samples[:frames] if found == frames else None
 
 
 def _has_length_tag(extent: Extent) -> bool:

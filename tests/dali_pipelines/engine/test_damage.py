@@ -1,16 +1,18 @@
-"""Damaged manifests, tars and NPZ files give a DataError or the right data, never a crash."""
+"""Damaged manifests, tars, FLAC and NPZ give a DataError or the right data, never a crash."""
 
 import gzip
 import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dali_pipelines import DataError
 from tests.support.compare import fingerprint
+from tests.support.duplex import make_cut, rows, speechlike
 from tests.support.kinds import KINDS
 
 damages = st.tuples(
@@ -80,6 +82,22 @@ def test_manifests(name, tmp_path):
         assert batches[0] == clean[0] and batches[-2:] == clean[-2:]
         # JSON has no checksum, so the line may still be a row; or be blank, if all of it was cut.
         assert len(batches) + reported == 4 or b"\n\n" in manifest.read_bytes()
+
+    check()
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_flac_files(tmp_path, channels):
+    path, audio = tmp_path / "a.flac", np.stack([speechlike(2, seed=n) for n in range(channels)], 1)
+    whole = make_cut(path, audio)
+    cuts, content = [whole, whole.truncate(offset=0.1, duration=1.6)], path.read_bytes()
+    clean = [row["audio"].tolist() for row in rows(cuts)]
+
+    @settings(max_examples=60)
+    @given(damages)
+    def check(damage):
+        path.write_bytes(damaged(content, damage, range(100, len(content) * 3 // 4)))
+        assert all(row["audio"].tolist() in clean for row in rows(cuts, on_error="skip"))
 
     check()
 
