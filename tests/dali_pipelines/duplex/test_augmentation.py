@@ -100,6 +100,16 @@ def test_loudness_of_the_standards_reference_tone(rate):
         assert 10 * np.log10(gated_power(audio, rate)) - 0.691 == pytest.approx(-3.01, abs=0.1)
 
 
+def test_loudness_follows_the_standards_filter():
+    shelf = [1.53512486, -2.69169619, 1.19839281, 1, -1.69065929, 0.73248077]
+    high_pass = [1, -2, 1, 1, -1.99004745, 0.99007225]
+    noise = np.random.default_rng(0).normal(0, 0.1, 480_000)
+    for band in (50, 150), (300, 900), (3000, 9000):
+        audio = signal.sosfilt(signal.butter(4, band, "bandpass", fs=48000, output="sos"), noise)
+        wanted = np.mean(signal.sosfilt([shelf, high_pass], audio) ** 2)
+        assert gated_power(audio.astype(np.float32), 48000) == pytest.approx(wanted, rel=0.03)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
