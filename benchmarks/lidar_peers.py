@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from isal import isal_zlib
+from isal import igzip_lib
 
 from benchmarks import peers
 from benchmarks.trial import Batches
@@ -73,9 +73,10 @@ def bare(folder: str, frames: int, tokenizer: bool, workers: int) -> Batches:
             for name in list(_SWEEP_BYTES)[: 3 - tokenizer]:
                 file.seek(members[f"{name}.npy"].header_offset + 26)
                 file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-                inflater, left = isal_zlib.decompressobj(-15), stop * _SWEEP_BYTES[name]
+                inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE)
+                left = stop * _SWEEP_BYTES[name]
                 while left:
-                    data = inflater.unconsumed_tail or file.read(1 << 16)
+                    data = file.read(1 << 18) if inflater.needs_input else b""
                     left -= len(inflater.decompress(data, min(left, 1 << 19)))
         return 1
 

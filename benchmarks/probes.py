@@ -99,10 +99,8 @@ def start(resume_at: float = 0, **options: Any) -> dict[str, float]:
             loader.load_state_dict(loader.state_dict() | {"position": int(resume_at * len(loader))})
         next(iter(loader))
         seconds = time.perf_counter() - begin
-        status = dict(
-            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
-        )
-    held, peak = (int(status[key].split()[0]) * 1024 for key in ("VmRSS", "VmHWM"))
+        status = Path("/proc/self/status").read_text()
+    held, peak = (int(status.split(key)[1].split()[0]) * 1024 for key in ("VmRSS:", "VmHWM:"))
     return {"seconds": seconds, "held": held, "peak": peak}
 
 

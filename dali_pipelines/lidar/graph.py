@@ -11,7 +11,7 @@ from python_ops.lidar.ranges import FARTHEST_BITS, NEAREST_BITS, NEAREST_M, SCAL
 
 @dataclass(frozen=True)
 class SweepGraph:
-    """Takes "bits", the float32 ranges viewed as int32, and "mask", bytes of 0 or 1."""
+    """Takes "bits", the float32 ranges viewed as int32, and "mask", a byte for each."""
 
     tokenizer: bool
 

@@ -155,15 +155,17 @@ class LidarRecipe(Recipe[Sample, Stage]):
             if self._mode.tokenizer:
                 images["recon_target"] = images["video"].clone()
             images |= runtime.carry(arrays) if arrays else {}
+            carried = runtime.carry(small)
         else:
             images = {key: torch.from_numpy(array) for key, array in arrays.items()}
+            carried = {key: torch.from_numpy(array) for key, array in small.items()}
         stats.verified = sum(sample.verified for sample in samples)
         stats.from_cache = sum(sample.from_cache for sample in samples)
         stems = [posixpath.splitext(posixpath.basename(s.clip.name))[0] for s in samples]
         return {
             **{name: [sample.tags.get(name) for sample in samples] for name in self._tag_names},
             **{key: tensor.unsqueeze(1) for key, tensor in images.items()},
-            **runtime.carry(small),
+            **carried,
             **constants(self._mode, len(samples), runtime.device),
             "sensor_ray_directions": rays,
             "clip_name": stems,

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
 
-_INPUT_BYTES = 64 * 1024  # Small, because what a read leaves of it is copied.
+_LEAST_INPUT_BYTES = 16 * 1024
 _SKIP_BYTES = 512 * 1024
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, NotImplementedError, EOFError,
@@ -49,9 +49,11 @@ class Stream:
             raise BadData(f"{self._name} has a damaged header, or is encrypted")
         self._start = info.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
         self._stored = info.compress_type == zipfile.ZIP_STORED
+        self.direct = self._stored and not check
+        """Whether bytes can be taken from the file as they are, and the rest passed over."""
         self._inflater = self._other = None
         if info.compress_type == zipfile.ZIP_DEFLATED:
-            self._inflater, self._taken = isal_zlib.decompressobj(-15), 0
+            self._inflater, self._taken = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE), 0
         elif not self._stored:
             with _zip_errors(f"{self._name} cannot be unpacked"):
                 self._other = archive.zip.open(info)
@@ -81,8 +83,13 @@ class Stream:
             self._crc = isal_zlib.crc32(data, self._crc)
         return data
 
+    def read_into(self, buffer: memoryview) -> None:
+        """Only for a `direct` stream."""
+        self._extent.read_into(self._start + self.position, buffer)
+        self.position += len(buffer)
+
     def skip(self, size: int) -> None:
-        if self._stored and not self._check:
+        if self.direct:
             self.position += size
             return
         for done in range(0, size, _SKIP_BYTES):
@@ -98,18 +105,20 @@ class Stream:
 
     def _inflate(self, size: int) -> bytes:
         assert self._inflater is not None
-        pieces = []
+        pieces, whole = [], size
         while size and not self._inflater.eof:
-            data = self._inflater.unconsumed_tail
-            if not data:
-                count = min(_INPUT_BYTES, self._info.compress_size - self._taken)
+            data = b""
+            if self._inflater.needs_input:
+                # Enough that most reads come in one piece, which then need not be copied.
+                wanted = max(_LEAST_INPUT_BYTES, 2 * whole)
+                count = min(wanted, self._info.compress_size - self._taken)
                 data = self._extent.read(self._start + self._taken, count)
                 self._taken += count
             try:
                 pieces.append(self._inflater.decompress(data, size))
             except isal_zlib.IsalError as error:  # type: ignore[misc]
                 raise BadData(f"{self._name} is damaged: {error}") from None
-            if not data and not pieces[-1]:
+            if not pieces[-1] and self._taken == self._info.compress_size:
                 break
             size -= len(pieces[-1])
         return b"".join(pieces)

@@ -7,7 +7,7 @@ import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.lidar import boxes
-from python_ops.lidar.npz import Npz
+from python_ops.lidar.npz import Array, Npz
 from python_ops.lidar.ranges import SWEEP, as_float32, normalize
 from python_ops.plan.dice import Dice
 from python_ops.storage.extents import Content, reopen
@@ -23,6 +23,8 @@ CONTRACT: dict[str, Any] = {
 _MOST_RAY_TABLES = 8
 _ray_tables: dict[tuple[int, int], np.ndarray] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
+_good_scalars: set[object] = set()
+"""Members of the contract that were found right, by name, CRC and size."""
 
 
 class Mode(msgspec.Struct, frozen=True):
@@ -75,47 +77,42 @@ def read_window(
         start = dice.up_to("window", sweeps - mode.frames) if dice else 0
         window = range(start, start + mode.frames)
         masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
-        pairs = zip(
-            ranges.each(window[: mode.visible]), masks.each(window[: mode.visible]), strict=True
-        )
-        scratch = np.empty(SWEEP, np.float32)
-        for place, (sweep, mask) in enumerate(pairs):
-            _place_sweep(sweep, mask, place, out, scratch)
-        if "mask" in out:
-            out["mask"][mode.visible :] = 0
-        elif not mode.tokenizer:
-            out["video"][mode.visible :] = -1
+        _fill_sweeps(ranges, masks, window[: mode.visible], out)
         small = {}
         if not mode.tokenizer:
             small = _poses(npz, sweeps, window) | (
                 boxes.moving_boxes(npz, sweeps, window) if mode.boxes else {}
             )
         if "lidar_hdmap" in out:
-            for place, sweep in enumerate(
-                npz.array("hdmap").expect("fiu", sweeps, *SWEEP).each(window)
-            ):
-                out["lidar_hdmap"][place] = sweep
+            npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out["lidar_hdmap"])
         return Window(start, sweeps, _rays(npz, out["rays"]), small)
 
 
-def _place_sweep(
-    sweep: np.ndarray, mask: np.ndarray, place: int, out: dict[str, np.ndarray], scratch: np.ndarray
-) -> None:
-    mask = (mask.view(np.uint8) if mask.dtype == bool else mask) != 0
-    if "ranges" in out:
-        out["ranges"][place], out["mask"][place] = as_float32(sweep), mask
-    elif "loss_mask" not in out:
-        normalize(sweep, mask, out["video"][place], scratch)
-    else:
-        normalize(sweep, mask, out["video"][place + 1], out["loss_mask"][place + 1])
-        out["recon_target"][place + 1] = out["video"][place + 1]
-        if not place:
-            for key in "video", "recon_target", "loss_mask":
-                out[key][0] = out[key][1]
+def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: dict[str, np.ndarray]) -> None:
+    count, doubled = len(rows), int("loss_mask" in out)
+    video = out["ranges" if "ranges" in out else "video"][doubled:]
+    valid = out["mask"].view(bool) if "mask" in out else np.empty((count, *SWEEP), bool)
+    ranges.fill(rows, video[:count])
+    masks.fill(rows, valid[:count])
+    if "mask" in out:
+        valid[count:] = False
+        return
+    video[count:] = -1
+    scratch = np.empty(SWEEP, np.float32)
+    for place in range(count):  # one at a time, so that all passes find it in the CPU's cache
+        normalize(video[place], valid[place], out["loss_mask"][place + 1] if doubled else scratch)
+        if doubled:
+            out["recon_target"][place + 1] = video[place]
+    for key in ("video", "recon_target", "loss_mask") * doubled:
+        out[key][0] = out[key][1]
 
 
 def _check_contract(npz: Npz) -> None:
     for name, wanted in CONTRACT.items():
+        info = npz.members.get(name)
+        key = (name, info.CRC, info.file_size) if info else None
+        if not npz.check and key in _good_scalars:
+            continue
         array = npz.array(name)
         if array.shape not in ((), (1,)) or array.dtype.kind not in "biufSU":
             raise BadData(
@@ -129,6 +126,7 @@ def _check_contract(npz: Npz) -> None:
         found = found.decode(errors="replace") if isinstance(found, bytes) else found
         if found != wanted:
             raise BadData(f"{name} is {found!r}, but {wanted!r} is needed")
+        _good_scalars.add(key)
 
 
 def _rays(npz: Npz, out: np.ndarray) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -78,14 +77,18 @@ class Array:
         self._stream.finish()
         return array
 
-    def each(self, rows: range) -> Iterator[np.ndarray]:
-        """One at a time, so that each is still in the CPU's cache when it is used."""
-        if self._fortran:
-            yield from self.window(rows)
-            return
-        self._skip_to(rows.start)
-        for _ in rows:
-            yield self._take(self.shape[1:], "C")
+    def fill(self, rows: range, out: np.ndarray) -> None:
+        """Copy rows into contiguous `out`, converting them to its dtype."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self._fortran:
+                out[:] = self.window(rows)
+                return
+            self._skip_to(rows.start)
+            if self.dtype == out.dtype and self._stream.direct:
+                self._stream.read_into(out.reshape(-1).view(np.uint8).data)
+            else:
+                for row in out:
+                    row[:] = self._take(self.shape[1:], "C")
         self._stream.finish()
 
     def _skip_to(self, row: int) -> None:

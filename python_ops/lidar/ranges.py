@@ -15,14 +15,14 @@ def as_float32(array: np.ndarray) -> np.ndarray:
         return np.asarray(array, np.float32, order="C")
 
 
-def normalize(ranges: np.ndarray, mask: np.ndarray, out: np.ndarray, validity: np.ndarray) -> None:
-    """Valid ranges to [-1, 1] and all others to -1; `validity` gets 1.0 or 0.0."""
-    bits, clipped = as_float32(ranges).view(np.int32), out.view(np.int32)
-    np.clip(bits, NEAREST_BITS, FARTHEST_BITS, out=clipped)
+def normalize(ranges: np.ndarray, mask: np.ndarray, validity: np.ndarray) -> None:
+    """In place, valid ranges to [-1, 1] and all others to -1; `validity` gets 1.0 or 0.0."""
+    bits, clipped = ranges.view(np.int32), validity.view(np.int32)
+    bits.clip(NEAREST_BITS, FARTHEST_BITS, out=clipped)
     valid = clipped == bits
-    valid &= mask
+    valid &= mask  # A stored bool may be any byte; the result is 0 or 1.
+    np.subtract(validity, np.float32(NEAREST_M), out=ranges)
     validity[:] = valid.view(np.uint8)
-    out -= np.float32(NEAREST_M)
-    out *= SCALE
-    out *= validity
-    out -= np.float32(1)
+    ranges *= SCALE
+    ranges *= validity
+    ranges -= np.float32(1)

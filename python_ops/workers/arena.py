@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on.
+_REQUESTS_PER_RELEASE = 128
 
 
 class Arena:
@@ -38,7 +39,7 @@ class Arena:
         # The garbage collector may free a batch on any thread, even one inside `empty`.
         self._freed: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
-        self._touched = self._largest = 0
+        self._touched = self._lately = self._requests = 0
         self._owner, self._closed = os.getpid(), False
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -57,9 +58,8 @@ class Arena:
             if start + pages > self.size:
                 raise MemoryError(f"no room for a batch of {size} bytes")
             bisect.insort(self._used, (start, start + pages))
-            self._largest = max(self._largest, pages)
             self._touched = max(self._touched, start + pages)
-            self._give_back(self._used[-1][1] + 4 * self._largest)
+            self._give_back()
             root = np.frombuffer(self._map, np.uint8, size, start)
         weakref.finalize(root, self._free, start, start + pages).atexit = False
         return root.view(dtype).reshape(shape)
@@ -89,9 +89,12 @@ class Arena:
         while self._freed:
             self._used.remove(self._freed.popleft())
 
-    def _give_back(self, keep: int) -> None:
-        self._release(keep, self._touched)
-        self._touched = min(self._touched, keep)
+    def _give_back(self) -> None:
+        """Now and then, release the pages above all that were in use since the last time."""
+        self._lately, self._requests = max(self._lately, self._used[-1][1]), self._requests + 1
+        if self._requests % _REQUESTS_PER_RELEASE == 0:
+            self._release(self._lately, self._touched)
+            self._touched, self._lately = self._lately, 0
 
     def _release(self, start: int, stop: int) -> None:
         # In a forked child this would wipe the parent's batches.

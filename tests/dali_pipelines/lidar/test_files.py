@@ -133,7 +133,8 @@ def test_a_flipped_byte_outside_the_window_is_found_unless_verify_is_off(tmp_pat
 def test_later_reads_of_an_uncompressed_clip_take_only_the_window(tmp_path, monkeypatch):
     save(tmp_path, small_clip(0, 12), zipfile.ZIP_STORED)
     load(tmp_path, tokenizer=True)
-    sizes, pread = [], os.pread
+    sizes, pread, preadv = [], os.pread, os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *a: sizes.append(len(a[1][0])) or preadv(*a))
     monkeypatch.setattr(os, "pread", lambda *args: sizes.append(args[1]) or pread(*args))
     with LidarLoader(tmp_path, frames=2, tokenizer=True, num_workers=1, prefetch=1) as loader:
         next(iter(loader))
