@@ -21,6 +21,16 @@ import numpy as np
 Batches = Iterator[tuple[float, Any]]
 
 
+def _used(batches: Batches) -> Batches:
+    """Read every page, as a training step would. Until then, shared memory is not even mapped."""
+    for units, batch in batches:
+        for value in batch.values():
+            if hasattr(value, "numpy") and not value.is_cuda:
+                value.numpy().reshape(-1)[:: 4096 // value.element_size()].sum()
+        batch = value = None
+        yield units, None
+
+
 def timed(batches: Batches, first_pass: int, seconds: float, start: float) -> dict[str, float]:
     """Units a second during the first pass over the files, start-up included, and after it."""
     units = sum(count for count, _ in itertools.islice(batches, first_pass))
@@ -61,7 +71,7 @@ def _run(module: ModuleType, order: dict[str, Any]) -> None:
         save_outputs(batches, order["first_pass"], order["outputs"])
         _tell("saved")
     else:
-        _tell(timed(batches, order["first_pass"], order["seconds"], start))
+        _tell(timed(_used(batches), order["first_pass"], order["seconds"], start))
     signal.pause()  # The harness ends this process and all of its workers.
 
 

@@ -95,10 +95,9 @@ class Stream:
     def _has_room(self) -> bool:
         """Up to `prefetch` batches; more only if they are too small to occupy every worker."""
         jobs = [*self._ready, *(job for _, job in self._running)]
-        # While a slow sample holds up the caller, the workers that are done go on to others.
-        stalled = not self._ready and sum(self._unfinished.values()) < self._workers
+        # Batches leave in order, so a worker needs a spare sample while a slow one holds them up.
         samples = sum(job.size or 1 for job in jobs)
-        return len(jobs) < self._prefetch or samples < self._workers * (1 + stalled)
+        return len(jobs) < self._prefetch or samples < 2 * self._workers - 1
 
     def _can_finish(self) -> bool:
         return bool(self._running) and self._running[0][0] not in self._unfinished

@@ -89,9 +89,6 @@ def test_nothing_is_left_behind(kind, eleven, worker_type, ending):
 
 
 def test_threads_and_files_do_not_grow_over_many_short_epochs(kind, tmp_path):
-    def has_settled(stream):
-        return 2 <= len(stream._ready) <= 4 and not stream._running  # at most two for each worker
-
     with kind.open(kind.write(tmp_path, 3), num_workers=2) as loader:
         counts = []
         for number in range(100):
@@ -99,7 +96,7 @@ def test_threads_and_files_do_not_grow_over_many_short_epochs(kind, tmp_path):
                 if number % 3 == 0:
                     break
             if number in (10, 98):
-                assert eventually(lambda: has_settled(loader._session._stream))
+                assert eventually(lambda: len(loader._session._stream._ready) == 3)
                 counts.append((threading.active_count(), psutil.Process().num_fds()))
     assert counts[0] == counts[1]
 
