@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--nemo-python", required=True, help="the Python that has NeMo")
     parser.add_argument("--only", help="a pattern for the parts to measure again; others are kept")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3, help="the least length of a run")
+    parser.add_argument("--seconds", type=float, default=2, help="the least length of a run")
     arguments = parser.parse_args()
     saved, results = WORK / "results.json", {"machine": _machine()}
     if arguments.only and saved.exists():
