@@ -20,9 +20,7 @@ _HEADLINES = (
 
 def write(results: dict[str, Any]) -> None:
     cases = {name: found for name, found in results.items() if "rows" in found}
-    gil = [
-        (name, *(f"{s:.0%}" for s in shares.values())) for name, shares in results["gil"].items()
-    ]
+    gil = [(case, *map("{:.0%}".format, found.values())) for case, found in results["gil"].items()]
     _fill(
         ROOT / "docs/performance.md",
         machine=results["machine"] + ".",
