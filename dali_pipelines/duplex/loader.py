@@ -1,6 +1,7 @@
 """The public face of the duplex speech loader."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -158,3 +159,9 @@ def _check_roles(roles: Roles, tables: list[Table], first: Source) -> None:
         if set(wanted).isdisjoint(speakers):
             cause = f"{name}={list(wanted)} matches no speaker; the speakers found are {speakers}"
             raise Mismatch(first.label, "", cause)
+    if others := [name for name in speakers if name not in roles.user + roles.agent]:
+        warnings.warn(
+            f"the turns of the speakers {others[:10]} are left out, as they are in neither "
+            f"input_roles={list(roles.user)} nor output_roles={list(roles.agent)}",
+            stacklevel=3,
+        )

@@ -158,3 +158,10 @@ def test_mistakes_in_the_set_up_are_named(tmp_path):
     tokenizer.eos_id = None
     with pytest.raises(ValueError, match="BOS and EOS"):
         loader_of(cuts, tokenizer=tokenizer, **roles)
+
+
+def test_a_speaker_in_no_role_warns(tmp_path):
+    turns = [("user", 0, 0.3, "10"), ("agent", 0.4, 0.3, "20"), ("User", 0.8, 0.3, "30")]
+    with pytest.warns(UserWarning, match=r"speakers \['User'\] are left out"):
+        (row,) = rows([cut(tmp_path, turns)])
+    assert row["source_texts"] == "10"
