@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from python_ops import arguments
-from python_ops.audio.mono import fit, resample
+from python_ops.audio.mono import fit, planar, resample
 
 DEFAULT_SETTINGS = {
     "opus_voip_8k_5.5": "-ar 8k -c:a libopus -b:a 5.5k -application voip",
@@ -125,7 +125,6 @@ def _ffmpeg(codec: Codec, audio: np.ndarray) -> tuple[np.ndarray, int]:
         for decoded in decoder.decode(packet):
             decoded.pts = None
             fifo.write(decoded)
-    # One thread: the resampler is freed by the garbage collector, perhaps in a forked child.
-    (whole,) = av.AudioResampler("fltp", threads=1).resample(fifo.read())
-    samples = whole.to_ndarray()[:, round(delay * whole.sample_rate) :]
+    whole: Any = fifo.read()
+    samples = planar(whole)[:, round(delay * whole.sample_rate) :]
     return samples[0] if len(samples) == 1 else samples.mean(0), whole.sample_rate

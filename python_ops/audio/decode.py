@@ -5,11 +5,11 @@ import os
 import struct
 from typing import Any, NamedTuple
 
-import av
 import miniaudio
 import numpy as np
 import soundfile
 
+from python_ops.audio.mono import planar
 from python_ops.audio.timing import sample_count
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent, LocalExtent
@@ -148,7 +148,7 @@ def _ffmpeg(extent: Extent, stretch: Stretch) -> Decoded:
             file.seek(
                 origin + int((stretch.offset - _PREROLL_SECONDS) / stream.time_base), stream=stream
             )
-        planar, pieces, place, ended = av.AudioResampler("fltp", threads=1), [], None, True
+        pieces, place, ended = [], None, True
         for frame in file.decode(stream):
             if place is None:
                 place = round((frame.pts - origin) * stream.time_base * rate) if seeks else 0
@@ -158,8 +158,7 @@ def _ffmpeg(extent: Extent, stretch: Stretch) -> Decoded:
                 ended = False
                 break
             if place + frame.samples > first and place < first + count:
-                for converted in planar.resample(frame):
-                    pieces.append(converted.to_ndarray()[:, max(0, first - place) :])
+                pieces.append(planar(frame)[:, max(0, first - place) :])
                 check_size((place - first) * channels, stretch.max_bytes)
             place += frame.samples
     joined = np.concatenate(pieces, axis=1) if pieces else np.empty((channels, 0), np.float32)

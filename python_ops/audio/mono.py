@@ -1,11 +1,25 @@
 """Decoded audio as one float32 channel of an exact length."""
 
+import av
 import numpy as np
 import soxr
 
 from python_ops.errors import BadData
 
 TOLERANCE_SECONDS = 0.5
+
+
+def planar(frame: av.AudioFrame) -> np.ndarray:
+    """(channels, time) float32. PyAV's resampler would start threads that a fork cannot survive."""
+    if frame.format.name.startswith("s64"):
+        raise BadData("has 64-bit integer samples")
+    samples = frame.to_ndarray()
+    if not frame.format.is_planar:
+        samples = samples.reshape(frame.samples, -1).T
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    scaled = samples.astype(np.float32) / np.float32(2 ** (frame.format.bits - 1))
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
 def to_float(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -191,3 +191,15 @@ def test_a_broken_line_names_its_file_line_and_cut(tmp_path, change):
     with pytest.raises(DataError, match=r"cuts.jsonl \(cut a, line 2\)"):
         rows(path)
     assert len(rows(path, on_error="skip")) == 1
+
+
+@pytest.mark.parametrize("codec", ["pcm_u8", "pcm_s16le", "pcm_s32le", "pcm_f64le", "alac"])
+def test_sample_formats_that_only_ffmpeg_reads(tmp_path, codec):
+    pair = np.stack([speechlike(1), speechlike(1, seed=1)])
+    with av.open(path := tmp_path / "a.mka", "w") as file:
+        stream = file.add_stream(codec, 16000, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(pair, "fltp", "stereo")
+        frame.sample_rate = 16000
+        file.mux(stream.encode(frame) + stream.encode())
+    (row,) = rows([declared(path, 1)])
+    assert np.abs(row["audio"] - pair.mean(0)).max() < (0.01 if codec == "pcm_u8" else 1e-4)
