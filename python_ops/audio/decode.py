@@ -78,10 +78,11 @@ def _plain_wav(extent: Extent, stretch: Stretch) -> Decoded | None:
 
 def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
     source: Any
+    data = None
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
         source = extent.portable().path
     else:  # Its callbacks would swallow a failed read.
-        source = io.BytesIO(extent.read(0, extent.size))
+        source = io.BytesIO(data := extent.read(0, extent.size))
     try:
         file = soundfile.SoundFile(source)
     except soundfile.LibsndfileError:
@@ -93,7 +94,7 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
         start, count = stretch.bounds(file.samplerate, file.channels, file.frames)
         seconds = file.frames / file.samplerate
         if (file.format, file.subtype) == ("FLAC", "PCM_16") and count > 0.75 * file.frames:
-            whole = _whole_flac(extent, file.frames, file.channels)
+            whole = _whole_flac(data or extent.read(0, extent.size), file.frames, file.channels)
             if whole is not None:
                 return Decoded(whole[start : start + count], file.samplerate, seconds)
         try:
@@ -106,13 +107,13 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
         return Decoded(samples, file.samplerate, seconds)
 
 
-def _whole_flac(extent: Extent, frames: int, channels: int) -> np.ndarray | None:
+def _whole_flac(data: bytes, frames: int, channels: int) -> np.ndarray | None:
     """With dr_flac, which is faster than libsndfile; None if anything is amiss.
 
     It passes over a damaged block without a word, so only the whole file's length shows one.
     miniaudio's own wrappers decode without a limit, whatever the header says.
     """
-    lib, ffi, data = miniaudio.lib, miniaudio.ffi, extent.read(0, extent.size)
+    lib, ffi = miniaudio.lib, miniaudio.ffi
     # The buffer must fit the channels that dr_flac finds in the first header.
     if data[:4] != b"fLaC" or data[4] & 127 or (data[20] >> 1 & 7) + 1 != channels:
         return None
