@@ -64,7 +64,7 @@ def overlap(kind: str, **options: Any) -> dict[str, float]:
                 working, start = 0.0, time.perf_counter()
             for _ in loader:
                 working += _seconds(lambda: time.sleep(step))
-        return {"waiting": 1 - working / (time.perf_counter() - start), "step": step}
+        return {"waiting": 1 - working / (time.perf_counter() - start)}
 
 
 def _holdings() -> np.ndarray:
@@ -92,16 +92,14 @@ def json_pass(manifest: str) -> dict[str, float]:
 
 
 def start(resume_at: float = 0, **options: Any) -> dict[str, float]:
-    """From construction to the first batch, and the memory held then and at most."""
+    """From construction to the first batch, and the memory held then."""
     begin = time.perf_counter()
     with ours.video_loader(train=True, **options) as loader:
         if resume_at:
             loader.load_state_dict(loader.state_dict() | {"position": int(resume_at * len(loader))})
         next(iter(loader))
         seconds = time.perf_counter() - begin
-        status = Path("/proc/self/status").read_text()
-    held, peak = (int(status.split(key)[1].split()[0]) * 1024 for key in ("VmRSS:", "VmHWM:"))
-    return {"seconds": seconds, "held": held, "peak": peak}
+        return {"seconds": seconds, "held": psutil.Process().memory_info().rss}
 
 
 def _planner(rows: int) -> Planner:
