@@ -79,7 +79,7 @@ def _cards(recipe: Recipe, batch: Any, dataset: Dataset) -> Iterator[str]:
         )
         return video_cards(batch, partial(_video_row, recipe), recipe.intake.treatment, piece)
     if isinstance(recipe, DuplexRecipe):
-        return duplex_cards(batch, recipe.scripts.writer, dataset.piece)
+        return duplex_cards(batch, recipe.scripts.rules.writer, dataset.piece)
     return lidar_cards(batch)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipelines.duplex.script import Script
+from dali_pipelines.duplex.script import Row as DuplexRow
 from dali_pipelines.lidar.recipe import Sample as LidarSample
 from dali_pipelines.video.sample import Sample as VideoSample
 from python_ops.errors import redact
@@ -25,12 +25,12 @@ class Summary:
     def add(self, sample: Any) -> None:
         if isinstance(sample, VideoSample):
             self._add_video(sample)
-        elif isinstance(sample, Script):
+        elif isinstance(sample, DuplexRow):
             self._seconds.append(sample.talk.duration)
             self._kinds["tasks"][sample.talk.task] += 1
             self._kinds["speakers"].update(str(turn.speaker) for turn in sample.talk.turns)
-            self._totals["tokens_that_do_not_fit"] += sample.tokens_lost
-            self._totals["cuts_that_lose_tokens"] += sample.tokens_lost > 0
+            self._totals["tokens_that_do_not_fit"] += sample.script.tokens_lost
+            self._totals["cuts_that_lose_tokens"] += sample.script.tokens_lost > 0
         elif isinstance(sample, LidarSample):
             self._seconds.append(sample.window.sweeps / CONTRACT["fps"])
             self._kinds["sweeps"][str(sample.window.sweeps)] += 1

@@ -10,6 +10,7 @@ from scipy import signal
 from python_ops.audio.bank import Bank
 from python_ops.audio.mono import power
 from python_ops.plan.dice import Dice
+from python_ops.workers.pool import Call
 
 _LOW_PASS_HZ = 1000
 
@@ -26,7 +27,8 @@ class Noise:
     scale_probability: float
     scale_db: tuple[float, float]
 
-    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank) -> None:
+    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank, _: Call) -> None:
+        """A few long NumPy calls, which hold the GIL too briefly to need a process."""
         if dice.coin("scale speech", self.scale_probability):
             audio *= np.float32(10 ** (-dice.uniform("speech level", *self.scale_db) / 20))
         paths = [dice.pick(f"noise {n}", self.files) for n in range(1 + dice.up_to("noises", 2))]

@@ -9,8 +9,9 @@ from scipy import fft
 from python_ops.audio.bank import Bank
 from python_ops.audio.loudness import gated_power
 from python_ops.audio.mono import power
-from python_ops.errors import DataError
+from python_ops.errors import BadData, blame
 from python_ops.plan.dice import Dice
+from python_ops.workers.pool import Call
 
 _MOST_RMS_GAIN = 10.0
 
@@ -22,20 +23,25 @@ class Response:
     probability: float
     match_loudness: bool
 
-    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank) -> None:
+    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank, call: Call) -> None:
         path = dice.pick(f"{self.name} file", self.files)
         # The mean of an array's microphones would be a comb filter that none of them has.
         response = bank.get(path, rate, first_channel=True)
-        delay = int(np.abs(response).argmax())
-        if not response[delay]:
-            raise DataError(path, "", "is silent, so it cannot be an impulse response")
-        wet = _convolve(audio, response / abs(response[delay]))[delay : delay + len(audio)]
-        levels = [gated_power(x, rate) for x in (audio, wet)] if self.match_loudness else []
-        if levels and levels[0] and levels[1]:
-            gain = math.sqrt(levels[0] / levels[1])
-        else:
-            gain = min(_MOST_RMS_GAIN, math.sqrt(power(audio) / (power(wet) or 1)))
-        np.multiply(wet, np.float32(gain), out=audio)
+        with blame(path):
+            call(_reverberate, audio, response, rate, self.match_loudness)
+
+
+def _reverberate(audio: np.ndarray, response: np.ndarray, rate: int, match_loudness: bool) -> None:
+    delay = int(np.abs(response).argmax())
+    if not response[delay]:
+        raise BadData("is silent, so it cannot be an impulse response")
+    wet = _convolve(audio, response / abs(response[delay]))[delay : delay + len(audio)]
+    levels = [gated_power(x, rate) for x in (audio, wet)] if match_loudness else []
+    if levels and levels[0] and levels[1]:
+        gain = math.sqrt(levels[0] / levels[1])
+    else:
+        gain = min(_MOST_RMS_GAIN, math.sqrt(power(audio) / (power(wet) or 1)))
+    np.multiply(wet, np.float32(gain), out=audio)
 
 
 def _convolve(audio: np.ndarray, response: np.ndarray) -> np.ndarray:

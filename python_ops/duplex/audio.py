@@ -1,6 +1,7 @@
 """A conversation's audio, read straight into its row of the batch."""
 
 import copy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +10,18 @@ from python_ops.audio.mono import TOLERANCE_SECONDS, render, to_float
 from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData, blame
-from python_ops.storage.extents import MemoryExtent
+from python_ops.storage.extents import Content, Extent, MemoryExtent, reopen
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import Place
+from python_ops.workers.pool import Call, call_here
+
+
+class _Wish(NamedTuple):
+    stretch: Stretch
+    declared_seconds: float | None
+    channel: int | None
+    is_target: bool
+    rate: int
 
 
 class AudioReader:
@@ -25,16 +35,28 @@ class AudioReader:
             check_size(length, self.max_bytes)
         return length
 
-    def read_into(self, talk: Conversation, out: np.ndarray, rate: int) -> None:
+    def read_into(
+        self, talk: Conversation, out: np.ndarray, rate: int, call: Call = call_here
+    ) -> None:
         """Fill `out`, which has the conversation's `length`."""
-        audio = talk.audio
+        audio, where = talk.audio, f"cut {talk.id}"
         heard = min(len(out), sample_count(audio.seconds, rate))
-        out[heard:] = 0
-        if heard:
-            parts = [self._track(talk, track) for track in audio.tracks]
-            with blame(audio.tracks[0].path if parts else talk.file, f"cut {talk.id}"):
-                samples, own_rate = _side_by_side(parts) if parts else self._through_lhotse(audio)
-                render(self._chosen(samples, audio), own_rate, out[:heard], rate)
+        if heard < len(out):
+            out[heard:] = 0
+        stretch = Stretch(audio.offset, audio.seconds, self.max_bytes)
+        wish = _Wish(stretch, audio.declared_seconds, self.channel, audio.is_target, rate)
+        if heard and len(audio.tracks) == 1:
+            (track,) = audio.tracks
+            with blame(track.path, where), self._open(track) as extent:
+                call(_read_file, extent, track.columns, wish, out[:heard])
+        elif heard:
+            parts = []
+            for track in audio.tracks:
+                with blame(track.path, where), self._open(track) as extent:
+                    parts.append(_decode(extent, track.columns, wish))
+            with blame(audio.tracks[0].path if parts else talk.file, where):
+                decoded = _side_by_side(parts) if parts else self._through_lhotse(audio)
+                _render(*decoded, wish, out[:heard])
         if audio.only is not None:
             quiet_from = 0
             for start, end in sorted(audio.only):
@@ -42,37 +64,10 @@ class AudioReader:
                 quiet_from = max(quiet_from, sample_count(end, rate))
             out[quiet_from:] = 0
 
-    def _chosen(self, samples: np.ndarray, audio: Audio) -> np.ndarray:
-        if self.channel is None or (audio.is_target and samples.shape[1] == 1):
-            return samples
-        if self.channel >= samples.shape[1]:
-            raise BadData(f"has {samples.shape[1]} channels, but channel={self.channel} is wanted")
-        return samples[:, self.channel : self.channel + 1]
-
-    def _track(self, talk: Conversation, track: Track) -> tuple[np.ndarray, int]:
-        audio = talk.audio
-        with blame(track.path, f"cut {talk.id}"):
-            place = Place(track.path, track.member)
-            with (
-                place.open(self.storage)
-                if track.data is None
-                else MemoryExtent(track.data) as extent
-            ):
-                stretch = Stretch(audio.offset, audio.seconds, self.max_bytes)
-                samples, rate, seconds = decode(extent, stretch)
-            declared = audio.declared_seconds
-            # Past its end a file is not decoded in full, so None also means that it is too long.
-            reaches_end = declared is not None and audio.offset + audio.seconds > declared - 0.01
-            if (
-                declared
-                and reaches_end
-                and (seconds is None or seconds > declared + TOLERANCE_SECONDS)
-            ):
-                found = "is longer" if seconds is None else f"holds {seconds:g} s"
-                raise BadData(f"{found}, but its recording declares {declared:g} s")
-            if track.columns and max(track.columns) >= samples.shape[1]:
-                raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
-        return (samples[:, track.columns] if track.columns else samples), rate
+    def _open(self, track: Track) -> Extent:
+        if track.data is not None:
+            return MemoryExtent(track.data)
+        return Place(track.path, track.member).open(self.storage)
 
     def _through_lhotse(self, audio: Audio) -> tuple[np.ndarray, int]:
         """Mixed cuts, padding, transforms, and sources that are no file."""
@@ -94,9 +89,34 @@ class AudioReader:
         ], rate
 
 
+def _read_file(content: Content, columns: list[int] | None, wish: _Wish, out: np.ndarray) -> None:
+    with reopen(content) as extent:
+        _render(*_decode(extent, columns, wish), wish, out)
+
+
+def _decode(extent: Extent, columns: list[int] | None, wish: _Wish) -> tuple[np.ndarray, int]:
+    samples, rate, seconds = decode(extent, wish.stretch)
+    declared, end = wish.declared_seconds, wish.stretch.offset + (wish.stretch.seconds or 0)
+    # Past its end a file is not decoded in full, so None also means that it is too long.
+    reaches_end = declared is not None and end > declared - 0.01
+    if declared and reaches_end and (seconds is None or seconds > declared + TOLERANCE_SECONDS):
+        found = "is longer" if seconds is None else f"holds {seconds:g} s"
+        raise BadData(f"{found}, but its recording declares {declared:g} s")
+    if columns and max(columns) >= samples.shape[1]:
+        raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
+    return (samples[:, columns] if columns else samples), rate
+
+
+def _render(samples: np.ndarray, rate: int, wish: _Wish, out: np.ndarray) -> None:
+    channel, channels = wish.channel, samples.shape[1]
+    if channel is not None and not (wish.is_target and channels == 1):
+        if channel >= channels:
+            raise BadData(f"has {channels} channels, but channel={channel} is wanted")
+        samples = samples[:, channel : channel + 1]
+    render(samples, rate, out, wish.rate)
+
+
 def _side_by_side(parts: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
-    if len(parts) == 1:
-        return parts[0]
     if len({rate for _, rate in parts}) > 1:
         raise BadData("its channels are in files of different rates")
     length = min(len(samples) for samples, _ in parts)

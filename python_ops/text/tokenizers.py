@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sentencepiece
@@ -29,6 +29,8 @@ class Tokenizer:
     pad: int | None = None
     unk: int | None = None
     by_language: bool = False
+    model: bytes | None = None
+    """For `from_model`. Only a file has one: an object may have settings that its model lacks."""
     # The user's object may keep state between calls, and Hugging Face's refuse two threads.
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -47,7 +49,9 @@ class Tokenizer:
 def adapt(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, Mapping):
         return _aggregate(tokenizer)
-    tokenizer = _loaded(tokenizer)
+    if isinstance(tokenizer, str | os.PathLike):
+        loaded = load_sentencepiece(tokenizer)
+        return replace(adapt(loaded), model=loaded.serialized_model_proto())
     ids: Any = [_special_id(tokenizer, name) for name in ("bos", "eos", "pad", "unk")]
     if hasattr(tokenizer, "text_to_ids"):
         if hasattr(tokenizer, "tokenizers_dict"):
@@ -55,7 +59,7 @@ def adapt(tokenizer: Any) -> Tokenizer:
         return Tokenizer(lambda text, _: tokenizer.text_to_ids(text), *ids)
     if isinstance(tokenizer, sentencepiece.SentencePieceProcessor):
         return Tokenizer(lambda text, _: tokenizer.encode(text, out_type=int), *ids)
-    if isinstance(tokenizer, str | bytes) or not hasattr(tokenizer, "encode"):
+    if isinstance(tokenizer, bytes) or not hasattr(tokenizer, "encode"):
         arguments.refuse("tokenizer", tokenizer, _KINDS)
 
     def encode(text: str, _: str | None) -> list[int]:
@@ -63,6 +67,10 @@ def adapt(tokenizer: Any) -> Tokenizer:
         return getattr(encoded, "ids", encoded)
 
     return Tokenizer(encode, *ids)
+
+
+def from_model(model: bytes) -> Tokenizer:
+    return adapt(sentencepiece.SentencePieceProcessor(model_proto=model))
 
 
 def _loaded(tokenizer: Any) -> Any:

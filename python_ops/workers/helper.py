@@ -22,6 +22,7 @@ import numpy as np
 from python_ops.errors import BadData, DataError
 from python_ops.storage.extents import Content, Span
 from python_ops.workers.arena import Arena
+from python_ops.workers.resident import Resident
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from python_ops.workers.helper import serve; serve()"
@@ -31,6 +32,7 @@ _BOOT = (
 class _Channel:
     def __init__(self, connection: socket.socket, memory: mmap.mmap | None, arena: Arena | None):
         self.connection, self._memory, self._arena = connection, memory, arena
+        self._residents: dict[int, Resident] = {}
         self._encoder = msgspec.msgpack.Encoder(enc_hook=self._encode_array)
 
     def send(self, *message: object) -> None:
@@ -45,6 +47,12 @@ class _Channel:
 
     def decode(self, raw: msgspec.Raw, kind: Any) -> Any:
         return msgspec.msgpack.decode(raw, type=kind, dec_hook=self._decode_array)
+
+    def argument(self, raw: msgspec.Raw, kind: Any) -> Any:
+        if Resident not in getattr(kind, "__mro__", ()):
+            return self.decode(raw, kind)
+        key, value = self.decode(raw, tuple[int, kind | None])
+        return self._residents.setdefault(key, value)
 
     def _exactly(self, size: int) -> bytearray:
         data, done = bytearray(size), 0
@@ -85,10 +93,11 @@ class Helper:
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self._channel = _Channel(ours, None, arena)
+        self._residents: dict[int, Resident] = {}
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         try:
-            self._channel.send(function.__module__, function.__name__, *args)
+            self._channel.send(function.__module__, function.__name__, *map(self._once, args))
             outcome, value = self._channel.receive()
         except (EOFError, OSError):
             self.stop()
@@ -104,6 +113,13 @@ class Helper:
             case "data error":
                 raise DataError(*self._channel.decode(value, list[str]))
         raise RuntimeError(f"in a worker process:\n{self._channel.decode(value, str)}")
+
+    def _once(self, value: object) -> object:
+        if not isinstance(value, Resident):
+            return value
+        known = id(value) in self._residents
+        self._residents[id(value)] = value
+        return id(value), None if known else value
 
     @property
     def alive(self) -> bool:
@@ -140,7 +156,7 @@ def _answer(channel: _Channel, module: msgspec.Raw, name: msgspec.Raw, *raw: msg
     try:
         home = importlib.import_module(channel.decode(module, str))
         function = getattr(home, channel.decode(name, str))
-        return "returned", function(*map(channel.decode, raw, _annotations(function)))
+        return "returned", function(*map(channel.argument, raw, _annotations(function)))
     except BadData as error:
         return "bad data", str(error)
     except DataError as error:

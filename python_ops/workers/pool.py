@@ -9,6 +9,12 @@ from python_ops.workers.arena import Arena
 from python_ops.workers.helper import Helper
 
 T = TypeVar("T")
+Call = Callable[..., Any]
+"""`Pool.call`, or `call_here`."""
+
+
+def call_here(function: Callable[..., T], *args: Any) -> T:
+    return function(*args)
 
 
 class Pool:

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
@@ -7,6 +10,7 @@ from dali_pipelines import DataError
 from python_ops.audio import bank
 from python_ops.audio.codecs import DEFAULT_SETTINGS
 from python_ops.audio.loudness import gated_power
+from tests.support.compare import epoch
 from tests.support.duplex import BOS, EOS, loader_of, make_cut, placed, recording, rows, speechlike
 
 HOP = 1280
@@ -161,6 +165,33 @@ def test_which_samples_are_augmented(tmp_path, sounds):
     loader = loader_of(cuts[:1] * 60, cfg=noise(sounds, noise_prob=0.5), batch_size=60, **TRAIN)
     list(loader)
     assert 15 < loader.stats.augmented["noise"] < 45
+
+
+def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, monkeypatch):
+    turns = [
+        ("user", 0, 1, "<|0|> red <|3|> <|5|> left <|9|>"),
+        ("agent", 1, 3, "blue " * 20),
+        ("user", 4, 1, "green"),
+    ]
+    audio = np.stack([speechlike(7, 22050, seed) for seed in range(2)], 1)
+    cuts = [
+        make_cut(tmp_path / name, audio, turns, 22050, system_prompt="up")
+        for name in ("a.wav", "b.flac", "c.ogg")
+    ]
+    cfg = noise(sounds, early_interruption_prob=0.5, timestamp_unit=0.03) | response(sounds, "room")
+    options = {"cfg": cfg, "model_cfg": {"predict_user_text": True}, "channel": 1, **TRAIN}
+    options |= {"tokenizer": shutil.copy(bpe, tmp_path), "batch_size": 4, "num_workers": 3}
+    threads, processes = (
+        loader_of(cuts * 4, worker_type=kind, **options) for kind in ("thread", "process")
+    )
+    os.remove(options["tokenizer"])
+    expected = epoch(threads)
+    threads.close()
+    for step in "duplex.script.strip_marks", "duplex.audio.decode", "audio.response._convolve":
+        monkeypatch.delattr(f"python_ops.{step}")  # from this process alone
+    assert epoch(processes) == expected
+    assert processes.stats.augmented == threads.stats.augmented
+    assert 0 < processes.stats.augmented["interruption"] < 12
 
 
 def test_bad_settings_fail_on_construction(tmp_path, sounds):

@@ -1,0 +1,93 @@
+"""A conversation's turns as its tokens and texts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from python_ops.audio.timing import Grid
+from python_ops.duplex.channels import ChannelWriter
+from python_ops.duplex.conversation import Roles, Turn
+from python_ops.duplex.interruption import choose_interruption, interrupt
+from python_ops.duplex.marks import strip_marks
+from python_ops.plan.dice import Dice
+from python_ops.text.tokenizers import from_model
+from python_ops.workers.resident import Resident
+
+
+@dataclass
+class Rules(Resident):
+    model: bytes | None
+    """A SentencePiece model. Without one, `encode` must be assigned, and works in this process."""
+    bos: int
+    eos: int
+    pad: int
+    grid: Grid
+    right_aligned: bool
+    prepend_space: bool
+    roles: Roles
+    mark_unit: str | None
+    """The frames that one of the user's time marks counts, as "p/q". None strips the marks."""
+    interruption_probability: float
+    overlap: int
+
+    @cached_property
+    def encode(self) -> Callable[[str], list[int]]:
+        assert self.model is not None
+        return from_model(self.model).encode
+
+    @cached_property
+    def writer(self) -> ChannelWriter:
+        ids = self.bos, self.eos, self.pad
+        return ChannelWriter(self.encode, *ids, self.grid, self.right_aligned, self.prepend_space)
+
+
+class Script(msgspec.Struct, array_like=True):
+    source_tokens: np.ndarray
+    target_tokens: np.ndarray
+    source_text: str
+    target_text: str
+    prompt: np.ndarray
+    deleted: tuple[int, int] | None
+    """The start and end of the audio samples that an interruption takes out."""
+    tokens_lost: int
+
+
+def write_script(
+    rules: Rules,
+    turns: list[Turn],
+    aligned: dict[int, str | None],
+    duration: float,
+    prompt: str | None,
+    dice: Dice,
+) -> Script:
+    """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
+    writer, hop = rules.writer, rules.grid.hop
+    unit = Fraction(rules.mark_unit) if rules.mark_unit else None
+    user_turns = [
+        (msgspec.structs.replace(turn, text=text), Fraction(1))
+        if (text := aligned.get(number))
+        else (turn, unit)
+        for number, turn in enumerate(turns)
+        if turn.speaker in rules.roles.user
+    ]
+    agent_turns = [turn for turn in turns if turn.speaker in rules.roles.agent]
+    user = writer.write(user_turns, duration)
+    agent = writer.write([(turn, None) for turn in agent_turns], duration)
+    prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
+    tokens, deleted = (user.tokens, agent.tokens), None
+    wanted = dice.coin("interrupt", rules.interruption_probability)
+    if wanted and (cut := choose_interruption(user, agent, rules.overlap, dice)):
+        tokens = interrupt(user, agent, cut, rules.overlap, rules.eos, rules.pad)
+        deleted = cut.start * hop, cut.stop * hop
+    return Script(
+        *tokens,
+        source_text=" ".join(strip_marks(turn.text) for turn, _ in user_turns),
+        target_text=" ".join(turn.text for turn in agent_turns),
+        prompt=np.array(prompt_ids, np.int64),
+        deleted=deleted,
+        tokens_lost=user.lost + agent.lost,
+    )
