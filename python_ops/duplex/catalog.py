@@ -77,7 +77,12 @@ class Indexer:
                     yield from shar_items(storage, shard)
 
         def fill(table: TableWriter) -> None:
-            self._fill(table, items(), Members(storage, self.tars) if self.tars else None)
+            members = Members(storage, self.tars) if self.tars else None
+            if members:
+                for row in (item.content for item in items()):
+                    if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
+                        members.claim(row["audio_filepath"])
+            self._fill(table, items(), members)
             table.notes["manifests"] = [] if any(shars.values()) else data
 
         key = (data, storage.versions(files + self.tars), self, os.getcwd())
@@ -153,7 +158,7 @@ class Indexer:
         if members is None:
             return conversion.cut(row, file, Place(locate(name, file)), self.tags)
         try:
-            shard, member = members.find(name, row.get("shard_id"), set(), True)
+            shard, member = members.find(name, row.get("shard_id"), True)
         except BadData as error:
             raise BadData(f"{name} {error}") from None
         return conversion.cut(row, file, Place(self.tars[shard], member), self.tags)

@@ -27,6 +27,8 @@ class Members:
             f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
         ]
         self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
+        self._folders = {posixpath.dirname(m.name) for index in indexes for m in index.members}
+        self._claimed: set[tuple[str, str]] = set()
         for shard, index in enumerate(indexes):
             for member in index.members:
                 found = (shard, member)
@@ -35,7 +37,14 @@ class Members:
                 if not member.name.lower().endswith((".txt", ".json", ".cls")):
                     self._tiers[2][_stem(member.name)].append(found)
 
-    def find(self, path: str, shard_id: int | None, claimed: set[str], by_stem: bool) -> Found:
+    def claim(self, path: str) -> None:
+        """Say that a row names `path`, so that a namesake in another folder is not given it."""
+        parts = _SUB.sub("", clean_name(path)).split("/")
+        for first in range(len(parts) - 1):
+            if (folder := "/".join(parts[first:-1])) in self._folders:
+                self._claimed.add((folder, _stem(parts[-1])))
+
+    def find(self, path: str, shard_id: int | None, by_stem: bool) -> Found:
         name = clean_name(path)
         forms = (str, posixpath.basename, _stem)[: 2 + by_stem]
         for tier, form in zip(self._tiers, forms, strict=False):
@@ -46,13 +55,12 @@ class Members:
                 if len(matches) > 1:
                     listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
                     raise BadData(f"is ambiguous: it could be any of {listed}")
-                if matches and not _anothers(variant, matches[0][1].name, claimed):
+                if matches and not self._anothers(variant, matches[0][1].name):
                     return matches[0]
         raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
 
-
-def _anothers(name: str, member: str, claimed: set[str]) -> bool:
-    """Whether `member` is another row's file that shares only its base name with `name`."""
-    ours, theirs = "/" + posixpath.dirname(name), "/" + posixpath.dirname(member)
-    related = "/" in (ours, theirs) or ours.endswith(theirs) or theirs.endswith(ours)
-    return member in claimed and not related
+    def _anothers(self, name: str, member: str) -> bool:
+        """Whether `member` is another row's file that shares only its base name with `name`."""
+        ours, theirs = "/" + posixpath.dirname(name), "/" + posixpath.dirname(member)
+        related = "/" in (ours, theirs) or ours.endswith(theirs) or theirs.endswith(ours)
+        return not related and (theirs[1:], _stem(_SUB.sub("", member))) in self._claimed

@@ -19,6 +19,9 @@ from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 _SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
 
+_RULES = 2
+"""Raise it when the same files give another table, so that cached ones are not trusted."""
+
 
 class TableWriter:
     def __init__(self, file: BinaryIO) -> None:
@@ -91,6 +94,7 @@ def cached_table(
         write(file := cache.temporary())
         file.flush()
         return Table(file)
+    key = (_RULES, key)
     file = cache.open(kind, key, write)
     try:
         return Table(file)

@@ -40,9 +40,9 @@ class Place(NamedTuple):
             return storage.open(self.path)
         return open_member(storage, self.path, self.member)
 
-    def identity(self, storage: Storage) -> tuple[str, str, str]:
+    def identity(self, storage: Storage) -> tuple[str, str, Member | None]:
         """A cache key that changes with the content, found without reading any."""
-        return self.path, storage.version(self.path), self.member.name if self.member else ""
+        return self.path, storage.version(self.path), self.member
 
 
 def clean_name(name: str) -> str:

@@ -12,7 +12,7 @@ from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.lines import decode_text, parse_object
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, TarIndex, clean_name, open_member, tar_index
+from python_ops.storage.tars import Member, TarIndex, open_member, tar_index
 from python_ops.video.container import declared_seconds, open_video
 from python_ops.video.manifest import Row, RowDigest, parse_lines, parse_row
 
@@ -37,9 +37,11 @@ def match_members(storage: Storage, rows: Table, rows_key: object, shards: list[
 
     def fill(table: TableWriter) -> None:
         members = Members(storage, shards)
-        claimed = {clean_name(row.video_filepath) for row in _rows(rows) if row}
+        for named in filter(None, _rows(rows)):
+            for path in filter(None, (named.video_filepath, named.text_filepath)):
+                members.claim(path)
         for row in _rows(rows):
-            placing = Placing(0) if row is None else _place(row, members, claimed)
+            placing = Placing(0) if row is None else _place(row, members)
             table.add([msgspec.msgpack.encode(placing)])
             table.column("shard", "i").append(placing.shard)
 
@@ -53,14 +55,14 @@ def _rows(table: Table) -> Iterator[Row | None]:
         )
 
 
-def _place(row: Row, members: Members, claimed: set[str]) -> Placing:
+def _place(row: Row, members: Members) -> Placing:
     try:
-        placing = Placing(*members.find(row.video_filepath, row.shard_id, claimed, True))
+        placing = Placing(*members.find(row.video_filepath, row.shard_id, True))
     except BadData as error:
         return Placing(0, problem=str(error))
     if row.text is None and row.text_filepath:
         try:
-            placing.text = members.find(row.text_filepath, placing.shard, claimed, False)
+            placing.text = members.find(row.text_filepath, placing.shard, False)
         except BadData:
             placing.text = None  # It may be a loose file.
     return placing
@@ -91,7 +93,9 @@ def index_samples(storage: Storage, shards: list[str], measure: bool) -> Table:
 def _samples(
     storage: Storage, path: str, shard: int, index: TarIndex, measure: bool
 ) -> Iterator[tuple[Placing, Row | None, float]]:
-    by_name = {member.name: member for member in index.members}
+    by_name: dict[str, list[Member]] = {}
+    for member in index.members:
+        by_name.setdefault(member.name, []).append(member)
     for member in index.members:
         if not member.name.lower().endswith(VIDEO_SUFFIXES):
             continue
@@ -113,15 +117,28 @@ def _samples(
         yield Placing(shard, problem=index.damage), None, math.nan
 
 
+def _paired(video: Member, namesakes: list[Member], sidecars: list[Member]) -> Member:
+    """Names repeat in shards that were joined, and a file that was updated comes last."""
+    if len(namesakes) == 1:
+        return sidecars[-1]
+    if len(namesakes) != len(sidecars):
+        raise BadData(
+            f"is ambiguous: the shard has {len(namesakes)} members of this name, "
+            f"but {len(sidecars)} named {sidecars[0].name}"
+        )
+    return sidecars[namesakes.index(video)]
+
+
 def _sidecar_rows(
-    storage: Storage, path: str, video: Member, by_name: dict[str, Member]
+    storage: Storage, path: str, video: Member, by_name: dict[str, list[Member]]
 ) -> list[dict[str, Any]]:
     folder, base = posixpath.split(video.name)
     # WebDataset's key ends at the first dot, but names with dots of their own are common.
     keys = posixpath.splitext(video.name)[0], posixpath.join(folder, base.partition(".")[0])
     fields: dict[str, Any] = {}
     for suffix in ".json", ".txt":
-        if sidecar := by_name.get(keys[0] + suffix) or by_name.get(keys[1] + suffix):
+        if sidecars := by_name.get(keys[0] + suffix) or by_name.get(keys[1] + suffix):
+            sidecar = _paired(video, by_name[video.name], sidecars)
             with open_member(storage, path, sidecar) as extent:
                 content = extent.read(0, extent.size)
             try:

@@ -63,6 +63,39 @@ def test_an_ambiguous_or_missing_member_is_a_bad_sample(tmp_path, videos):
     assert "gone.mp4" in missing and "none of the tar shards" in missing
 
 
+@pytest.mark.parametrize("root", ["", "/data/"])
+def test_a_row_does_not_get_the_files_of_its_namesake_in_another_folder(tmp_path, videos, root):
+    members = {"two/1.mp4": videos[2], "three/3.mp4": videos[3], "two/1.txt": b"b"}
+    (tmp_path / "three").mkdir()
+    (tmp_path / "three/1.txt").write_text("c")
+    texts = {"one/1": "one/1", "two/1": "two/1", "three/3": "three/1"}
+    rows = [
+        {"video_filepath": f"{root}{video}.mp4", "duration": 1, "text_filepath": f"{text}.txt"}
+        for video, text in texts.items()
+    ]
+    shard = write_tar(tmp_path / "v.tar", members)
+    loader = loader_of(tmp_path, rows, tar_filepaths=shard, on_error="skip")
+    assert firsts(loader) == [200, 300]
+    assert "none of the tar shards" in loader.stats.skipped[0].cause
+    assert [LABELS[n] for batch in loader for n in batch[2][:, 0]] == ["b", "c"]
+
+
+def test_joined_shards_may_repeat_a_name(tmp_path, videos):
+    with tarfile.open(shard := tmp_path / "joined.tar", "w") as archive:
+        for name, content in zip(
+            ["0.mp4", "0.txt", "0.mp4", "0.txt", "1.mp4", "1.txt", "1.mp4"],
+            [videos[0], b"a", videos[1], b"b", videos[2], b"c", videos[3]],
+            strict=True,
+        ):
+            (tmp_path / name).write_bytes(content)
+            archive.add(tmp_path / name, name)
+    options = {"labels": LABELS, "train": False, "cache_decoded": True, "on_error": "skip"}
+    loader = VideoTextLoader(None, tar_filepaths=shard, device="cpu", **options)
+    assert firsts(loader) == firsts(loader) == [0, 100]
+    assert [LABELS[batch[2].item()] for batch in loader] == ["a", "b"]
+    assert ["ambiguous" in error.cause for error in loader.stats.skipped] == [True, True]
+
+
 def test_webdataset_samples_are_rows(tmp_path, videos):
     fields = json.dumps({"text": "bb", "offset": 1, "duration": 0.4}).encode()
     members = {"a.mp4": videos[0], "a.txt": b"a\n", "b.v1.json": fields, "b.v1.mp4": videos[1]}
