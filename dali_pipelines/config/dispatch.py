@@ -1,6 +1,7 @@
 """From a configuration as users have it to the loader that it describes."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,9 +51,11 @@ def from_config(config: Any, **overrides: Any) -> Loader:
 def _find_block(root: Any, train: bool) -> tuple[Any, Any, Any]:
     """The data block, the section that holds it, and the model's section."""
     model = root.get("model")
-    for section in root, root.get("data"), model:
-        for name in ("train_ds",) if train else ("validation_ds", "train_ds"):
+    for name in ("train_ds",) if train else ("validation_ds", "train_ds"):
+        for section in root, root.get("data"), model:
             if isinstance(section, Mapping) and section.get(name) is not None:
+                if name == "train_ds" and not train:
+                    warnings.warn("the config has no validation_ds: reading train_ds", stacklevel=3)
                 return section[name], section, model if isinstance(model, Mapping) else section
     # A block taken from an OmegaConf tree still knows the settings around it.
     section = root._get_parent() if isinstance(root, DictConfig) else None

@@ -1,6 +1,7 @@
 """An epoch as one list of batches, the same whatever the number of ranks."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -94,6 +95,12 @@ class Planner:
             members = draws[places]
             sorted_draws.append(members[longest_first(self._durations[members % self.rows], noise)])
         sizes = split_to(np.concatenate([sizes for _, sizes in pools]), self.count)
+        if len(sizes) > self.count:
+            warnings.warn(
+                f"an epoch takes {len(sizes)} batches over all ranks, but len(loader) allows for "
+                f"{self.count}, and Lightning stops at len(loader): shuffle the rows",
+                stacklevel=1,
+            )
         starts = np.cumsum(sizes) - sizes
         if shuffle:
             order = permutations(key_of(key, "order"), len(sizes))[0]

@@ -9,7 +9,7 @@ import yaml
 from lhotse import CutSet
 from omegaconf import OmegaConf
 
-from dali_pipelines import LidarLoader, VideoTextLoader, from_config, loader_config
+from dali_pipelines import DataError, LidarLoader, VideoTextLoader, from_config, loader_config
 from tests.support.compare import epoch
 from tests.support.duplex import Numbers, make_cut, placed, recording, speechlike
 from tests.support.kinds import KINDS, flat, write_tar
@@ -146,6 +146,24 @@ def test_nemo_tarred_to_duplex(tmp_path):
     assert (user, agent, data["task"]) == ({0: 1, 1: 10, 10: 2}, {10: 1}, ["asr"])
     audio = data["source_audio"][0]
     assert len(audio) == 19200 and audio[12700:12800].any() and not audio[12800:].any()
+
+
+def test_a_tarred_speech_row_does_not_get_its_namesakes_audio(tmp_path):
+    rows = [{"audio_filepath": f"{who}/1.wav", "duration": 0.8, "text": "10"} for who in "ab"]
+    shard = write_tar(tmp_path / "a.tar", {"b/1.wav": DUPLEX.content(tmp_path)})
+    entry = {
+        "type": "nemo_tarred_to_duplex",
+        "manifest_filepath": str(write_manifest(tmp_path / "m.json", rows)),
+        "tarred_audio_filepaths": str(shard),
+    }
+    with pytest.raises(DataError, match="a/1.wav is in none of the tar shards"):
+        list(from_config({"input_cfg": [entry]}, tokenizer=Numbers()))
+
+
+def test_validating_on_the_training_block_warns(tmp_path):
+    block = {"manifest_filepath": str(VIDEO.write(tmp_path, 2)), "labels": LABELS}
+    with pytest.warns(UserWarning, match="no validation_ds"):
+        from_config({"model": {"train_ds": block, "validation_ds": None}}, train=False)
 
 
 def test_the_dict_of_loader_config(tmp_path, monkeypatch):

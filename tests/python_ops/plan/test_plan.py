@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,3 +157,12 @@ def test_the_order_is_pinned():
 
     assert rows(batch_size=4) == [[1, 3, 7, 2], [5, 9, 8, 0], [4, 6]]
     assert rows(batch_size=None, max_batch_duration=20) == [[9, 8], [5, 4, 3], [7, 6], [2, 1, 0]]
+
+
+def test_an_epoch_that_outgrows_the_announced_length_warns():
+    options = PlanOptions(
+        batch_size=None, max_batch_duration=120, shuffle=False, samples_per_epoch=1000
+    )
+    planner = Planner(catalog_of(np.linspace(1, 15, 100_000)), options)
+    with pytest.warns(UserWarning, match="Lightning stops"):
+        assert planner.batches(99).sizes.sum() == 1000
