@@ -1,1 +1,1 @@
-"""The duplex speech loader and its graph."""
+"""The duplex speech loader."""

@@ -2,7 +2,6 @@
 
 import threading
 from functools import partial
-from typing import Any
 
 import av
 import numpy as np
@@ -78,7 +77,7 @@ class Intake:
     def keep(self, sample: Sample, frames: np.ndarray) -> None:
         """Offer a sample's whole, untreated frames to the cache."""
         notes = {"seconds": sample.seconds, "by": sample.decoder, "why": sample.fallback_reason}
-        decoded.store(self.storage.cache, sample.cache_key, {"frames": frames}, **notes)
+        decoded.store(self.storage.cache, sample.cache_key, frames, **notes)
 
     def stop(self) -> None:
         reader, self.reader = self.reader, None
@@ -108,8 +107,8 @@ class Intake:
         sample.cache_key = ("video", source, sample.segment, self.treatment.gray, maker)
         found = decoded.load(self.storage.cache, sample.cache_key)
         if found:
-            notes: dict[str, Any] = found[1]
-            sample.frames, height, width, _ = found[0]["frames"].shape
+            frames, notes = found
+            sample.frames, height, width, _ = frames.shape
             sample.size, sample.seconds, sample.cached = (height, width), notes["seconds"], True
             sample.decoder, sample.fallback_reason = notes["by"], notes["why"]
         return sample.cached

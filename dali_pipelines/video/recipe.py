@@ -86,7 +86,7 @@ class VideoRecipe(Recipe[Sample, Stage]):
         tone = None if stage.batch is None else self._treatment.tone
         cache = self.intake.storage.cache
         if sample.cached and (found := decoded.load(cache, sample.cache_key)):
-            copy_into(found[0]["frames"], window, tone, out)
+            copy_into(found[0], window, tone, out)
             return
         with blame(sample.entry.video.path, sample.entry.location):
             if sample.clip is None:  # It left the reader's route, or was evicted a moment ago.

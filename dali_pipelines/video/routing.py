@@ -79,7 +79,7 @@ class Router:
         key = entry.video.identity(self._storage)
         if key not in self._facts:
             with entry.video.open(self._storage) as extent:
-                found = runtime.call(survey, extent, runtime.device.type == "cuda", 2**40)
+                found = runtime.call(survey, extent, runtime.device.type == "cuda")
             self._facts[key] = FileFacts(
                 found.picture.codec,
                 found.picture.upright_size,

@@ -119,11 +119,10 @@ def index_video(
         table = placings = index_samples(storage, tars, needs_durations or bounds != (None, None))
     durations = table.columns["duration"]
     shards = None if placings is None else placings.columns["shard"]
-    kept: np.ndarray | None = np.flatnonzero(within(durations, bounds))[:most]
-    if kept is not None and len(kept) < len(durations):
+    chosen = np.flatnonzero(within(durations, bounds))[:most]
+    kept = chosen if len(chosen) < len(durations) else None
+    if kept is not None:
         durations, shards = durations[kept], None if shards is None else shards[kept]
-    else:
-        kept = None
     return VideoPart(
         count=len(durations),
         digest=f"{table.notes['digest']} {sorted(tags.items())}",

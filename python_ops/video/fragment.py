@@ -5,6 +5,7 @@ that starts at a keyframe, with timestamps from 0 and no edit list.
 """
 
 import io
+import sys
 from fractions import Fraction
 from typing import Any
 
@@ -140,8 +141,8 @@ def _fragment(clip: Clip, template: Any) -> Fragment | str:
     return Fragment(file.getvalue(), clip.wanted[0] - first, clip.wanted[-1] + 1 - first)
 
 
-def survey(content: Content, gpu: bool, max_bytes: int) -> Survey:
-    with open_timeline(content, Segment(), max_bytes) as line:
+def survey(content: Content, gpu: bool) -> Survey:
+    with open_timeline(content, Segment(), sys.maxsize) as line:
         first = line.packets[0]
         damaged = any(packet.is_corrupt for packet in line.packets)
         # The GPU reader turns frame numbers into times by the declared rate.

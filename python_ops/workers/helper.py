@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData, DataError
+from python_ops.errors import BadData
 from python_ops.storage.extents import Content, Span
 from python_ops.workers.arena import Arena
 from python_ops.workers.resident import Resident
@@ -110,8 +110,6 @@ class Helper:
                 return self._channel.decode(value, _annotations(function)[-1])
             case "bad data":
                 raise BadData(self._channel.decode(value, str))
-            case "data error":
-                raise DataError(*self._channel.decode(value, list[str]))
         raise RuntimeError(f"in a worker process:\n{self._channel.decode(value, str)}")
 
     def _once(self, value: object) -> object:
@@ -159,7 +157,5 @@ def _answer(channel: _Channel, module: msgspec.Raw, name: msgspec.Raw, *raw: msg
         return "returned", function(*map(channel.argument, raw, _annotations(function)))
     except BadData as error:
         return "bad data", str(error)
-    except DataError as error:
-        return "data error", error.args
     except Exception:
         return "failed", traceback.format_exc()
