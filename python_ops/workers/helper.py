@@ -13,7 +13,7 @@ import sys
 import traceback
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -27,6 +27,7 @@ from python_ops.workers.resident import Resident
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from python_ops.workers.helper import serve; serve()"
 )
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 class _Channel:
@@ -34,6 +35,7 @@ class _Channel:
         self.connection, self._memory, self._arena = connection, memory, arena
         self._residents: dict[int, Resident] = {}
         self._encoder = msgspec.msgpack.Encoder(enc_hook=self._encode_array)
+        self._decoder = cache(partial(msgspec.msgpack.Decoder, dec_hook=self._decode_array))
 
     def send(self, *message: object) -> None:
         data = bytearray(8)
@@ -43,10 +45,10 @@ class _Channel:
 
     def receive(self) -> list[msgspec.Raw]:
         size = int.from_bytes(self._exactly(8), "little")
-        return msgspec.msgpack.decode(self._exactly(size), type=list[msgspec.Raw])
+        return _split(self._exactly(size))
 
     def decode(self, raw: msgspec.Raw, kind: Any) -> Any:
-        return msgspec.msgpack.decode(raw, type=kind, dec_hook=self._decode_array)
+        return self._decoder(kind).decode(raw)
 
     def argument(self, raw: msgspec.Raw, kind: Any) -> Any:
         if Resident not in getattr(kind, "__mro__", ()):
