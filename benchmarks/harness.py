@@ -3,13 +3,15 @@
 import atexit
 import json
 import os
+import select
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,12 @@ import psutil
 from benchmarks.data import WORK
 
 _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contender's cache
+_TURN_SECONDS = 0.25
+_WORKER_MODULES = {
+    "ours.video": "python_ops.video.demux, python_ops.video.decode",
+    "ours.duplex": "python_ops.duplex.script, python_ops.duplex.audio",
+    "ours.lidar": "python_ops.lidar.clip",
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +53,15 @@ class Host:
 
     def __init__(self, python: str, *modules: str) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        ours, theirs = os.pipe()
+        self._answers = open(ours, "rb", buffering=0)  # noqa: SIM115
         self._pipes: Any = subprocess.Popen(
-            [python, "-m", "benchmarks.trial", *modules],
+            [python, "-m", "benchmarks.trial", str(theirs), *modules],
             cwd=WORK.parents[1],
             env={"HF_HOME": _MODELS, **os.environ},
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True,
+            stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, text=True, pass_fds=[theirs],
         )  # fmt: skip
+        os.close(theirs)
         self.process = psutil.Process(self._pipes.pid)
         self.listen()
 
@@ -58,53 +69,107 @@ class Host:
         order |= {"function": contender.function.split(".")[1], "options": contender.options}
         print(json.dumps(order), file=self._pipes.stdin, flush=True)
 
+    def has_answer(self, seconds: float) -> bool:
+        """Wait for one, but no longer than this."""
+        if select.select([self._answers], [], [], seconds)[0]:
+            return True
+        return self._pipes.poll() is not None
+
     def listen(self) -> Any:
-        for line in self._pipes.stdout:
-            if line.startswith("TRIAL "):
-                return json.loads(line[6:])
+        while not self.has_answer(1):
+            pass
+        if self._pipes.poll() is None and (line := self._answers.readline()):
+            return json.loads(line)
         self._log.seek(0)
         raise RuntimeError(f"{self._pipes.args!r} failed:\n{self._log.read()[-3000:]}")
 
     def total(self, measure: Callable[[psutil.Process], float]) -> float:
         """Over this process and all that it has started."""
         total = 0.0
-        for member in self.process, *self.process.children(recursive=True):
+        for member in self.process, *self.children():
             with suppress(psutil.Error):
                 total += measure(member)
         return total
 
-    def end_children(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            for member in self.process.children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    member.terminate()
+    def signal_children(self, number: int, listed: list[psutil.Process] | None = None) -> None:
+        for member in self.children() if listed is None else listed:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+
+    def children(self) -> list[psutil.Process]:
+        try:
+            return self.process.children(recursive=True)
+        except psutil.NoSuchProcess:
+            return []
 
     def close(self) -> None:
-        self.end_children()
+        self.signal_children(signal.SIGKILL)
         self._pipes.kill()
         self._pipes.communicate()
+        self._answers.close()
         self._log.close()
 
 
-_hosts: dict[tuple[str, ...], Host] = {}
+_hosts: dict[tuple[str, ...], list[Host]] = defaultdict(list)
+"""Those that are idle."""
 
 
 @atexit.register
 def close_hosts() -> None:
     while _hosts:
-        _hosts.popitem()[1].close()
+        for host in _hosts.popitem()[1]:
+            host.close()
+
+
+@contextmanager
+def _started(contender: Contender, cache: str | None = None, **order: Any) -> Iterator[Host]:
+    """The cache is empty unless one is given."""
+    idle = _hosts[contender.host]
+    host = idle.pop() if idle else Host(*contender.host)
+    with tempfile.TemporaryDirectory(dir=WORK, ignore_cleanup_errors=True) as empty:
+        try:
+            host.order(contender, fork=True, cache=cache or empty, **order)
+            yield host
+            host.signal_children(signal.SIGKILL)
+            host.listen()
+        except BaseException:
+            host.close()
+            raise
+    idle.append(host)
 
 
 def run(contender: Contender, cache: str | None = None, **order: Any) -> Any:
-    """The cache is empty unless one is given."""
-    host = _hosts.pop(contender.host, None) or Host(*contender.host)
-    with tempfile.TemporaryDirectory(dir=WORK, ignore_cleanup_errors=True) as empty:
-        host.order(contender, fork=True, cache=cache or empty, **order)
-        result = host.listen()
-        host.end_children()
-        host.listen()
-    _hosts[contender.host] = host
-    return result
+    with _started(contender, cache, **order) as host:
+        return host.listen()
+
+
+def race(contenders: list[Contender], **order: Any) -> list[dict[str, float]]:
+    """Each one's speed in its first pass, and later.
+
+    A shared machine's speed changes from one second to the next. So after their first passes they
+    take short turns, with all processes of the others stopped and their clocks with them.
+    """
+    results, waiting = [], deque()
+    with ExitStack() as stack:
+        for contender in contenders:
+            file = stack.enter_context(tempfile.NamedTemporaryFile())
+            paused = np.memmap(file.name, np.float64, "w+", shape=1)
+            host = stack.enter_context(_started(contender, paused=file.name, **order))
+            results.append({"first": host.listen()})
+            host.signal_children(signal.SIGSTOP)
+            waiting.append((host, results[-1], paused, time.perf_counter()))
+        while waiting:
+            host, result, paused, since = waiting.popleft()
+            stopped = host.children()  # Listing them takes time that is not theirs.
+            paused[0] += time.perf_counter() - since
+            host.signal_children(signal.SIGCONT, stopped)
+            done = host.has_answer(_TURN_SECONDS)
+            host.signal_children(signal.SIGSTOP)
+            if done:
+                result["later"] = host.listen()
+            else:
+                waiting.append((host, result, paused, time.perf_counter()))
+    return results
 
 
 @contextmanager
@@ -116,19 +181,35 @@ def _alone(contender: Contender) -> Iterator[tuple[Host, Callable[..., None]]]:
 
 
 def memory(contender: Contender, **order: Any) -> dict[str, float]:
-    """Peak PSS over all processes in MB, less that of the main process after its imports."""
+    """Peak PSS over all processes in MB, less the cost of imports, and that cost."""
 
     def pss(member: psutil.Process) -> float:
         return member.memory_full_info().pss / 1e6
 
-    with _alone(contender) as (host, start), ThreadPoolExecutor(1) as listener:
+    with _alone(contender) as (host, start):
         readings = [host.total(pss)]
         start(**order)
-        result = listener.submit(host.listen)
-        while wait([result], 0.02).not_done:
-            readings.append(host.total(pss))
-        result.result()
-    return {"imports": readings[0], "peak": max(readings) - readings[0]}
+        for _ in "first pass", "later":
+            while not host.has_answer(0.02):
+                readings.append(host.total(pss))
+            host.listen()
+        # Our worker processes are no forks, so each pays for its own imports.
+        fresh = sum("python_ops.workers" in " ".join(child.cmdline()) for child in host.children())
+        imports = readings[0] + (fresh and fresh * _import_cost(contender))
+    return {"imports": imports, "peak": max(readings) - imports}
+
+
+def _import_cost(contender: Contender) -> float:
+    """The MB of its own that an interpreter has once it has imported what our workers run."""
+    modules = _WORKER_MODULES[contender.function]
+    program = f"import python_ops.workers.helper, {modules}; print(flush=True); input()"
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | threads}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        process.stdout.readline()
+        own = psutil.Process(process.pid).memory_full_info().uss / 1e6
+        process.communicate(b"\n")
+    return own
 
 
 def outputs(contender: Contender, first_pass: int) -> dict[str, np.ndarray]:

@@ -124,17 +124,16 @@ def measure(case: Case, rounds: int, seconds: float) -> dict[str, Any]:
 
     def fastest(choices: list[Contender], **options: Any) -> Contender:
         tried = [c.having(workers=n, **options) for c in choices for n in (CORES, CORES * 3 // 2)]
-        return max(
-            tried, key=lambda c: harness.run(c, **timing | {"seconds": seconds / 2})["later"]
-        )
+        results = harness.race(tried, **timing | {"seconds": seconds / 2})
+        return tried[np.argmax([result["later"] for result in results])]
 
     loaders = case.ours + [fastest([peer], ahead=2) for peer in case.peers]
     check_outputs(case, loaders)
     contenders = loaders + ([fastest(case.limits)] if case.limits else [])
     rows: dict[str, Any] = {c.name: {"options": c.options, "runs": []} for c in contenders}
     for _ in range(rounds):
-        for contender in contenders:
-            rows[contender.name]["runs"].append(harness.run(contender, **timing))
+        for contender, result in zip(contenders, harness.race(contenders, **timing), strict=True):
+            rows[contender.name]["runs"].append(result)
     equal = [c.having(prefetch=CORES) for c in case.ours]
     for contender in equal + [peer.having(workers=CORES, ahead=1) for peer in case.peers]:
         rows[contender.name] |= harness.memory(contender, **timing | {"seconds": seconds / 2})

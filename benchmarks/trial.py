@@ -1,8 +1,9 @@
 """A process that runs contenders. It also runs in NeMo's environment.
 
 A contender is a function that returns endless (units of work, batch) pairs. This does its imports,
-says so, and then answers each order on standard input with one line of JSON. An order normally runs
-in a fork, which is as good as a fresh process and saves NeMo's half minute of imports.
+says so, and then answers each order on standard input with lines of JSON on the descriptor that is
+its first argument. An order normally runs in a fork, which is as good as a fresh process and saves
+NeMo's half minute of imports.
 """
 
 import importlib
@@ -31,18 +32,29 @@ def _used(batches: Batches) -> Batches:
         yield units, None
 
 
-def timed(batches: Batches, first_pass: int, seconds: float, start: float) -> dict[str, float]:
-    """Units a second during the first pass over the files, start-up included, and after it."""
+def timed(
+    batches: Batches, first_pass: int, seconds: float, start: float, paused: str | None
+) -> None:
+    """Tell the units a second of the first pass over the files, start-up included, and then later.
+
+    The file `paused` holds the seconds for which the harness has kept this process stopped.
+    """
+    stopped = np.memmap(paused, np.float64, "r") if paused else np.zeros(1)
+
+    def clock() -> float:
+        before, now = float(stopped[0]), time.perf_counter()
+        return now - before if stopped[0] == before else clock()
+
     units = sum(count for count, _ in itertools.islice(batches, first_pass))
-    first = units / (time.perf_counter() - start)
+    _tell(units / (clock() - start))
     for _ in itertools.islice(batches, 4):  # What was prefetched may belong to the first pass.
         pass
-    units, start = 0, time.perf_counter()
+    units, start = 0, clock()
     for number, (count, _) in enumerate(batches, 1):
         units += count
-        if (elapsed := time.perf_counter() - start) >= seconds and number % first_pass == 0:
+        if (elapsed := clock() - start) >= seconds and number % first_pass == 0:
             break
-    return {"first": first, "later": units / elapsed}
+    _tell(units / elapsed)
 
 
 def save_outputs(batches: Batches, count: int, path: str) -> None:
@@ -58,7 +70,7 @@ def save_outputs(batches: Batches, count: int, path: str) -> None:
 
 
 def _tell(result: object) -> None:
-    print("\nTRIAL " + json.dumps(result), flush=True)
+    os.write(int(sys.argv[1]), json.dumps(result).encode() + b"\n")
 
 
 def _run(module: ModuleType, order: dict[str, Any]) -> None:
@@ -71,18 +83,18 @@ def _run(module: ModuleType, order: dict[str, Any]) -> None:
         save_outputs(batches, order["first_pass"], order["outputs"])
         _tell("saved")
     else:
-        _tell(timed(_used(batches), order["first_pass"], order["seconds"], start))
+        timed(_used(batches), order["first_pass"], order["seconds"], start, order.get("paused"))
     signal.pause()  # The harness ends this process and all of its workers.
 
 
 def main() -> None:
-    module, *_ = map(importlib.import_module, sys.argv[1:])
+    module, *_ = map(importlib.import_module, sys.argv[2:])
     _tell("imported")
     for line in sys.stdin:
         order = json.loads(line)
         if not order["fork"] or not os.fork():
             _run(module, order)
-        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGTERM:
+        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
             sys.exit("the contender failed")
         _tell("ended")
 
