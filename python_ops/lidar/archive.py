@@ -7,13 +7,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from isal import igzip_lib, isal_zlib
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
 
 _LEAST_INPUT_BYTES = 16 * 1024
-_SKIP_BYTES = 512 * 1024
+_PIECE_BYTES = 512 * 1024  # A sweep. Larger pieces leave the CPU's cache and cost page faults.
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, NotImplementedError, EOFError,
     OSError, ValueError, OverflowError,
@@ -49,7 +50,7 @@ class Stream:
             raise BadData(f"{self._name} has a damaged header, or is encrypted")
         self._start = info.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
         self._stored = info.compress_type == zipfile.ZIP_STORED
-        self.direct = self._stored and not check
+        self._direct = self._stored and not check
         """Whether bytes can be taken from the file as they are, and the rest passed over."""
         self._inflater = self._other = None
         if info.compress_type == zipfile.ZIP_DEFLATED:
@@ -67,33 +68,24 @@ class Stream:
         return self._info.file_size - self.position
 
     def read(self, size: int) -> bytes:
-        if size > self.remaining:
-            raise BadData(f"{self._name} is cut off")
-        if self._stored:
-            data = self._extent.read(self._start + self.position, size)
-        elif self._other:
-            with _zip_errors(f"{self._name} is damaged"):
-                data = self._other.read(size)
-        else:
-            data = self._inflate(size)
-        if len(data) != size:
-            raise BadData(f"{self._name} is damaged: it ends early")
-        self.position += size
-        if self._check:
-            self._crc = isal_zlib.crc32(data, self._crc)
-        return data
+        return b"".join(self._pieces(size))
 
     def read_into(self, buffer: memoryview) -> None:
-        """Only for a `direct` stream."""
-        self._extent.read_into(self._start + self.position, buffer)
-        self.position += len(buffer)
+        if self._direct:
+            self._extent.read_into(self._start + self.position, buffer)
+            self.position += len(buffer)
+            return
+        target, done = np.frombuffer(buffer, np.uint8), 0
+        for piece in self._pieces(len(buffer)):  # NumPy copies without the GIL.
+            target[done : done + len(piece)] = np.frombuffer(piece, np.uint8)
+            done += len(piece)
 
     def skip(self, size: int) -> None:
-        if self.direct:
+        if self._direct:
             self.position += size
             return
-        for done in range(0, size, _SKIP_BYTES):
-            self.read(min(_SKIP_BYTES, size - done))
+        for _ in self._pieces(size):
+            pass
 
     def finish(self) -> None:
         if self._check:
@@ -103,22 +95,38 @@ class Stream:
                     f"{self._name} is damaged: its CRC is {self._crc:08x}, not {self._info.CRC:08x}"
                 )
 
-    def _inflate(self, size: int) -> bytes:
+    def _pieces(self, size: int) -> Iterator[bytes]:
+        if size > self.remaining:
+            raise BadData(f"{self._name} is cut off")
+        while size:
+            most = min(size, _PIECE_BYTES)
+            if self._stored:
+                piece = self._extent.read(self._start + self.position, most)
+            elif self._other:
+                with _zip_errors(f"{self._name} is damaged"):
+                    piece = self._other.read(most)
+            else:
+                piece = self._inflate(most)
+            if not piece:
+                raise BadData(f"{self._name} is damaged: it ends early")
+            self.position, size = self.position + len(piece), size - len(piece)
+            if self._check:
+                self._crc = isal_zlib.crc32(piece, self._crc)
+            yield piece
+
+    def _inflate(self, most: int) -> bytes:
+        """Nothing only at the end of the input."""
         assert self._inflater is not None
-        pieces, whole = [], size
-        while size and not self._inflater.eof:
-            data = b""
+        while not self._inflater.eof:
+            data, left = b"", self._info.compress_size - self._taken
             if self._inflater.needs_input:
-                # Enough that most reads come in one piece, which then need not be copied.
-                wanted = max(_LEAST_INPUT_BYTES, 2 * whole)
-                count = min(wanted, self._info.compress_size - self._taken)
+                count = min(max(_LEAST_INPUT_BYTES, most), left)
                 data = self._extent.read(self._start + self._taken, count)
                 self._taken += count
             try:
-                pieces.append(self._inflater.decompress(data, size))
+                piece = self._inflater.decompress(data, most)
             except isal_zlib.IsalError as error:  # type: ignore[misc]
                 raise BadData(f"{self._name} is damaged: {error}") from None
-            if not pieces[-1] and self._taken == self._info.compress_size:
-                break
-            size -= len(pieces[-1])
-        return b"".join(pieces)
+            if piece or not left:
+                return piece
+        return b""

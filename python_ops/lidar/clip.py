@@ -1,5 +1,6 @@
 """One window of a clip in the processed PAI layout, read into its rows of the batch."""
 
+import itertools
 from typing import Any
 
 import msgspec
@@ -91,18 +92,19 @@ def read_window(
 def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: dict[str, np.ndarray]) -> None:
     count, doubled = len(rows), int("loss_mask" in out)
     video = out["ranges" if "ranges" in out else "video"][doubled:]
-    valid = out["mask"].view(bool) if "mask" in out else np.empty((count, *SWEEP), bool)
-    ranges.fill(rows, video[:count])
-    masks.fill(rows, valid[:count])
     if "mask" in out:
-        valid[count:] = False
+        ranges.fill(rows, video)
+        masks.fill(rows, out["mask"].view(bool))
+        out["mask"][count:] = 0
         return
     video[count:] = -1
-    scratch = np.empty(SWEEP, np.float32)
-    for place in range(count):  # one at a time, so that all passes find it in the CPU's cache
-        normalize(video[place], valid[place], out["loss_mask"][place + 1] if doubled else scratch)
+    scratch, valid = np.empty(SWEEP, np.float32), itertools.repeat(np.empty(SWEEP, bool))
+    # One sweep at a time, so that all passes find it in the CPU's cache.
+    pairs = zip(masks.filling(rows, valid), ranges.filling(rows, video), strict=True)
+    for place, (mask, sweep) in enumerate(pairs, 1):
+        normalize(sweep, mask, out["loss_mask"][place] if doubled else scratch)
         if doubled:
-            out["recon_target"][place + 1] = video[place]
+            out["recon_target"][place] = sweep
     for key in ("video", "recon_target", "loss_mask") * doubled:
         out[key][0] = out[key][1]
 

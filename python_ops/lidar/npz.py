@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -78,17 +79,21 @@ class Array:
         return array
 
     def fill(self, rows: range, out: np.ndarray) -> None:
-        """Copy rows into contiguous `out`, converting them to its dtype."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            if self._fortran:
-                out[:] = self.window(rows)
-                return
+        for _ in self.filling(rows, out):
+            pass
+
+    def filling(self, rows: range, targets: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Copy each row into a contiguous target, in that one's dtype, and yield the target."""
+        whole = self.whole() if self._fortran else None
+        if whole is None:
             self._skip_to(rows.start)
-            if self.dtype == out.dtype and self._stream.direct:
-                self._stream.read_into(out.reshape(-1).view(np.uint8).data)
+        for row, target in zip(rows, targets, strict=False):
+            if whole is None and self.dtype == target.dtype:
+                self._stream.read_into(target.reshape(-1).view(np.uint8).data)
             else:
-                for row in out:
-                    row[:] = self._take(self.shape[1:], "C")
+                with np.errstate(over="ignore", invalid="ignore"):
+                    target[:] = self._take(self.shape[1:], "C") if whole is None else whole[row]
+            yield target
         self._stream.finish()
 
     def _skip_to(self, row: int) -> None:
