@@ -20,13 +20,13 @@ from python_ops.errors import BadData, DataError, blame
 from python_ops.lidar.archive import Archive
 from python_ops.lidar.boxes import stack_boxes
 from python_ops.lidar.catalog import ClipFile, LidarPart
-from python_ops.lidar.clip import Mode, Window, read_window
+from python_ops.lidar.clip import Mode, Window, read_window, survey_window
 from python_ops.lidar.pack import write_packed
 from python_ops.lidar.ranges import SWEEP
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.dice import Dice
 from python_ops.plan.steps import Draw
-from python_ops.storage.extents import Extent, LocalExtent
+from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 from python_ops.storage.files import Storage
 
 _MOST_RAY_TABLES = 8
@@ -105,23 +105,37 @@ class LidarRecipe(Recipe[Sample, Stage]):
         sample, cache = stage.samples[index], self._storage.cache
         rows = {name: array[index] for name, array in stage.arrays.items()}
 
-        def read(extent: Extent, check: bool) -> Window:
-            with extent:
-                return runtime.call(read_window, extent, self._mode, sample.dice, check, rows)
-
         with blame(*sample.clip.origin):
             key = ("lidar", sample.clip.place.identity(self._storage), self._mode.members)
             if self._options.cache_decoded and (copy := self._unpacked(sample, key)):
                 try:
-                    sample.window = read(copy, False)
+                    with copy:
+                        given = copy, self._mode, sample.dice, False, b"", rows
+                        sample.window = runtime.call(read_window, *given)
                     return
                 except BadData:  # The source says whether the fault is its own or the copy's.
                     cache.discard("decoded", key)
                     sample.from_cache = False
-            sample.verified = self.recheck or (self._verify and not cache.has("verified", key))
-            sample.window = read(sample.clip.place.open(self._storage), sample.verified)
-            if sample.verified:
-                cache.open("verified", key, lambda _: None).close()
+            self._from_source(sample, key, rows, runtime)
+
+    def _from_source(self, sample: Sample, key: object, rows: Any, runtime: Runtime) -> None:
+        cache, mode, index_key = self._storage.cache, self._mode, (key, self._mode.frames)
+        index = cache.get("restarts", index_key) if sample.dice else None
+        with (
+            LocalExtent(index) if index else MemoryExtent(b"") as known,
+            sample.clip.place.open(self._storage) as extent,
+        ):
+            if self._verify and sample.dice and not (index or cache.full):
+                sample.verified = True
+                sample.window = runtime.call(survey_window, extent, mode, sample.dice, rows)
+                cache.offer("restarts", index_key, lambda out: out.write(sample.window.restarts))
+            else:
+                due = self._verify and not (index or cache.has("verified", key))
+                sample.verified = self.recheck or due
+                given = extent, mode, sample.dice, sample.verified, known, rows
+                sample.window = runtime.call(read_window, *given)
+        if sample.verified:
+            cache.open("verified", key, lambda _: None).close()
 
     def _unpacked(self, sample: Sample, key: object) -> Extent | None:
         """The cache's uncompressed copy of the members needed, made now if there is room."""

@@ -1,4 +1,4 @@
-"""A zip file's members as streams that can stop early, inflated outside the GIL."""
+"""A zip file's members as streams that can stop early."""
 
 import lzma
 import struct
@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from python_ops.errors import BadData
+from python_ops.lidar.inflate import Inflater, Surveyor
+from python_ops.lidar.restarts import Restarts
 from python_ops.storage.extents import Extent
 
-_LEAST_INPUT_BYTES = 16 * 1024
 _PIECE_BYTES = 512 * 1024  # A sweep. Larger pieces leave the CPU's cache and cost page faults.
 _ZIP_ERRORS = (
     zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, NotImplementedError, EOFError,
@@ -32,6 +33,8 @@ def _zip_errors(failure: str) -> Iterator[None]:
 class Archive:
     def __init__(self, extent: Extent) -> None:
         self.extent = extent
+        self.restarts: Restarts = {}
+        """A stream skips by those of its member. One that checks its CRC fills an empty list."""
         with _zip_errors("is cut off or not an NPZ file"):
             self.zip = zipfile.ZipFile(extent.file())
 
@@ -52,9 +55,12 @@ class Stream:
         self._stored = info.compress_type == zipfile.ZIP_STORED
         self._direct = self._stored and not check
         """Whether bytes can be taken from the file as they are, and the rest passed over."""
-        self._inflater = self._other = None
+        self._restarts = archive.restarts.get(self._name)
+        self._inflater: Inflater | None = None
+        self._other = None
         if info.compress_type == zipfile.ZIP_DEFLATED:
-            self._inflater, self._taken = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE), 0
+            span, found = (self._extent, self._start, info.compress_size), self._restarts
+            self._inflater = Surveyor(*span, found) if check and found == [] else Inflater(*span)
         elif not self._stored:
             with _zip_errors(f"{self._name} cannot be unpacked"):
                 self._other = archive.zip.open(info)
@@ -84,7 +90,12 @@ class Stream:
         if self._direct:
             self.position += size
             return
-        for _ in self._pieces(size):
+        goal = self.position + size
+        near = [r for r in self._restarts or () if self.position < r.position <= goal]
+        if near and self._inflater and not self._check:
+            self._inflater.jump(near[-1])
+            self.position = near[-1].position
+        for _ in self._pieces(goal - self.position):
             pass
 
     def finish(self) -> None:
@@ -100,33 +111,19 @@ class Stream:
             raise BadData(f"{self._name} is cut off")
         while size:
             most = min(size, _PIECE_BYTES)
-            if self._stored:
-                piece = self._extent.read(self._start + self.position, most)
+            if self._inflater:
+                try:
+                    piece = self._inflater.read(most)
+                except isal_zlib.IsalError as error:  # type: ignore[misc]
+                    raise BadData(f"{self._name} is damaged: {error}") from None
             elif self._other:
                 with _zip_errors(f"{self._name} is damaged"):
                     piece = self._other.read(most)
             else:
-                piece = self._inflate(most)
+                piece = self._extent.read(self._start + self.position, most)
             if not piece:
                 raise BadData(f"{self._name} is damaged: it ends early")
             self.position, size = self.position + len(piece), size - len(piece)
             if self._check:
                 self._crc = isal_zlib.crc32(piece, self._crc)
             yield piece
-
-    def _inflate(self, most: int) -> bytes:
-        """Nothing only at the end of the input."""
-        assert self._inflater is not None
-        while not self._inflater.eof:
-            data, left = b"", self._info.compress_size - self._taken
-            if self._inflater.needs_input:
-                count = min(max(_LEAST_INPUT_BYTES, most), left)
-                data = self._extent.read(self._start + self._taken, count)
-                self._taken += count
-            try:
-                piece = self._inflater.decompress(data, most)
-            except isal_zlib.IsalError as error:  # type: ignore[misc]
-                raise BadData(f"{self._name} is damaged: {error}") from None
-            if piece or not left:
-                return piece
-        return b""

@@ -1,13 +1,14 @@
 """One window of a clip in the processed PAI layout, read into its rows of the batch."""
 
 import itertools
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.lidar import boxes
+from python_ops.lidar import boxes, restarts
 from python_ops.lidar.npz import Array, Npz
 from python_ops.lidar.ranges import SWEEP, as_float32, normalize
 from python_ops.plan.dice import Dice
@@ -21,6 +22,8 @@ CONTRACT: dict[str, Any] = {
     "fps": 10,
     "has_prepend": False,
 }
+_Out = dict[str, np.ndarray]
+_WORTH_A_RESTART = 4  # sweeps before the latest window
 _MOST_RAY_TABLES = 8
 _ray_tables: dict[tuple[int, int], np.ndarray] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
@@ -58,38 +61,59 @@ class Window(msgspec.Struct):
     """Equal for clips with the same ray directions."""
     small: dict[str, np.ndarray]
     """Poses and boxes, under their keys in the batch."""
+    restarts: bytes = b""
+    """From `survey_window`, for later reads of this file."""
 
 
 def read_window(
-    content: Content, mode: Mode, dice: Dice | None, check: bool, out: dict[str, np.ndarray]
+    content: Content, mode: Mode, dice: Dice | None, check: bool, known: Content, out: _Out
 ) -> Window:
     """Fill `out`: "rays", perhaps "lidar_hdmap", and either the raw "ranges" and "mask" for the
     graph, or the finished "video" (with "recon_target" and "loss_mask" in tokenizer mode).
 
-    With `check`, every member that is needed is read to its end and its CRC compared.
+    With `check`, every member that is needed is read to its end and its CRC compared. `known` is
+    an earlier window's `restarts`, or empty.
     """
-    with reopen(content) as extent:
+    with reopen(content) as extent, reopen(known) as saved:
         npz = Npz(extent, check, mode.max_bytes)
-        _check_contract(npz)
-        ranges = npz.array("range_m").expect("f", None, *SWEEP)
-        sweeps = ranges.shape[0]
-        if sweeps < mode.frames:
-            raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
-        start = dice.up_to("window", sweeps - mode.frames) if dice else 0
-        window = range(start, start + mode.frames)
-        masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
-        _fill_sweeps(ranges, masks, window[: mode.visible], out)
-        small = {}
-        if not mode.tokenizer:
-            small = _poses(npz, sweeps, window) | (
-                boxes.moving_boxes(npz, sweeps, window) if mode.boxes else {}
-            )
-        if "lidar_hdmap" in out:
-            npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out["lidar_hdmap"])
-        return Window(start, sweeps, _rays(npz, out["rays"]), small)
+        npz.archive.restarts = {} if check else restarts.load(saved.read(0, saved.size))
+        return _read(npz, mode, dice, out)
 
 
-def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: dict[str, np.ndarray]) -> None:
+def survey_window(content: Content, mode: Mode, dice: Dice | None, out: _Out) -> Window:
+    """As `read_window` with `check`, finding restarts on the way if a window can begin late."""
+    with reopen(content) as extent:
+        npz = Npz(extent, True, mode.max_bytes)
+        with suppress(BadData):  # A wrong guess at a restart looks like damage.
+            if npz.array("range_m").shape[:1] >= (mode.frames + _WORTH_A_RESTART,):
+                npz.archive.restarts = {name: [] for name in ("range_m", "valid_mask", "hdmap")}
+            window = _read(npz, mode, dice, out)
+            window.restarts = restarts.dump(npz.archive.restarts)
+            return window
+        return _read(Npz(extent, True, mode.max_bytes), mode, dice, out)
+
+
+def _read(npz: Npz, mode: Mode, dice: Dice | None, out: _Out) -> Window:
+    _check_contract(npz)
+    ranges = npz.array("range_m").expect("f", None, *SWEEP)
+    sweeps = ranges.shape[0]
+    if sweeps < mode.frames:
+        raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
+    start = dice.up_to("window", sweeps - mode.frames) if dice else 0
+    window = range(start, start + mode.frames)
+    masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
+    _fill_sweeps(ranges, masks, window[: mode.visible], out)
+    small = {}
+    if not mode.tokenizer:
+        small = _poses(npz, sweeps, window) | (
+            boxes.moving_boxes(npz, sweeps, window) if mode.boxes else {}
+        )
+    if "lidar_hdmap" in out:
+        npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out["lidar_hdmap"])
+    return Window(start, sweeps, _rays(npz, out["rays"]), small)
+
+
+def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: _Out) -> None:
     count, doubled = len(rows), int("loss_mask" in out)
     video = out["ranges" if "ranges" in out else "video"][doubled:]
     if "mask" in out:
