@@ -35,6 +35,12 @@ class Picture(msgspec.Struct, frozen=True):
         return (self.width, self.height) if self.transposed else (self.height, self.width)
 
     @property
+    def run(self) -> int:
+        """Frames to decode at a time. The decoder and the code that takes its frames drive each
+        other out of the instruction cache, which costs small frames a tenth of their time."""
+        return min(32, 1 + 300_000 // (self.width * self.height))
+
+    @property
     def bt601(self) -> bool:
         return self.colorspace in (2, 5, 6)  # untagged, BT.470BG, SMPTE 170M
 

@@ -1,7 +1,8 @@
-"""Decoding a clip with PyAV, straight into its place in a batch."""
+"""Decoding a clip on the CPU, straight into its place in a batch."""
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import av
@@ -12,11 +13,11 @@ from av.video.reformatter import VideoReformatter
 
 from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
+from python_ops.video import direct
 from python_ops.video.clip import Clip, Picture, open_decoder
-from python_ops.video.tone import Tone, curve_for
+from python_ops.video.tone import Curve, Tone, curve_for
 
 _CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
-_RUN_PIXELS, _LONGEST_RUN = 300_000, 32
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -42,33 +43,56 @@ def decode_into(clip: Clip, window: Window, tone: Tone | None, out: np.ndarray) 
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
     curve = curve_for(tone, luma and not picture.full_range, out.dtype.str)
-    with ffmpeg_errors("is damaged"):
-        images = _images(clip, window, luma)
-        if gray and not luma:
-            images = (np.rint(image @ _BT601)[..., None] for image in images)
-        if curve:
-            chunk = np.empty((_chunk_frames(out), *out.shape[1:]), np.uint8)
-            for start in range(0, count, len(chunk)):
-                stop = min(count, start + len(chunk))
-                for place, image in enumerate(itertools.islice(images, stop - start)):
-                    chunk[place] = image
-                curve.apply(chunk[: stop - start], out[start:stop])
-        else:
-            for place, image in enumerate(images):
-                out[place] = image
     out[count:] = 0
+    if not gray and direct.takes(picture):
+        with suppress(direct.Unusual):
+            _directly(clip, window, curve, out[:count])
+            return
+    with ffmpeg_errors("is damaged"):
+        _through_pyav(clip, window, curve, luma, out[:count])
 
 
 def copy_into(frames: np.ndarray, window: Window, tone: Tone | None, out: np.ndarray) -> None:
     """As `decode_into`, from uint8 frames that it gave earlier for the whole picture."""
-    frames = window.of(frames)
-    if curve := curve_for(tone, False, out.dtype.str):
-        for start in range(0, len(frames), step := _chunk_frames(out)):
-            stop = min(len(frames), start + step)
-            curve.apply(frames[start:stop], out[start:stop])
-    else:
-        out[: len(frames)] = frames
+    _convert(window.of(frames), curve_for(tone, False, out.dtype.str), out[: len(frames)])
     out[len(frames) :] = 0
+
+
+def _convert(frames: np.ndarray, curve: Curve | None, out: np.ndarray) -> None:
+    if curve is None:
+        out[:] = frames
+        return
+    for start in range(0, len(frames), step := _chunk_frames(out)):
+        curve.apply(frames[start : start + step], out[start : start + step])
+
+
+def _directly(clip: Clip, window: Window, curve: Curve | None, out: np.ndarray) -> None:
+    shape = direct.padded_shape(clip.picture)
+    with direct.Decoder(clip) as decoder:
+        if curve is None and window == Window(0, 0, *shape[:2]) and out.flags.c_contiguous:
+            decoder.read(out)
+            return
+        run = np.empty((clip.picture.run, *shape), np.uint8)
+        for start in range(0, len(out), len(run)):
+            decoder.read(frames := run[: len(out) - start])
+            _convert(window.of(frames), curve, out[start : start + len(run)])
+
+
+def _through_pyav(
+    clip: Clip, window: Window, curve: Curve | None, luma: bool, out: np.ndarray
+) -> None:
+    images = _images(clip, window, luma)
+    if out.shape[-1] == 1 and not luma:
+        images = (np.rint(image @ _BT601)[..., None] for image in images)
+    step = _chunk_frames(out)
+    chunk = np.empty((step, *out.shape[1:]), np.uint8)
+    for start in range(0, len(out), step):
+        target = out[start : start + step]
+        frames = chunk[: len(target)] if curve else target
+        for frame, image in zip(frames, images, strict=False):
+            frame[:] = image
+        if curve:
+            curve.apply(frames, target)
 
 
 def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
@@ -95,11 +119,8 @@ def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
 
 
 def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
-    """Decoded some frames ahead. The decoder and the code that takes its frames drive each other
-    out of the instruction cache, which costs small frames a tenth of their time."""
-    frames, pixels = _frames(clip), clip.picture.width * clip.picture.height
-    length = min(_LONGEST_RUN, 1 + _RUN_PIXELS // pixels)
-    while run := list(itertools.islice(frames, length)):
+    frames = _frames(clip)
+    while run := list(itertools.islice(frames, clip.picture.run)):
         yield from run
         del run
 
