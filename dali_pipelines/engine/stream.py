@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dali_pipelines.engine.job import Job
 
 _PATIENCE_SECONDS = 5.0  # for a worker that is stuck in a read
+_HEAD_START_SECONDS = 0.001
 
 
 class Stream:
@@ -114,6 +115,12 @@ class Stream:
     def _admit_or_finish(self) -> bool:
         with self._has_news:
             self._has_news.wait_for(lambda: self._stopped or self._has_room() or self._can_finish())
+            if self._has_room():
+                # The caller has just taken a batch and is about to drop its last. Each tensor of
+                # that would queue for the GIL behind new work, which can also reuse its memory.
+                self._has_news.wait_for(
+                    lambda: self._stopped or not self._ready, _HEAD_START_SECONDS
+                )
             if self._stopped:
                 return False
             admit = self._has_room()
