@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import sentencepiece
 import torch
 
 from benchmarks.trial import Batches
@@ -21,8 +22,9 @@ def video_loader(folder: str, gray: bool = False, tarred: bool = False, **option
     return VideoTextLoader(manifest, tokenizer=f"{folder}/tokenizer.model", **options)
 
 
-def duplex_loader(folder: str, **options: Any) -> Loader:
-    tokenizer = f"{folder}/tokenizer.model"
+def duplex_loader(folder: str, as_object: bool = False, **options: Any) -> Loader:
+    path = f"{folder}/tokenizer.model"
+    tokenizer = sentencepiece.SentencePieceProcessor(path) if as_object else path
     return DuplexLoader(f"{folder}/cuts.jsonl", tokenizer=tokenizer, batch_size=8, **options)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import data, harness
 from benchmarks.harness import Contender
-from benchmarks.throughput import CORES
+from benchmarks.throughput import CORES, noise_and_room
 
 
 def _probe(name: str, cache: str | None = None, **options: Any) -> dict[str, float]:
@@ -68,11 +68,13 @@ def remote() -> dict[str, Any]:
 
 
 def gil() -> dict[str, Any]:
-    loaders = _loaders()
+    loaders, wav = _loaders(), data.conversations("wav")
     cases = {
         "Video 96x96, RGB": ("video", loaders["video"]),
-        "Duplex, WAV": ("duplex", {"folder": data.conversations("wav")}),
+        "Duplex, WAV": ("duplex", {"folder": wav}),
+        "Duplex, WAV, tokenizer object": ("duplex", {"folder": wav, "as_object": True}),
         "Duplex, FLAC": ("duplex", loaders["duplex"]),
+        "Duplex, noise and room": ("duplex", {"folder": wav, "cfg": noise_and_room(wav)}),
         "Duplex, codecs": (
             "duplex",
             loaders["duplex"] | {"cfg": {"use_codec_aug": True, "codec_prob": 1}},

@@ -59,14 +59,17 @@ def video_cases(device: str) -> Iterator[Case]:
         )
 
 
+def noise_and_room(folder: str) -> dict[str, Any]:
+    noise = {"use_noise_aug": True, "noise_aug_path": f"{folder}/noise", "noise_prob": 1}
+    return noise | {"use_room_ir_aug": True, "roomir_aug_path": f"{folder}/room", "roomir_prob": 1}
+
+
 def duplex_cases(device: str, nemo_python: str) -> Iterator[Case]:
     wav, flac = data.conversations("wav"), data.conversations("flac")
-    noise = {"use_noise_aug": True, "noise_aug_path": f"{wav}/noise", "noise_prob": 1}
-    room = {"use_room_ir_aug": True, "roomir_aug_path": f"{wav}/room", "roomir_prob": 1}
     for name, folder, cfg in [
         ("WAV", wav, {}),
         ("FLAC", flac, {}),
-        ("noise and room", wav, noise | room),
+        ("noise and room", wav, noise_and_room(wav)),
         ("codecs", wav, {"use_codec_aug": True, "codec_prob": 1}),
     ]:
         options = {"folder": folder, "cfg": cfg, "device": device}

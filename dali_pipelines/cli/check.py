@@ -55,7 +55,7 @@ def _outcomes(loader: Loader) -> Iterator[Any]:
     recipe, workers = loader._recipe, resolve_workers(loader._options)
     if isinstance(recipe, LidarRecipe):
         recipe.recheck = True
-    processes = wants_processes(recipe, loader._options, workers, len(loader.dataset))
+    processes = wants_processes(loader._options, workers, len(loader.dataset))
     runtime = Runtime(torch.device("cpu"), workers, processes, rehearse=False)
 
     def load(row: int) -> Any:

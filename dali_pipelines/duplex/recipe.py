@@ -60,7 +60,6 @@ class DuplexRecipe(Recipe[Sample, Stage]):
         self.catalog, self.filters, self.scripts = catalog, filters, scripts
         self._reader, self._degradation, self._bank = reader, degradation, bank
         self._rate = scripts.rules.grid.rate
-        self.processes_from = 2 if degradation.codecs else 3  # PyAV codes 20 ms at a time.
 
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> Sample:
         part, index = self.catalog.locate(draw.row)

@@ -34,8 +34,6 @@ class Recipe(ABC, Generic[SampleT, StageT]):
     filters: dict[str, Any]
     """The options that select rows. A saved state must agree on them."""
     stats_type: type[Stats] = Stats
-    processes_from: int | None = None
-    """The number of workers from which the calls made through `Runtime.call` queue for the GIL."""
 
     @abstractmethod
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> SampleT:

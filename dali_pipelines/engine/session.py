@@ -32,7 +32,7 @@ class Session:
     ) -> None:
         self._recipe, self._planner, self._options, self._ranks = recipe, planner, options, ranks
         device, workers = resolve_device(options.device), resolve_workers(options)
-        processes = wants_processes(recipe, options, workers, planner.order.length)
+        processes = wants_processes(options, workers, planner.order.length)
         self.runtime = Runtime(device, workers, processes, rehearse)
         self._stream: Stream | None = None
         self._head: tuple[int, int] | None = None
@@ -82,11 +82,10 @@ class Session:
             self._recipe.stop()
 
 
-def wants_processes(recipe: Recipe, options: Options, workers: int, samples: int) -> bool:
+def wants_processes(options: Options, workers: int, samples: int) -> bool:
     if options.worker_type != "auto":
         return options.worker_type == "process"
-    crowded = recipe.processes_from is not None and workers >= recipe.processes_from
-    return crowded and samples >= _LEAST_FOR_PROCESSES
+    return workers > 1 and samples >= _LEAST_FOR_PROCESSES
 
 
 def _jobs(

@@ -57,7 +57,6 @@ class Stage:
 
 class LidarRecipe(Recipe[Sample, Stage]):
     stats_type = LidarStats
-    processes_from = 4
     recheck = False
     """Check CRCs even where that was done before."""
 

@@ -40,7 +40,6 @@ class Stage:
 
 class VideoRecipe(Recipe[Sample, Stage]):
     stats_type = VideoStats
-    processes_from = 2
 
     def __init__(self, intake: Intake, filters: dict[str, Any], sample_ids: bool) -> None:
         self.catalog, self.filters, self.intake = intake.catalog, filters, intake

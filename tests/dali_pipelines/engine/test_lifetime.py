@@ -114,6 +114,14 @@ def test_the_program_may_fork(kind, eleven, worker_type):
         assert [fingerprint(batch) for batch in (first, *batches)] == expected
 
 
+@pytest.mark.parametrize(("workers", "samples", "started"), [(2, 64, 1), (1, 64, 0), (2, 63, 0)])
+def test_processes_are_chosen_where_they_pay(kind, eleven, workers, samples, started):
+    before = set(psutil.Process().children())
+    with kind.open(eleven, num_workers=workers, samples_per_epoch=samples) as loader:
+        next(iter(loader))
+        assert bool(set(psutil.Process().children()) - before) == started
+
+
 def test_a_killed_worker_process_is_an_error_and_no_hang(tmp_path):
     kind, before = KINDS["video"], psutil.Process().children()
     with kind.open(kind.write(tmp_path, 30), worker_type="process", on_error="skip") as loader:
