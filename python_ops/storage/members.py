@@ -27,8 +27,8 @@ class Members:
             f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
         ]
         self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
-        self._folders = {posixpath.dirname(m.name) for index in indexes for m in index.members}
-        self._claimed: set[tuple[str, str]] = set()
+        self._claimed: dict[tuple[str, str], list[str]] = defaultdict(list)
+        """The folders that rows name, by their last part and the file's base name."""
         for shard, index in enumerate(indexes):
             for member in index.members:
                 found = (shard, member)
@@ -39,10 +39,9 @@ class Members:
 
     def claim(self, path: str) -> None:
         """Say that a row names `path`, so that a namesake in another folder is not given it."""
-        parts = _SUB.sub("", clean_name(path)).split("/")
-        for first in range(len(parts) - 1):
-            if (folder := "/".join(parts[first:-1])) in self._folders:
-                self._claimed.add((folder, _stem(parts[-1])))
+        folder, base = posixpath.split(_SUB.sub("", clean_name(path)))
+        if folder:
+            self._claimed[posixpath.basename(folder), base].append(folder)
 
     def find(self, path: str, shard_id: int | None, by_stem: bool) -> Found:
         name = clean_name(path)
@@ -61,6 +60,12 @@ class Members:
 
     def _anothers(self, name: str, member: str) -> bool:
         """Whether `member` is another row's file that shares only its base name with `name`."""
-        ours, theirs = "/" + posixpath.dirname(name), "/" + posixpath.dirname(member)
-        related = "/" in (ours, theirs) or ours.endswith(theirs) or theirs.endswith(ours)
-        return not related and (theirs[1:], _stem(_SUB.sub("", member))) in self._claimed
+        (ours, wanted), (theirs, found) = posixpath.split(name), posixpath.split(member)
+        if not (ours and theirs) or _related(ours, theirs):
+            return False
+        keys = [(posixpath.basename(theirs), _SUB.sub("", base)) for base in (wanted, found)]
+        return any(_related(other, theirs) for key in keys for other in self._claimed.get(key, ()))
+
+
+def _related(folder: str, other: str) -> bool:
+    return f"/{folder}".endswith(f"/{other}") or f"/{other}".endswith(f"/{folder}")

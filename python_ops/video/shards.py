@@ -95,7 +95,7 @@ def _samples(
 ) -> Iterator[tuple[Placing, Row | None, float]]:
     by_name: dict[str, list[Member]] = {}
     for member in index.members:
-        by_name.setdefault(member.name, []).append(member)
+        by_name.setdefault(_group(member.name), []).append(member)
     for member in index.members:
         if not member.name.lower().endswith(VIDEO_SUFFIXES):
             continue
@@ -117,13 +117,20 @@ def _samples(
         yield Placing(shard, problem=index.damage), None, math.nan
 
 
+def _group(name: str) -> str:
+    """Videos that differ only in their suffix would take the same text."""
+    stem = posixpath.splitext(name)[0]
+    return stem + VIDEO_SUFFIXES[0] if name.lower().endswith(VIDEO_SUFFIXES) else name
+
+
 def _paired(video: Member, namesakes: list[Member], sidecars: list[Member]) -> Member:
     """Names repeat in shards that were joined, and a file that was updated comes last."""
-    if len(namesakes) == 1:
+    distinct = len({member.name for member in namesakes}) == len(namesakes)
+    if len(namesakes) == 1 or (len(sidecars) == 1 and distinct):
         return sidecars[-1]
     if len(namesakes) != len(sidecars):
         raise BadData(
-            f"is ambiguous: the shard has {len(namesakes)} members of this name, "
+            f"is ambiguous: the shard has {len(namesakes)} videos of this name, "
             f"but {len(sidecars)} named {sidecars[0].name}"
         )
     return sidecars[namesakes.index(video)]
@@ -138,7 +145,7 @@ def _sidecar_rows(
     fields: dict[str, Any] = {}
     for suffix in ".json", ".txt":
         if sidecars := by_name.get(keys[0] + suffix) or by_name.get(keys[1] + suffix):
-            sidecar = _paired(video, by_name[video.name], sidecars)
+            sidecar = _paired(video, by_name[_group(video.name)], sidecars)
             with open_member(storage, path, sidecar) as extent:
                 content = extent.read(0, extent.size)
             try:

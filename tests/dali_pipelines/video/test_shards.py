@@ -63,8 +63,8 @@ def test_an_ambiguous_or_missing_member_is_a_bad_sample(tmp_path, videos):
     assert "gone.mp4" in missing and "none of the tar shards" in missing
 
 
-@pytest.mark.parametrize("root", ["", "/data/"])
-def test_a_row_does_not_get_the_files_of_its_namesake_in_another_folder(tmp_path, videos, root):
+@pytest.mark.parametrize(("root", "top"), [("", ""), ("/data/", ""), ("", "top/")])
+def test_a_row_does_not_get_its_namesakes_files(tmp_path, videos, root, top):
     members = {"two/1.mp4": videos[2], "three/3.mp4": videos[3], "two/1.txt": b"b"}
     (tmp_path / "three").mkdir()
     (tmp_path / "three/1.txt").write_text("c")
@@ -73,17 +73,26 @@ def test_a_row_does_not_get_the_files_of_its_namesake_in_another_folder(tmp_path
         {"video_filepath": f"{root}{video}.mp4", "duration": 1, "text_filepath": f"{text}.txt"}
         for video, text in texts.items()
     ]
-    shard = write_tar(tmp_path / "v.tar", members)
+    shard = write_tar(tmp_path / "v.tar", {top + name: data for name, data in members.items()})
     loader = loader_of(tmp_path, rows, tar_filepaths=shard, on_error="skip")
     assert firsts(loader) == [200, 300]
     assert "none of the tar shards" in loader.stats.skipped[0].cause
     assert [LABELS[n] for batch in loader for n in batch[2][:, 0]] == ["b", "c"]
 
 
-def test_joined_shards_may_repeat_a_name(tmp_path, videos):
+@pytest.mark.parametrize("folder", ["videos", "texts", "new/videos"])
+def test_a_rows_files_may_have_moved_into_one_folder(tmp_path, videos, folder):
+    members = {f"{folder}/1.mp4": videos[1], f"{folder}/1.txt": b"b"}
+    rows = [{"video_filepath": "old/videos/1.mp4", "duration": 1, "text_filepath": "texts/1.txt"}]
+    (batch,) = loader_of(tmp_path, rows, tar_filepaths=write_tar(tmp_path / "v.tar", members))
+    assert (numbers(batch[0][0])[0], LABELS[batch[2].item()]) == (100, "b")
+
+
+@pytest.mark.parametrize("second", ["0.mp4", "0.mov"])
+def test_joined_shards_may_repeat_a_name(tmp_path, videos, second):
     with tarfile.open(shard := tmp_path / "joined.tar", "w") as archive:
         for name, content in zip(
-            ["0.mp4", "0.txt", "0.mp4", "0.txt", "1.mp4", "1.txt", "1.mp4"],
+            ["0.mp4", "0.txt", second, "0.txt", "1.mp4", "1.txt", "1.mp4"],
             [videos[0], b"a", videos[1], b"b", videos[2], b"c", videos[3]],
             strict=True,
         ):
