@@ -12,7 +12,7 @@ from isal import isal_zlib
 
 from python_ops.errors import BadData
 from python_ops.lidar.inflate import Inflater, Surveyor
-from python_ops.lidar.restarts import Restarts
+from python_ops.lidar.restarts import Restarts, key_of
 from python_ops.storage.extents import Extent
 
 _PIECE_BYTES = 512 * 1024  # A sweep. Larger pieces leave the CPU's cache and cost page faults.
@@ -53,9 +53,9 @@ class Stream:
             raise BadData(f"{self._name} has a damaged header, or is encrypted")
         self._start = info.header_offset + 30 + sum(struct.unpack_from("<HH", header, 26))
         self._stored = info.compress_type == zipfile.ZIP_STORED
-        self._direct = self._stored and not check
+        self.direct = self._stored and not check
         """Whether bytes can be taken from the file as they are, and the rest passed over."""
-        self._restarts = archive.restarts.get(self._name)
+        self._restarts = archive.restarts.get(key_of(info))
         self._inflater: Inflater | None = None
         self._other = None
         if info.compress_type == zipfile.ZIP_DEFLATED:
@@ -77,7 +77,7 @@ class Stream:
         return b"".join(self._pieces(size))
 
     def read_into(self, buffer: memoryview) -> None:
-        if self._direct:
+        if self.direct:
             self._extent.read_into(self._start + self.position, buffer)
             self.position += len(buffer)
             return
@@ -87,7 +87,7 @@ class Stream:
             done += len(piece)
 
     def skip(self, size: int) -> None:
-        if self._direct:
+        if self.direct:
             self.position += size
             return
         goal = self.position + size

@@ -1,6 +1,5 @@
 """One window of a clip in the processed PAI layout, read into its rows of the batch."""
 
-import itertools
 from contextlib import suppress
 from typing import Any
 
@@ -86,7 +85,8 @@ def survey_window(content: Content, mode: Mode, dice: Dice | None, out: _Out) ->
         npz = Npz(extent, True, mode.max_bytes)
         with suppress(BadData):  # A wrong guess at a restart looks like damage.
             if npz.array("range_m").shape[:1] >= (mode.frames + _WORTH_A_RESTART,):
-                npz.archive.restarts = {name: [] for name in ("range_m", "valid_mask", "hdmap")}
+                large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
+                npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
             window = _read(npz, mode, dice, out)
             window.restarts = restarts.dump(npz.archive.restarts)
             return window
@@ -116,17 +116,17 @@ def _read(npz: Npz, mode: Mode, dice: Dice | None, out: _Out) -> Window:
 def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: _Out) -> None:
     count, doubled = len(rows), int("loss_mask" in out)
     video = out["ranges" if "ranges" in out else "video"][doubled:]
+    valid = out["mask"].view(bool) if "mask" in out else np.empty((count, *SWEEP), bool)
+    masks.fill(rows, valid[:count])
     if "mask" in out:
-        ranges.fill(rows, video)
-        masks.fill(rows, out["mask"].view(bool))
-        out["mask"][count:] = 0
+        ranges.fill(rows, video[:count])
+        valid[count:] = False
         return
     video[count:] = -1
-    scratch, valid = np.empty(SWEEP, np.float32), itertools.repeat(np.empty(SWEEP, bool))
-    # One sweep at a time, so that all passes find it in the CPU's cache.
-    pairs = zip(masks.filling(rows, valid), ranges.filling(rows, video), strict=True)
-    for place, (mask, sweep) in enumerate(pairs, 1):
-        normalize(sweep, mask, out["loss_mask"][place] if doubled else scratch)
+    scratch = np.empty(SWEEP, np.float32)
+    # Each sweep as it arrives, so that all passes find it in the CPU's cache.
+    for place, sweep in enumerate(ranges.filling(rows, video[:count]), 1):
+        normalize(sweep, valid[place - 1], out["loss_mask"][place] if doubled else scratch)
         if doubled:
             out["recon_target"][place] = sweep
     for key in ("video", "recon_target", "loss_mask") * doubled:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -82,18 +82,21 @@ class Array:
         for _ in self.filling(rows, out):
             pass
 
-    def filling(self, rows: range, targets: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Copy each row into a contiguous target, in that one's dtype, and yield the target."""
-        whole = self.whole() if self._fortran else None
-        if whole is None:
-            self._skip_to(rows.start)
-        for row, target in zip(rows, targets, strict=False):
-            if whole is None and self.dtype == target.dtype:
-                self._stream.read_into(target.reshape(-1).view(np.uint8).data)
+    def filling(self, rows: range, out: np.ndarray) -> Iterator[np.ndarray]:
+        """Copy rows into contiguous `out`, in its dtype, and yield each once it is there."""
+        if self._fortran:
+            _convert(self.window(rows), out)
+            yield from out
+            return
+        self._skip_to(rows.start)
+        same = self.dtype == out.dtype
+        # Stored rows come in one read, which for a remote file is one request.
+        for part in [out] if same and self._stream.direct else out[:, None]:
+            if same:
+                self._stream.read_into(part.reshape(-1).view(np.uint8).data)
             else:
-                with np.errstate(over="ignore", invalid="ignore"):
-                    target[:] = self._take(self.shape[1:], "C") if whole is None else whole[row]
-            yield target
+                _convert(self._take(self.shape[1:], "C"), part)
+            yield from part
         self._stream.finish()
 
     def _skip_to(self, row: int) -> None:
@@ -108,6 +111,11 @@ class Array:
         array = np.frombuffer(self._stream.read(size), self.dtype)
         array = array.reshape(shape) if order == "C" else array.reshape(shape[::-1]).T
         return array.astype(self.dtype.newbyteorder("="), copy=False)
+
+
+def _convert(values: np.ndarray, out: np.ndarray) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        out[:] = values
 
 
 def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -5,6 +5,7 @@ blocks begin, so those that begin on a whole byte, one in eight, are recognised 
 That is a guess. It is proved by inflating the member through every restart and checking its CRC.
 """
 
+import zipfile
 from functools import cache
 
 import msgspec
@@ -29,7 +30,12 @@ class Restart(msgspec.Struct, array_like=True):
 
 
 Restarts = dict[str, list[Restart]]
-"""By member."""
+"""By `key_of` a member."""
+
+
+def key_of(info: zipfile.ZipInfo) -> str:
+    """It changes with the content, for a remote file that is replaced while we run."""
+    return f"{info.filename} {info.CRC} {info.compress_size}"
 
 
 def dump(restarts: Restarts) -> bytes:

@@ -70,9 +70,18 @@ def test_damaged_restarts_in_the_cache_are_not_used(root, private_cache):
     expected = load(root)
     (entry,) = private_cache.rglob("entries/restarts-*")
     content = entry.read_bytes()
-    history = restarts.load(content)["range_m"][0].history
+    history = next(iter(restarts.load(content).values()))[0].history
     entry.write_bytes(content.replace(history, bytes(len(history))))
     assert load(root) == expected
+
+
+def test_restarts_of_other_content_are_not_used(root, tmp_path, private_cache):
+    load(root)
+    (entry,) = private_cache.rglob("entries/restarts-*")
+    expected = load(save(tmp_path, **clip_arrays(1, SWEEPS)))
+    (other,) = set(private_cache.rglob("entries/restarts-*")) - {entry}
+    other.write_bytes(entry.read_bytes())
+    assert load(tmp_path) == expected
 
 
 def test_a_cache_without_room_gives_the_same(root):
