@@ -125,7 +125,7 @@ def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
     roles = tuple(listed) if isinstance(listed, Iterable) else ()
     if not roles or not all(isinstance(role, str) for role in roles):
         arguments.refuse(name, value, "a list of speakers' names")
-    return roles
+    return tuple(map(str.__str__, roles))  # Subclasses cannot be sent to a worker process.
 
 
 def _index(source: Source, storage: Storage, roles: Roles, swap: bool) -> Table:

@@ -181,6 +181,7 @@ def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, m
     cfg = noise(sounds, early_interruption_prob=0.5, timestamp_unit=0.03) | response(sounds, "room")
     options = {"cfg": cfg, "model_cfg": {"predict_user_text": True}, "channel": 1, **TRAIN}
     options |= {"tokenizer": shutil.copy(bpe, tmp_path), "batch_size": 4, "num_workers": 3}
+    options["input_roles"] = np.array(["user"])
     threads, processes = (
         loader_of(cuts * 4, worker_type=kind, **options) for kind in ("thread", "process")
     )
