@@ -130,7 +130,9 @@ def _started(contender: Contender, cache: str | None = None, **order: Any) -> It
         try:
             host.order(contender, fork=True, cache=cache or empty, **order)
             yield host
-            host.signal_children(signal.SIGKILL)
+            family = host.children()
+            host.signal_children(signal.SIGTERM, family)
+            host.signal_children(signal.SIGCONT, family)
             host.listen()
         except BaseException:
             host.close()

@@ -94,7 +94,7 @@ def main() -> None:
         order = json.loads(line)
         if not order["fork"] or not os.fork():
             _run(module, order)
-        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
+        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGTERM:
             sys.exit("the contender failed")
         _tell("ended")
 
