@@ -81,8 +81,12 @@ class Arena:
             self._close_descriptor()
 
     def _reuse(self, size: int) -> _Lane | None:
-        """The idle lane that needs the fewest fresh pages, and then leaves the fewest unused."""
-        fitting = [lane for lane in self._idle if size <= lane.room <= 4 * _whole_pages(size)]
+        """The idle lane that needs the fewest fresh pages, and then leaves the fewest unused.
+
+        Of equal ones, the last freed, so that those to spare stay idle and are given back.
+        """
+        most = 4 * _whole_pages(size)
+        fitting = [lane for lane in reversed(self._idle) if size <= lane.room <= most]
         if not fitting:
             return None
         lane = min(fitting, key=lambda lane: (max(0, size - lane.touched), lane.touched))
