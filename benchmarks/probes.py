@@ -31,10 +31,12 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _epochs(loader: Loader, count: int) -> None:
+def _epochs(loader: Loader, count: int) -> object:
+    """Returns the last batch."""
     for _ in range(count):
-        for _ in loader:
+        for batch in loader:  # noqa: B007
             pass
+    return batch
 
 
 def _ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
@@ -67,7 +69,8 @@ def overlap(kind: str, **options: Any) -> dict[str, float]:
         return {"waiting": 1 - working / (time.perf_counter() - start)}
 
 
-def _holdings() -> np.ndarray:
+def _holdings(_batch: object) -> np.ndarray:
+    """With a batch in hand, as a training step has."""
     time.sleep(1)  # until prefetching has ended
     gc.collect()
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -76,10 +79,8 @@ def _holdings() -> np.ndarray:
 
 def growth(kind: str, **options: Any) -> dict[str, float]:
     with _open(kind, **options) as loader:
-        _epochs(loader, 10)
-        early = _holdings()
-        _epochs(loader, 190)
-        return dict(zip(("memory", "threads", "files"), _holdings() / early - 1, strict=True))
+        early, late = (_holdings(_epochs(loader, count)) for count in (10, 190))
+        return dict(zip(("memory", "threads", "files"), late / early - 1, strict=True))
 
 
 def json_pass(manifest: str) -> dict[str, float]:

@@ -28,7 +28,10 @@ def seek() -> dict[str, Any]:
 
 
 def overlap() -> dict[str, Any]:
-    return {kind: _probe("overlap", kind=kind, **options) for kind, options in _loaders().items()}
+    """Epochs of 16 clips get threads, so LiDAR is also run as it would be on more data."""
+    cases = {kind: {"kind": kind, **options} for kind, options in _loaders().items()}
+    cases["lidar, in processes"] = cases["lidar"] | {"worker_type": "process"}
+    return {name: _probe("overlap", **options) for name, options in cases.items()}
 
 
 def growth() -> dict[str, Any]:
