@@ -88,16 +88,20 @@ def _chart(cases: dict[str, Any], path: Path) -> None:
     ]
     figure = Figure((8, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
+    left = min(1, *(0.75 * speed_up(rows, name) for _, name, rows in bars))
     for place, (_, name, rows) in enumerate(bars):
         ratio, decodes = speed_up(rows, name), not name.endswith(("cached", "packed"))
         axes.barh(place, ratio, color="#2f6db5" if decodes else "#9dbfe5")
-        axes.text(0.1, place, f"{ratio:.1f}x", va="center", color="white" if decodes else "black")
+        ink = "white" if decodes else "black"
+        axes.text(1.02 * left, place, f"{ratio:.1f}x", va="center", color=ink)
         if decodes and "limit" in rows:
             axes.plot(speed_up(rows, "limit"), place, "|", color="#c2410c", ms=13, mew=2)
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_xlim(left=left)
+    axes.set_xticks(ticks := [1, 2, 3, 5, 10, 20, 30], list(map(str, ticks)))
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
     axes.set_ylim(len(bars) - 0.4, -0.6)
-    axes.set_xlabel("Times the fastest peer. Red marks: bare decoding")
+    axes.set_xlabel("Times the fastest peer, on a log scale. Red marks: bare decoding")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})

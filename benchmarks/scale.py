@@ -15,6 +15,14 @@ def _probe(name: str, cache: str | None = None, **options: Any) -> dict[str, flo
     return harness.run(Contender("ours", f"probes.{name}", options), cache)
 
 
+def _medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def _thrice(name: str, **options: Any) -> dict[str, float]:
+    return _medians([_probe(name, **options) for _ in range(3)])
+
+
 def _loaders() -> dict[str, dict[str, Any]]:
     return {
         "video": {"folder": data.videos(96)},
@@ -31,13 +39,13 @@ def overlap() -> dict[str, Any]:
     """Epochs of 16 clips get threads, so LiDAR is also run as it would be on more data."""
     cases = {kind: {"kind": kind, **options} for kind, options in _loaders().items()}
     cases["lidar, in processes"] = cases["lidar"] | {"worker_type": "process"}
-    return {name: _probe("overlap", **options) for name, options in cases.items()}
+    return {name: _thrice("overlap", **options) for name, options in cases.items()}
 
 
 def growth() -> dict[str, Any]:
     short = {"video": 16, "duplex": 16, "lidar": 4}
     return {
-        kind: _probe("growth", kind=kind, samples_per_epoch=short[kind], **options)
+        kind: _thrice("growth", kind=kind, samples_per_epoch=short[kind], **options)
         for kind, options in _loaders().items()
     }
 
@@ -56,10 +64,7 @@ def catalog() -> dict[str, Any]:
                     runs["second"].append(_probe("start", cache, **options))
                     runs["resumed"].append(_probe("start", cache, resume_at=0.9, **options))
                     runs["json"].append(_probe("json_pass", manifest=manifest))
-    return {
-        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
-        for name, found in runs.items()
-    }
+    return {name: _medians(found) for name, found in runs.items()}
 
 
 def planning() -> dict[str, Any]:
