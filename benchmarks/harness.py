@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 
 from benchmarks.data import WORK
+from python_ops.workers.helper import ENVIRONMENT
 
 _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contender's cache
 _TURN_SECONDS = 0.25
@@ -205,9 +206,10 @@ def _import_cost(contender: Contender) -> float:
     """The MB of its own that an interpreter has once it has imported what our workers run."""
     modules = _WORKER_MODULES[contender.function]
     program = f"import python_ops.workers.helper, {modules}; print(flush=True); input()"
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | threads}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=os.environ | ENVIRONMENT, **pipes
+    ) as process:
         process.stdout.readline()
         own = psutil.Process(process.pid).memory_full_info().uss / 1e6
         process.communicate(b"\n")

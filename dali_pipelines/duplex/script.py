@@ -20,6 +20,7 @@ from python_ops.duplex.script import Rules, Script, write_script
 from python_ops.errors import blame
 from python_ops.plan.dice import Dice
 from python_ops.text.tokenizers import adapt
+from python_ops.workers.pool import call_here
 
 # Trained models rely on these exact words.
 MCQ_PROMPT = "Answer the following multiple choice question with an explanation for the answer."
@@ -102,9 +103,10 @@ class ScriptWriter:
             device = runtime.device if asked == "auto" else resolve_device(asked)
             aligned = self._aligner.marked_texts(talk, self.rules.roles.user, str(device))
         prompt = talk.prompt or self._default_prompt
-        given = self.rules, talk.turns, aligned, talk.duration, prompt, dice
+        call = call_here if self.rules.model is None else runtime.call
         with blame(talk.file, f"cut {talk.id}"):
-            portable = self.rules.model is not None
-            script = runtime.call(write_script, *given) if portable else write_script(*given)
+            script = call(
+                write_script, self.rules, talk.turns, aligned, talk.duration, prompt, dice
+            )
         start, stop = script.deleted or (0, 0)
         return Row(talk, dice, script, samples - (stop - start), list(aligned.values()).count(None))

@@ -115,7 +115,7 @@ class Stream:
     def _admit_or_finish(self) -> bool:
         with self._has_news:
             self._has_news.wait_for(lambda: self._stopped or self._has_room() or self._can_finish())
-            if self._has_room():
+            if admit := self._has_room():
                 # The caller has just taken a batch and is about to drop its last. Each tensor of
                 # that would queue for the GIL behind new work, which can also reuse its memory.
                 self._has_news.wait_for(
@@ -123,7 +123,6 @@ class Stream:
                 )
             if self._stopped:
                 return False
-            admit = self._has_room()
         if admit:
             number, job = next(self._numbers), next(self._upcoming)
             self._running.append((number, job))

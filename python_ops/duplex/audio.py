@@ -41,8 +41,7 @@ class AudioReader:
         """Fill `out`, which has the conversation's `length`."""
         audio, where = talk.audio, f"cut {talk.id}"
         heard = min(len(out), sample_count(audio.seconds, rate))
-        if heard < len(out):
-            out[heard:] = 0
+        out[heard:] = 0
         stretch = Stretch(audio.offset, audio.seconds, self.max_bytes)
         wish = _Wish(stretch, audio.declared_seconds, self.channel, audio.is_target, rate)
         if heard and len(audio.tracks) == 1:

@@ -27,7 +27,7 @@ class Members:
             f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
         ]
         self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
-        self._claimed: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._claimed: dict[tuple[str, str], set[str]] = defaultdict(set)
         """The folders that rows name, by their last part and the file's base name."""
         for shard, index in enumerate(indexes):
             for member in index.members:
@@ -41,7 +41,7 @@ class Members:
         """Say that a row names `path`, so that a namesake in another folder is not given it."""
         folder, base = posixpath.split(_SUB.sub("", clean_name(path)))
         if folder:
-            self._claimed[posixpath.basename(folder), base].append(folder)
+            self._claimed[posixpath.basename(folder), base].add(folder)
 
     def find(self, path: str, shard_id: int | None, by_stem: bool) -> Found:
         name = clean_name(path)

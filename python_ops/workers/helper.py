@@ -27,6 +27,7 @@ from python_ops.workers.resident import Resident
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from python_ops.workers.helper import serve; serve()"
 )
+ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
@@ -85,13 +86,12 @@ class Helper:
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         descriptors = [theirs.fileno(), arena.descriptor]
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *map(str, descriptors), *map(str, sys.path)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                env={**os.environ, **threads},
+                env={**os.environ, **ENVIRONMENT},
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self._channel = _Channel(ours, None, arena)
