@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dali_pipelines.cli.pictures import audio_uri, birds_eye, image_uri, range_image
-from dali_pipelines.video.graphs import Treatment
+from dali_pipelines.video.graphs import FrameTransform
 from python_ops.duplex.channels import ChannelWriter
 from python_ops.errors import printable, redact
 
@@ -40,7 +40,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def video_cards(
-    batch: Any, row_of: Callable[[int], tuple[str, Any]], treatment: Treatment, piece: Piece
+    batch: Any, row_of: Callable[[int], tuple[str, Any]], treatment: FrameTransform, piece: Piece
 ) -> Iterator[str]:
     for video, length, tokens, token_count, row in zip(*batch, strict=True):
         clip = (video.movedim(0, -1) if treatment.channels_first else video)[:length]
@@ -48,8 +48,8 @@ def video_cards(
         for number in _spread(len(clip), _FRAMES_SHOWN):
             step = -(-max(clip.shape[1:3]) // _FRAME_PIXELS)
             frame = clip[number, ::step, ::step].float().numpy()
-            if treatment.tone:
-                frame = (frame * treatment.tone.std + treatment.tone.mean) * 255
+            if treatment.normalization:
+                frame = (frame * treatment.normalization.std + treatment.normalization.mean) * 255
             image = np.broadcast_to(frame.round().clip(0, 255), (*frame.shape[:2], 3))
             figures.append(_figure(image.astype(np.uint8), f"frame {number}"))
         name, transcript = row_of(int(row))

@@ -20,7 +20,7 @@ from dali_pipelines.engine.session import wants_processes
 from dali_pipelines.lidar.recipe import LidarRecipe
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.errors import DataError
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 
 
@@ -60,7 +60,7 @@ def _outcomes(loader: Loader) -> Iterator[Any]:
 
     def load(row: int) -> Any:
         try:
-            sample = recipe.read(Draw(row, Dice(row)), cast(Turn, None), runtime)
+            sample = recipe.read(Draw(row, KeyedRandom(row)), cast(Turn, None), runtime)
             recipe.fill(recipe.stage([sample], runtime), 0, runtime)
         except DataError as error:
             return DataError(*error.args)

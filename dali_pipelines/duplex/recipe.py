@@ -66,7 +66,7 @@ class DuplexRecipe(Recipe[Sample, Stage]):
         record = part.record(index)
         if isinstance(record, TextExample):
             return self.scripts.text_tokens(record)
-        return self.scripts.write(record, draw.dice, runtime)
+        return self.scripts.write(record, draw.rng, runtime)
 
     def stage(self, samples: list[Sample], runtime: Runtime) -> Stage:
         lengths = {i: s.samples for i, s in enumerate(samples) if isinstance(s, Row)}
@@ -93,18 +93,18 @@ class DuplexRecipe(Recipe[Sample, Stage]):
             self._degrade(row, audio, runtime)
 
     def _degrade(self, row: Row, audio: np.ndarray, runtime: Runtime) -> None:
-        plan, dice = self._degradation, row.dice
+        plan, rng = self._degradation, row.rng
         for name, stage in plan.stages:
-            if dice.coin(name, stage.probability):
+            if rng.coin(name, stage.probability):
                 try:
-                    stage.apply(audio, self._rate, dice, self._bank, runtime.call)
+                    stage.apply(audio, self._rate, rng, self._bank, runtime.call)
                 except DataError as error:
                     where = f"the {name} for cut {row.talk.id}"
                     raise DataError(error.path, where, error.cause) from None
                 limit(audio)
                 row.degraded.add(name)
-        if plan.codecs and dice.coin("codec", plan.codec_probability):
-            runtime.call(round_trip, dice.pick("which codec", plan.codecs), audio, self._rate)
+        if plan.codecs and rng.coin("codec", plan.codec_probability):
+            runtime.call(round_trip, rng.pick("which codec", plan.codecs), audio, self._rate)
             limit(audio)
             row.degraded.add("codec")
 

@@ -18,7 +18,7 @@ from python_ops.duplex.config import Settings
 from python_ops.duplex.conversation import Conversation, Roles, TextExample
 from python_ops.duplex.script import Rules, Script, write_script
 from python_ops.errors import blame
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.text.tokenizers import adapt
 from python_ops.workers.pool import call_here
 
@@ -29,7 +29,7 @@ MCQ_PROMPT = "Answer the following multiple choice question with an explanation 
 @dataclass
 class Row:
     talk: Conversation
-    dice: Dice
+    rng: KeyedRandom
     script: Script
     samples: int
     """The audio's length, less what an interruption deletes."""
@@ -95,7 +95,7 @@ class ScriptWriter:
             self.rules.encode(content) if isinstance(content, str) else content, np.int64
         )
 
-    def write(self, talk: Conversation, dice: Dice, runtime: Runtime) -> Row:
+    def write(self, talk: Conversation, rng: KeyedRandom, runtime: Runtime) -> Row:
         samples = self._reader.length(talk, self.rules.grid.rate)
         aligned: dict[int, str | None] = {}
         if self._aligner:
@@ -105,8 +105,6 @@ class ScriptWriter:
         prompt = talk.prompt or self._default_prompt
         call = call_here if self.rules.model is None else runtime.call
         with blame(talk.file, f"cut {talk.id}"):
-            script = call(
-                write_script, self.rules, talk.turns, aligned, talk.duration, prompt, dice
-            )
+            script = call(write_script, self.rules, talk.turns, aligned, talk.duration, prompt, rng)
         start, stop = script.deleted or (0, 0)
-        return Row(talk, dice, script, samples - (stop - start), list(aligned.values()).count(None))
+        return Row(talk, rng, script, samples - (stop - start), list(aligned.values()).count(None))

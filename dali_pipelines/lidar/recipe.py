@@ -24,7 +24,7 @@ from python_ops.lidar.clip import Mode, Window, read_window, survey_window
 from python_ops.lidar.pack import write_packed
 from python_ops.lidar.ranges import SWEEP
 from python_ops.plan.catalog import Catalog
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 from python_ops.storage.files import Storage
@@ -43,7 +43,7 @@ class LidarStats(Stats):
 class Sample:
     clip: ClipFile
     tags: Mapping[str, Any]
-    dice: Dice | None
+    rng: KeyedRandom | None
     window: Any = None
     verified: bool = False
     from_cache: bool = False
@@ -75,7 +75,7 @@ class LidarRecipe(Recipe[Sample, Stage]):
 
     def read(self, draw: Draw, turn: Turn, runtime: Runtime) -> Sample:
         part, index = self.catalog.locate(draw.row)
-        sample = Sample(part.clip(index), part.tags, draw.dice if self._options.train else None)
+        sample = Sample(part.clip(index), part.tags, draw.rng if self._options.train else None)
         frames, limit = self._mode.frames, self._mode.max_bytes
         if (size := 4 * frames * SWEEP[0] * SWEEP[1]) > limit:
             cause = f"{frames} sweeps take {size} bytes, but max_sample_bytes is {limit}"
@@ -109,7 +109,7 @@ class LidarRecipe(Recipe[Sample, Stage]):
             if self._options.cache_decoded and (copy := self._unpacked(sample, key)):
                 try:
                     with copy:
-                        given = copy, self._mode, sample.dice, False, b"", rows
+                        given = copy, self._mode, sample.rng, False, b"", rows
                         sample.window = runtime.call(read_window, *given)
                     return
                 except BadData:  # The source says whether the fault is its own or the copy's.
@@ -119,19 +119,19 @@ class LidarRecipe(Recipe[Sample, Stage]):
 
     def _from_source(self, sample: Sample, key: object, rows: Any, runtime: Runtime) -> None:
         cache, mode, index_key = self._storage.cache, self._mode, (key, self._mode.frames)
-        index = cache.get("restarts", index_key) if sample.dice else None
+        index = cache.get("restarts", index_key) if sample.rng else None
         with (
             LocalExtent(index) if index else MemoryExtent(b"") as known,
             sample.clip.place.open(self._storage) as extent,
         ):
-            if self._verify and sample.dice and not (index or cache.full):
+            if self._verify and sample.rng and not (index or cache.full):
                 sample.verified = True
-                sample.window = runtime.call(survey_window, extent, mode, sample.dice, rows)
+                sample.window = runtime.call(survey_window, extent, mode, sample.rng, rows)
                 cache.offer("restarts", index_key, lambda out: out.write(sample.window.restarts))
             else:
                 due = self._verify and not (index or cache.has("verified", key))
                 sample.verified = self.recheck or due
-                given = extent, mode, sample.dice, sample.verified, known, rows
+                given = extent, mode, sample.rng, sample.verified, known, rows
                 sample.window = runtime.call(read_window, *given)
         if sample.verified:
             cache.open("verified", key, lambda _: None).close()

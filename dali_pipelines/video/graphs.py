@@ -8,11 +8,11 @@ from nvidia.dali import fn, types
 
 from dali_pipelines.engine.graph import Inputs, Node
 from dali_pipelines.video.transform import VideoTransform
-from python_ops.video.tone import Tone
+from python_ops.video.normalization import Normalization
 
 
 @dataclass(frozen=True)
-class Treatment:
+class FrameTransform:
     """What is still to be done to a clip's (T, H, W, C) uint8 frames."""
 
     gray: bool
@@ -21,17 +21,17 @@ class Treatment:
     flip: bool
     time_masks: bool
     space_masks: bool
-    tone: Tone | None
+    normalization: Normalization | None
     dtype: str
     channels_first: bool
 
     @classmethod
-    def of(cls, transform: VideoTransform, train: bool) -> "Treatment":
+    def of(cls, transform: VideoTransform, train: bool) -> "FrameTransform":
         def levels(value: Any, default: float) -> tuple[float, ...]:
             channels = 1 if transform.grayscale else 3
             return tuple(np.broadcast_to(default if value is None else value, channels).tolist())
 
-        tone = Tone(levels(transform.mean, 0.0), levels(transform.std, 1.0))
+        normalization = Normalization(levels(transform.mean, 0.0), levels(transform.std, 1.0))
         return cls(
             gray=transform.grayscale,
             resize=cast(Any, transform.resize),
@@ -39,12 +39,12 @@ class Treatment:
             flip=transform.horizontal_flip and train,
             time_masks=transform.time_masking and train,
             space_masks=transform.spatial_masking and train,
-            tone=None if transform.dtype == "uint8" else tone,
+            normalization=None if transform.dtype == "uint8" else normalization,
             dtype=transform.dtype,
             channels_first=transform.layout == "BCTHW",
         )
 
-    def after_pyav(self) -> "Treatment":
+    def after_pyav(self) -> "FrameTransform":
         """PyAV's workers do what makes frames smaller for free, so that less crosses the bus."""
         if self.resize:
             return replace(self, gray=False)
@@ -63,15 +63,15 @@ class Treatment:
             video = self._mask(video, inputs)
         if self.channels_first:
             video = fn.transpose(video, perm=[3, 0, 1, 2])
-        if self.tone:
-            video = self._normalize(video, self.tone)
+        if self.normalization:
+            video = self._normalize(video, self.normalization)
         return fn.pad(video, axes=[int(self.channels_first)])
 
-    def _normalize(self, video: Node, tone: Tone) -> Node:
+    def _normalize(self, video: Node, normalization: Normalization) -> Node:
         shape = (-1, 1, 1, 1) if self.channels_first else (1, 1, 1, -1)
         mean, std = (
             types.Constant(255 * np.array(levels, np.float32).reshape(shape), device=video.device)
-            for levels in (tone.mean, tone.std)
+            for levels in (normalization.mean, normalization.std)
         )
         video = (video - mean) / std
         return fn.cast(video, dtype=types.FLOAT16) if self.dtype == "float16" else video
@@ -81,7 +81,7 @@ class Treatment:
         masks = [inputs.device(name, "FHWC") for name, used in wanted.items() if used]
         kept = masks[0] * masks[1] if len(masks) == 2 else masks[0]
         mean = fn.reductions.mean(video, dtype=types.FLOAT)
-        if not self.tone:
+        if not self.normalization:
             mean = fn.cast(mean, dtype=types.UINT8)
         return video * kept + mean * (np.uint8(1) - kept)
 
@@ -90,7 +90,7 @@ class Treatment:
 class FramesGraph:
     """Frames that were decoded on the host."""
 
-    treatment: Treatment
+    treatment: FrameTransform
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         return {"video": self.treatment.apply(inputs.device("frames", "FHWC"), inputs)}
@@ -100,7 +100,7 @@ class FramesGraph:
 class DecoderGraph:
     """`fn.decoders.video` on fragments. Each codec gets a pipeline of its own."""
 
-    treatment: Treatment
+    treatment: FrameTransform
     codec: str | None
     also_untreated: bool = False
 
@@ -123,7 +123,7 @@ class DecoderGraph:
 class ReaderGraph:
     """DALI's video reader over a list of `path label start end` rows, one sample each."""
 
-    treatment: Treatment
+    treatment: FrameTransform
     file_list: str
     longest: int
 

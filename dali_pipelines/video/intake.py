@@ -9,7 +9,7 @@ import numpy as np
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.recipe import Turn
 from dali_pipelines.engine.runtime import Runtime
-from dali_pipelines.video.graphs import Treatment
+from dali_pipelines.video.graphs import FrameTransform
 from dali_pipelines.video.reader import Reader
 from dali_pipelines.video.routing import Router
 from dali_pipelines.video.sample import Sample
@@ -18,7 +18,7 @@ from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.storage import decoded
 from python_ops.storage.files import Storage
-from python_ops.video.augment import draw_window
+from python_ops.video.augment import draw_crop
 from python_ops.video.catalog import VideoPart
 from python_ops.video.demux import check_size, read_clip
 from python_ops.video.fragment import read_fragment
@@ -33,7 +33,7 @@ class Intake:
         storage: Storage,
         options: Options,
         text: TranscriptEncoder,
-        treatment: Treatment,
+        treatment: FrameTransform,
         decoder: str,
         include_end: bool,
     ) -> None:
@@ -94,9 +94,9 @@ class Intake:
 
     def _place_window(self, sample: Sample) -> None:
         treatment, limit = self.treatment, self._options.max_sample_bytes
-        dice = sample.draw.dice if self._options.train else None
+        rng = sample.draw.rng if self._options.train else None
         size = treatment.resize or sample.size
-        sample.window = window = draw_window(size, treatment.crop, treatment.flip, dice)
+        sample.window = window = draw_crop(size, treatment.crop, treatment.flip, rng)
         depth = (1 if treatment.gray else 3) * np.dtype(treatment.dtype).itemsize
         check_size(sample.frames, *sample.size, limit)
         check_size(sample.frames, window.height, window.width, limit, depth)

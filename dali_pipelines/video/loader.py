@@ -8,7 +8,7 @@ import torch
 from dali_pipelines.engine.loader import Loader
 from dali_pipelines.engine.options import LoaderOptions, Options
 from dali_pipelines.engine.source import Source, as_sources, build_catalog
-from dali_pipelines.video.graphs import Treatment
+from dali_pipelines.video.graphs import FrameTransform
 from dali_pipelines.video.intake import Intake
 from dali_pipelines.video.recipe import VideoRecipe, VideoStats
 from dali_pipelines.video.routing import DECODERS
@@ -119,7 +119,7 @@ class VideoTextLoader(Loader[tuple[torch.Tensor, ...], VideoStats]):
             return part
 
         catalog = build_catalog(sources, index)
-        treatment = Treatment.of(transform or VideoTransform(), settings.train)
+        treatment = FrameTransform.of(transform or VideoTransform(), settings.train)
         intake = Intake(catalog, storage, settings, text, treatment, decoder, include_end)
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "max_utts": max_utts}
         super().__init__("video", VideoRecipe(intake, filters, sample_ids), settings, plan)

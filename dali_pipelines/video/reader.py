@@ -16,7 +16,7 @@ import torch
 from dali_pipelines.engine.graph import Graph
 from dali_pipelines.engine.recipe import Turn
 from dali_pipelines.engine.runtime import Runtime
-from dali_pipelines.video.graphs import ReaderGraph, Treatment
+from dali_pipelines.video.graphs import FrameTransform, ReaderGraph
 from dali_pipelines.video.sample import Sample, check_one_size, treatment_feeds
 from python_ops.errors import DataError, Mismatch
 from python_ops.plan.steps import Draw, Steps
@@ -30,7 +30,7 @@ Locate = Callable[[Draw], tuple[Sample, range]]
 class Chunk:
     """Consecutive steps of one rank, and the reader that gives their frames in that order."""
 
-    def __init__(self, treatment: Treatment, batch_size: int) -> None:
+    def __init__(self, treatment: FrameTransform, batch_size: int) -> None:
         self._treatment, self._batch_size = treatment, batch_size
         self.outcomes: dict[tuple[int, Draw], Sample | DataError] = {}
         self._rows: list[tuple[Sample, range]] = []
@@ -116,7 +116,9 @@ class Chunk:
 
 
 class Reader:
-    def __init__(self, treatment: Treatment, batch_size: int, locate: Locate, runtime: Runtime):
+    def __init__(
+        self, treatment: FrameTransform, batch_size: int, locate: Locate, runtime: Runtime
+    ):
         self._treatment, self._batch_size = treatment, batch_size
         self._locate, self._runtime = locate, runtime
         self._steps_per_chunk = max(1, CHUNK_ROWS // batch_size)

@@ -17,7 +17,7 @@ from dali_pipelines.video.sample import Sample, check_one_size, treatment_feeds
 from python_ops.errors import BadData, DataError, blame
 from python_ops.plan.steps import Draw
 from python_ops.storage import decoded
-from python_ops.video.decode import Window, copy_into, decode_into
+from python_ops.video.decode import Crop, copy_into, decode_into
 
 
 @dataclass
@@ -73,19 +73,19 @@ class VideoRecipe(Recipe[Sample, Stage]):
         window, depth = self._host_window(sample), channels if sample.decoder == "pyav" else 3
         return runtime.empty((sample.frames, window.height, window.width, depth), np.uint8)
 
-    def _host_window(self, sample: Sample) -> Window:
+    def _host_window(self, sample: Sample) -> Crop:
         graph_crops = self._treatment.resize or sample.decoder != "pyav"
-        return Window(0, 0, *sample.size) if graph_crops else sample.window
+        return Crop(0, 0, *sample.size) if graph_crops else sample.window
 
     def fill(self, stage: Stage, index: int, runtime: Runtime) -> None:
         sample, out = stage.samples[index], stage.slots[index]
         if out is None:
             return
         window = self._host_window(sample)
-        tone = None if stage.batch is None else self._treatment.tone
+        normalization = None if stage.batch is None else self._treatment.normalization
         cache = self.intake.storage.cache
         if sample.cached and (found := decoded.load(cache, sample.cache_key)):
-            copy_into(found[0], window, tone, out)
+            copy_into(found[0], window, normalization, out)
             return
         with blame(sample.entry.video.path, sample.entry.location):
             if sample.clip is None:  # It left the reader's route, or was evicted a moment ago.
@@ -94,12 +94,12 @@ class VideoRecipe(Recipe[Sample, Stage]):
                 if (sample.frames, sample.size) != planned:
                     raise BadData("changed while it was being loaded")
             if sample.cache_key is None or sample.cached or cache.full:
-                runtime.call(decode_into, sample.clip, window, tone, out)
+                runtime.call(decode_into, sample.clip, window, normalization, out)
                 return
             whole = runtime.empty((sample.frames, *sample.size, out.shape[-1]), np.uint8)
-            runtime.call(decode_into, sample.clip, Window(0, 0, *sample.size), None, whole)
+            runtime.call(decode_into, sample.clip, Crop(0, 0, *sample.size), None, whole)
         self.intake.keep(sample, whole)
-        copy_into(whole, window, tone, out)
+        copy_into(whole, window, normalization, out)
 
     def finish(self, stage: Stage, stats: VideoStats, runtime: Runtime) -> tuple[torch.Tensor, ...]:
         samples = stage.samples
@@ -203,14 +203,14 @@ class VideoRecipe(Recipe[Sample, Stage]):
         stage = self.stage(twins, runtime)
         for index in range(len(twins)):
             self.fill(stage, index, runtime)
-        reference, tone = self._video(stage, runtime), self._treatment.tone
+        reference, normalization = self._video(stage, runtime), self._treatment.normalization
         worst = 0.0
         for ours, theirs in zip(video, reference, strict=True):
             difference = (ours.float() - theirs.float()).abs()
             if self._treatment.channels_first:
                 difference = difference.movedim(0, -1)
-            if tone:
-                difference *= difference.new_tensor(tone.std) * 255
+            if normalization:
+                difference *= difference.new_tensor(normalization.std) * 255
             worst = max(worst, float(difference.flatten(1).mean(1).max()))
         decoder = samples[0].decoder
         self._router.unproven.discard(decoder)

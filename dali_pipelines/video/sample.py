@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from dali_pipelines.engine.graph import Feeds
-from dali_pipelines.video.graphs import Treatment
+from dali_pipelines.video.graphs import FrameTransform
 from python_ops.errors import Mismatch
 from python_ops.plan.steps import Draw
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry
 from python_ops.video.clip import Clip
-from python_ops.video.decode import Window
+from python_ops.video.decode import Crop
 from python_ops.video.fragment import Fragment
 from python_ops.video.timing import Segment
 
@@ -29,7 +29,7 @@ class Sample:
     size: tuple[int, int] = (0, 0)
     """(height, width) as decoded and stood upright."""
     seconds: float = 0.0
-    window: Window = Window(0, 0, 0, 0)  # noqa: RUF009
+    window: Crop = Crop(0, 0, 0, 0)  # noqa: RUF009
     """Of the frame after any resize."""
 
     decoder: str = "pyav"
@@ -59,7 +59,7 @@ def check_one_size(samples: list[Sample]) -> None:
             )
 
 
-def treatment_feeds(treatment: Treatment, samples: list[Sample]) -> Feeds:
+def treatment_feeds(treatment: FrameTransform, samples: list[Sample]) -> Feeds:
     """The per-sample inputs of `treatment.apply`."""
     feeds: dict[str, Any] = {}
     if treatment.crop:
@@ -67,9 +67,9 @@ def treatment_feeds(treatment: Treatment, samples: list[Sample]) -> Feeds:
     if treatment.flip:
         feeds["flip"] = np.array([s.window.flip for s in samples], np.int32)
     if treatment.time_masks:
-        feeds["frames_kept"] = [frames_kept(s.frames, s.seconds, s.draw.dice) for s in samples]
+        feeds["frames_kept"] = [frames_kept(s.frames, s.seconds, s.draw.rng) for s in samples]
     if treatment.space_masks:
         feeds["pixels_kept"] = [
-            pixels_kept(s.window.height, s.window.width, s.draw.dice) for s in samples
+            pixels_kept(s.window.height, s.window.width, s.draw.rng) for s in samples
         ]
     return feeds

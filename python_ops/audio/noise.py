@@ -9,7 +9,7 @@ from scipy import signal
 
 from python_ops.audio.bank import Bank
 from python_ops.audio.mono import power
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.workers.pool import Call
 
 _LOW_PASS_HZ = 1000
@@ -27,28 +27,28 @@ class Noise:
     scale_probability: float
     scale_db: tuple[float, float]
 
-    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank, _: Call) -> None:
+    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank, _: Call) -> None:
         """A few long NumPy calls, which hold the GIL too briefly to need a process."""
-        if dice.coin("scale speech", self.scale_probability):
-            audio *= np.float32(10 ** (-dice.uniform("speech level", *self.scale_db) / 20))
-        paths = [dice.pick(f"noise {n}", self.files) for n in range(1 + dice.up_to("noises", 2))]
+        if rng.coin("scale speech", self.scale_probability):
+            audio *= np.float32(10 ** (-rng.uniform("speech level", *self.scale_db) / 20))
+        paths = [rng.pick(f"noise {n}", self.files) for n in range(1 + rng.up_to("noises", 2))]
         sounds = [bank.get(path, rate if self.resample else None) for path in paths]
-        noise = _cover(sounds, len(audio), dice)
-        if dice.coin("low pass", self.low_pass_probability) and rate > 2 * _LOW_PASS_HZ:
+        noise = _cover(sounds, len(audio), rng)
+        if rng.coin("low pass", self.low_pass_probability) and rate > 2 * _LOW_PASS_HZ:
             noise = signal.sosfilt(_low_pass(rate), noise).astype(np.float32)
         stop = round(self.measure_seconds * rate) or len(audio)
         # A silent opening says nothing of the level, so the whole is measured in its place.
         speech, background = (power(x[:stop]) or power(x) for x in (audio, noise))
         if background:
-            ratio = 10 ** (dice.uniform("snr", *self.snr_db) / 10)
+            ratio = 10 ** (rng.uniform("snr", *self.snr_db) / 10)
             noise *= np.float32(math.sqrt(speech / background / ratio))
             audio += noise
 
 
-def _cover(sounds: list[np.ndarray], length: int, dice: Dice) -> np.ndarray:
+def _cover(sounds: list[np.ndarray], length: int, rng: KeyedRandom) -> np.ndarray:
     """The sounds end to end, cropped at a random place or repeated."""
     total, out = sum(map(len, sounds)), np.empty(length, np.float32)
-    skip, done = dice.up_to("noise start", max(0, total - length)), 0
+    skip, done = rng.up_to("noise start", max(0, total - length)), 0
     for sound in sounds:
         piece = sound[skip:][: length - done]
         out[done : done + len(piece)] = piece

@@ -10,7 +10,7 @@ from python_ops.audio.bank import Bank
 from python_ops.audio.loudness import gated_power
 from python_ops.audio.mono import power
 from python_ops.errors import BadData, blame
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.workers.pool import Call
 
 _MOST_RMS_GAIN = 10.0
@@ -23,8 +23,8 @@ class Response:
     probability: float
     match_loudness: bool
 
-    def apply(self, audio: np.ndarray, rate: int, dice: Dice, bank: Bank, call: Call) -> None:
-        path = dice.pick(f"{self.name} file", self.files)
+    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank, call: Call) -> None:
+        path = rng.pick(f"{self.name} file", self.files)
         # The mean of an array's microphones would be a comb filter that none of them has.
         response = bank.get(path, rate, first_channel=True)
         with blame(path):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from python_ops.duplex.channels import Channel, Placed
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 
 
 class Interruption(NamedTuple):
@@ -17,14 +17,14 @@ class Interruption(NamedTuple):
 
 
 def choose_interruption(
-    user: Channel, agent: Channel, overlap: int, dice: Dice
+    user: Channel, agent: Channel, overlap: int, rng: KeyedRandom
 ) -> Interruption | None:
     """A turn, then a token of it, from those where the cut damages no other turn."""
     by_turn = [_cuts(index, user, agent, overlap) for index in range(len(agent.turns))]
     possible = [cuts for cuts in by_turn if cuts]
     if not possible:
         return None
-    return dice.pick("interrupted token", dice.pick("interrupted turn", possible))
+    return rng.pick("interrupted token", rng.pick("interrupted turn", possible))
 
 
 def _cuts(index: int, user: Channel, agent: Channel, overlap: int) -> list[Interruption]:

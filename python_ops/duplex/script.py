@@ -13,7 +13,7 @@ from python_ops.duplex.channels import ChannelWriter
 from python_ops.duplex.conversation import Roles, Turn
 from python_ops.duplex.interruption import choose_interruption, interrupt
 from python_ops.duplex.marks import strip_marks
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.text.tokenizers import from_model
 from python_ops.workers.resident import Resident
 
@@ -62,7 +62,7 @@ def write_script(
     aligned: dict[int, str | None],
     duration: float,
     prompt: str | None,
-    dice: Dice,
+    rng: KeyedRandom,
 ) -> Script:
     """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
     writer, hop = rules.writer, rules.grid.hop
@@ -79,8 +79,8 @@ def write_script(
     agent = writer.write([(turn, None) for turn in agent_turns], duration)
     prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
     tokens, deleted = (user.tokens, agent.tokens), None
-    wanted = dice.coin("interrupt", rules.interruption_probability)
-    if wanted and (cut := choose_interruption(user, agent, rules.overlap, dice)):
+    wanted = rng.coin("interrupt", rules.interruption_probability)
+    if wanted and (cut := choose_interruption(user, agent, rules.overlap, rng)):
         tokens = interrupt(user, agent, cut, rules.overlap, rules.eos, rules.pad)
         deleted = cut.start * hop, cut.stop * hop
     return Script(

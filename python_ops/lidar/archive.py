@@ -38,11 +38,11 @@ class Archive:
         with _zip_errors("is cut off or not an NPZ file"):
             self.zip = zipfile.ZipFile(extent.file())
 
-    def stream(self, info: zipfile.ZipInfo, check: bool) -> "Stream":
-        return Stream(self, info, check)
+    def stream(self, info: zipfile.ZipInfo, check: bool) -> "MemberReader":
+        return MemberReader(self, info, check)
 
 
-class Stream:
+class MemberReader:
     """One member from its start. With `check`, `finish` reads the rest and compares the CRC."""
 
     def __init__(self, archive: Archive, info: zipfile.ZipInfo, check: bool) -> None:

@@ -10,7 +10,7 @@ from python_ops.errors import BadData
 from python_ops.lidar import boxes, restarts
 from python_ops.lidar.npz import Array, Npz
 from python_ops.lidar.ranges import SWEEP, as_float32, normalize
-from python_ops.plan.dice import Dice
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.storage.extents import Content, reopen
 
 CONTRACT: dict[str, Any] = {
@@ -65,7 +65,7 @@ class Window(msgspec.Struct):
 
 
 def read_window(
-    content: Content, mode: Mode, dice: Dice | None, check: bool, known: Content, out: _Out
+    content: Content, mode: Mode, rng: KeyedRandom | None, check: bool, known: Content, out: _Out
 ) -> Window:
     """Fill `out`: "rays", perhaps "lidar_hdmap", and either the raw "ranges" and "mask" for the
     graph, or the finished "video" (with "recon_target" and "loss_mask" in tokenizer mode).
@@ -76,10 +76,10 @@ def read_window(
     with reopen(content) as extent, reopen(known) as saved:
         npz = Npz(extent, check, mode.max_bytes)
         npz.archive.restarts = {} if check else restarts.load(saved.read(0, saved.size))
-        return _read(npz, mode, dice, out)
+        return _read(npz, mode, rng, out)
 
 
-def survey_window(content: Content, mode: Mode, dice: Dice | None, out: _Out) -> Window:
+def survey_window(content: Content, mode: Mode, rng: KeyedRandom | None, out: _Out) -> Window:
     """As `read_window` with `check`, finding restarts on the way if a window can begin late."""
     with reopen(content) as extent:
         npz = Npz(extent, True, mode.max_bytes)
@@ -87,19 +87,19 @@ def survey_window(content: Content, mode: Mode, dice: Dice | None, out: _Out) ->
             if npz.array("range_m").shape[:1] >= (mode.frames + _WORTH_A_RESTART,):
                 large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
                 npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
-            window = _read(npz, mode, dice, out)
+            window = _read(npz, mode, rng, out)
             window.restarts = restarts.dump(npz.archive.restarts)
             return window
-        return _read(Npz(extent, True, mode.max_bytes), mode, dice, out)
+        return _read(Npz(extent, True, mode.max_bytes), mode, rng, out)
 
 
-def _read(npz: Npz, mode: Mode, dice: Dice | None, out: _Out) -> Window:
+def _read(npz: Npz, mode: Mode, rng: KeyedRandom | None, out: _Out) -> Window:
     _check_contract(npz)
     ranges = npz.array("range_m").expect("f", None, *SWEEP)
     sweeps = ranges.shape[0]
     if sweeps < mode.frames:
         raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
-    start = dice.up_to("window", sweeps - mode.frames) if dice else 0
+    start = rng.up_to("window", sweeps - mode.frames) if rng else 0
     window = range(start, start + mode.frames)
     masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
     _fill_sweeps(ranges, masks, window[: mode.visible], out)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from python_ops.plan.dice import rank_order
+from python_ops.plan.randomness import rank_order
 
 JITTER = 0.04
 """Rows this close in duration may trade places, which changes batches from epoch to epoch."""

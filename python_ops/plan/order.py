@@ -1,6 +1,6 @@
 """The order in which an epoch draws rows: shuffling, shard windows and weighted mixing.
 
-A draw is one int64, `row + rows * turn`, where `turn` counts the row's earlier uses in a mix.
+A draw is one int64, `row + rows * lap`, where `lap` counts the row's earlier uses in a mix.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from python_ops.plan.catalog import Catalog
-from python_ops.plan.dice import key_of, permutations, random_fractions, rank_order
+from python_ops.plan.randomness import key_of, permutations, random_fractions, rank_order
 
 
 def windowed(key: int, shards: np.ndarray, window: int) -> np.ndarray:
@@ -66,10 +66,10 @@ class Order:
         if len(runs) == 1:
             return runs[0]
         if self._shuffle:
-            turns = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
-            turns = turns[permutations(key_of(key, "mix", epoch), self.length)[0]]
+            sources = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
+            sources = sources[permutations(key_of(key, "mix", epoch), self.length)[0]]
             draws = np.empty(self.length, np.int64)
-            draws[rank_order(turns)] = np.concatenate(runs)
+            draws[rank_order(sources)] = np.concatenate(runs)
             return draws
         spread = np.concatenate([(np.arange(len(run)) + 0.5) / len(run) for run in runs])
         return np.concatenate(runs)[np.argsort(spread, kind="stable")]
@@ -78,15 +78,15 @@ class Order:
         """Places `start` to `stop` of a source's endless sequence of passes over its rows."""
         low, high = self._bounds[source : source + 2]
         size = high - low
-        turns = np.arange(start // size, (stop - 1) // size + 1)
+        laps = np.arange(start // size, (stop - 1) // size + 1)
         if not self._shuffle:
-            passes = np.tile(np.arange(size), (len(turns), 1))
+            passes = np.tile(np.arange(size), (len(laps), 1))
         elif self._shards is None:
-            passes = permutations(key, size, int(turns[0]), len(turns))
+            passes = permutations(key, size, int(laps[0]), len(laps))
         else:
             shards, window = self._shards[low:high] - self._shards[low:high].min(), self._window
-            passes = np.stack([windowed(key_of(key, int(t)), shards, window or 0) for t in turns])
-        passes += (low + turns * self._rows)[:, None]
+            passes = np.stack([windowed(key_of(key, int(t)), shards, window or 0) for t in laps])
+        passes += (low + laps * self._rows)[:, None]
         return passes.reshape(-1)[start % size :][: stop - start]
 
 

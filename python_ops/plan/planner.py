@@ -10,8 +10,8 @@ import numpy as np
 
 from python_ops.plan.buckets import batch_sizes, longest_first, split_to
 from python_ops.plan.catalog import Catalog
-from python_ops.plan.dice import key_of, permutations, random_fractions
 from python_ops.plan.order import Order
+from python_ops.plan.randomness import key_of, permutations, random_fractions
 
 _LEAST_POOL = 1000  # rows that are bucketed together when reads must stay near-sequential
 

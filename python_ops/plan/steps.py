@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.plan.dice import Dice, key_of, permutations
 from python_ops.plan.planner import Planner, PlanOptions
+from python_ops.plan.randomness import KeyedRandom, key_of, permutations
 
 _MOST_SUBSTITUTES = 1000
 
@@ -20,7 +20,7 @@ class Draw(NamedTuple):
     """One use of a row."""
 
     row: int
-    dice: Dice
+    rng: KeyedRandom
 
 
 def step_count(batches: int, rank: int, world_size: int, options: PlanOptions) -> int:
@@ -65,7 +65,7 @@ class Steps:
         else:
             draws, repeat = self._batch(start + self._rank), 0
         return [
-            Draw(draw % self._rows, Dice(key_of(self._key, draw, repeat)))
+            Draw(draw % self._rows, KeyedRandom(key_of(self._key, draw, repeat)))
             for draw in draws.tolist()
         ]
 
@@ -78,7 +78,7 @@ class Steps:
         else:
             places = (key_of(key, attempt) % len(draws) for attempt in itertools.count())
         for place in itertools.islice(places, _MOST_SUBSTITUTES):
-            yield Draw(int(draws[place]) % self._rows, Dice(key_of(key, "dice", place)))
+            yield Draw(int(draws[place]) % self._rows, KeyedRandom(key_of(key, "dice", place)))
 
     def _batch(self, index: int) -> np.ndarray:
         return self._batches.draws[self._batches.starts[index] :][: self._batches.sizes[index]]

@@ -3,44 +3,44 @@
 import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.plan.dice import Dice
-from python_ops.video.decode import Window
+from python_ops.plan.randomness import KeyedRandom
+from python_ops.video.decode import Crop
 
 _MASK_SECONDS = 0.4
 _BAND_PIXELS = 30
 
 
-def draw_window(
-    size: tuple[int, int], crop: tuple[int, int] | None, may_flip: bool, dice: Dice | None
-) -> Window:
-    """Without dice, the centre and no flip."""
+def draw_crop(
+    size: tuple[int, int], crop: tuple[int, int] | None, may_flip: bool, rng: KeyedRandom | None
+) -> Crop:
+    """Without `rng`, the centre and no flip."""
     height, width = crop or size
     if height > size[0] or width > size[1]:
         raise BadData(f"its frames are {size[0]}x{size[1]}, smaller than crop={height}x{width}")
-    if dice is None:
-        return Window((size[0] - height) // 2, (size[1] - width) // 2, height, width)
-    top, left = dice.up_to("top", size[0] - height), dice.up_to("left", size[1] - width)
-    return Window(top, left, height, width, may_flip and dice.coin("flip", 0.5))
+    if rng is None:
+        return Crop((size[0] - height) // 2, (size[1] - width) // 2, height, width)
+    top, left = rng.up_to("top", size[0] - height), rng.up_to("left", size[1] - width)
+    return Crop(top, left, height, width, may_flip and rng.coin("flip", 0.5))
 
 
-def frames_kept(frames: int, seconds: float, dice: Dice) -> np.ndarray:
+def frames_kept(frames: int, seconds: float, rng: KeyedRandom) -> np.ndarray:
     """(T, 1, 1, 1) uint8, 0 under the time masks."""
     kept = np.ones((frames, 1, 1, 1), np.uint8)
     longest = min(frames - 1, int(_MASK_SECONDS * frames / max(seconds, 1e-6) + 1e-6))
     for mask in range(max(1, int(seconds + 1e-6))):
-        kept[_band(frames, longest, dice, f"time mask {mask}")] = 0
+        kept[_band(frames, longest, rng, f"time mask {mask}")] = 0
     return kept
 
 
-def pixels_kept(height: int, width: int, dice: Dice) -> np.ndarray:
+def pixels_kept(height: int, width: int, rng: KeyedRandom) -> np.ndarray:
     """(1, H, W, 1) uint8, 0 under one horizontal and one vertical band."""
     kept = np.ones((1, height, width, 1), np.uint8)
-    kept[:, _band(height, min(height - 1, _BAND_PIXELS), dice, "rows")] = 0
-    kept[:, :, _band(width, min(width - 1, _BAND_PIXELS), dice, "columns")] = 0
+    kept[:, _band(height, min(height - 1, _BAND_PIXELS), rng, "rows")] = 0
+    kept[:, :, _band(width, min(width - 1, _BAND_PIXELS), rng, "columns")] = 0
     return kept
 
 
-def _band(extent: int, longest: int, dice: Dice, purpose: str) -> slice:
-    length = dice.up_to(f"{purpose} length", longest)
-    start = dice.up_to(f"{purpose} start", extent - length)
+def _band(extent: int, longest: int, rng: KeyedRandom, purpose: str) -> slice:
+    length = rng.up_to(f"{purpose} length", longest)
+    start = rng.up_to(f"{purpose} start", extent - length)
     return slice(start, start + length)

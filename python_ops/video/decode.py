@@ -15,14 +15,14 @@ from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
 from python_ops.video import direct
 from python_ops.video.clip import Clip, Picture, open_decoder
-from python_ops.video.tone import Curve, Tone, curve_for
+from python_ops.video.normalization import Curve, Normalization, curve_for
 
-_CHUNK_BYTES = 64 * 1024  # Frames wait for their tone curve in a buffer that stays in cache.
+_CHUNK_BYTES = 64 * 1024  # Frames wait to be normalised in a buffer that stays in cache.
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-class Window(msgspec.Struct, frozen=True):
+class Crop(msgspec.Struct, frozen=True):
     """A crop of the upright frame, perhaps mirrored."""
 
     top: int
@@ -37,12 +37,14 @@ class Window(msgspec.Struct, frozen=True):
         return view[..., ::-1, :] if self.flip else view
 
 
-def decode_into(clip: Clip, window: Window, tone: Tone | None, out: np.ndarray) -> None:
+def decode_into(
+    clip: Clip, window: Crop, normalization: Normalization | None, out: np.ndarray
+) -> None:
     """Fill `out`, (T, H, W, 1 or 3), with the clip's frames and then zeros."""
     picture, count = clip.picture, len(clip.wanted)
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
-    curve = curve_for(tone, luma and not picture.full_range, out.dtype.str)
+    curve = curve_for(normalization, luma and not picture.full_range, out.dtype.str)
     out[count:] = 0
     if not gray and direct.takes(picture):
         with suppress(direct.Unusual):
@@ -52,9 +54,11 @@ def decode_into(clip: Clip, window: Window, tone: Tone | None, out: np.ndarray) 
         _through_pyav(clip, window, curve, luma, out[:count])
 
 
-def copy_into(frames: np.ndarray, window: Window, tone: Tone | None, out: np.ndarray) -> None:
+def copy_into(
+    frames: np.ndarray, window: Crop, normalization: Normalization | None, out: np.ndarray
+) -> None:
     """As `decode_into`, from uint8 frames that it gave earlier for the whole picture."""
-    _convert(window.of(frames), curve_for(tone, False, out.dtype.str), out[: len(frames)])
+    _convert(window.of(frames), curve_for(normalization, False, out.dtype.str), out[: len(frames)])
     out[len(frames) :] = 0
 
 
@@ -66,10 +70,10 @@ def _convert(frames: np.ndarray, curve: Curve | None, out: np.ndarray) -> None:
         curve.apply(frames[start : start + step], out[start : start + step])
 
 
-def _directly(clip: Clip, window: Window, curve: Curve | None, out: np.ndarray) -> None:
+def _directly(clip: Clip, window: Crop, curve: Curve | None, out: np.ndarray) -> None:
     shape = direct.padded_shape(clip.picture)
     with direct.Decoder(clip) as decoder:
-        if curve is None and window == Window(0, 0, *shape[:2]) and out.flags.c_contiguous:
+        if curve is None and window == Crop(0, 0, *shape[:2]) and out.flags.c_contiguous:
             decoder.read(out)
             return
         run = np.empty((clip.picture.run, *shape), np.uint8)
@@ -79,7 +83,7 @@ def _directly(clip: Clip, window: Window, curve: Curve | None, out: np.ndarray) 
 
 
 def _through_pyav(
-    clip: Clip, window: Window, curve: Curve | None, luma: bool, out: np.ndarray
+    clip: Clip, window: Crop, curve: Curve | None, luma: bool, out: np.ndarray
 ) -> None:
     images = _images(clip, window, luma)
     if out.shape[-1] == 1 and not luma:
@@ -125,7 +129,7 @@ def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
         del run
 
 
-def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
+def _images(clip: Clip, window: Crop, luma: bool) -> Iterator[np.ndarray]:
     """The window of each frame, as a view of its luma plane or of its RGB conversion."""
     scaler = VideoReformatter()
     rgb: Any = av.VideoFormat("rgb24")
@@ -144,7 +148,7 @@ def _images(clip: Clip, window: Window, luma: bool) -> Iterator[np.ndarray]:
 
 
 def _geometry(
-    picture: Picture, window: Window, line_size: int, depth: int
+    picture: Picture, window: Crop, line_size: int, depth: int
 ) -> tuple[int, tuple[int, int, int]]:
     """Rotation, crop and mirror as one offset and strides into a plane."""
     down, across = (depth, line_size) if picture.transposed else (line_size, depth)

@@ -10,7 +10,7 @@ from dali_pipelines import VideoTransform
 from dali_pipelines.engine.graph import Carry, Inputs, define
 from dali_pipelines.engine.runtime import each_tensor
 from dali_pipelines.lidar.graph import SweepGraph
-from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph, Treatment
+from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, FrameTransform, ReaderGraph
 from tests.support.compare import epoch, fingerprint
 from tests.support.video import clips, loader_of, numbers, row, write_video
 
@@ -25,7 +25,7 @@ TRANSFORMS = [
     EVERYTHING,
 ]
 GRAPHS = [Carry(("lengths",), (("tokens", 3),)), SweepGraph(True), SweepGraph(False)]
-for treatment in (Treatment.of(transform, True) for transform in TRANSFORMS):
+for treatment in (FrameTransform.of(transform, True) for transform in TRANSFORMS):
     GRAPHS += [
         FramesGraph(treatment.after_pyav()),
         FramesGraph(treatment),

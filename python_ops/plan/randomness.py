@@ -52,8 +52,8 @@ def permutations(key: int, length: int, first: int = 0, count: int = 1) -> np.nd
     return rank_order(random_bits(key, counters) >> np.uint64(32))
 
 
-class Dice(NamedTuple):
-    """One draw's randomness. The same purpose always gives the same value."""
+class KeyedRandom(NamedTuple):
+    """One draw's random values. Asking twice for the same purpose gives the same value."""
 
     key: int
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 
-class Tone(msgspec.Struct, frozen=True):
+class Normalization(msgspec.Struct, frozen=True):
     """Floating-point output: (value / 255 - mean) / std, for each channel."""
 
     mean: tuple[float, ...]
@@ -16,13 +16,15 @@ class Tone(msgspec.Struct, frozen=True):
 class Curve:
     """`stretch` first takes video luma, which runs from 16 to 235, to the full scale."""
 
-    def __init__(self, tone: Tone | None, stretch: bool, dtype: str) -> None:
+    def __init__(self, normalization: Normalization | None, stretch: bool, dtype: str) -> None:
         values = np.arange(256.0)[None]
         if stretch:
             values = np.rint(np.clip((values - 16) * 255 / 219, 0, 255))
         self._line = None
-        if tone is not None:
-            mean, std = np.broadcast_arrays(np.array(tone.mean), np.array(tone.std))
+        if normalization is not None:
+            mean, std = np.broadcast_arrays(
+                np.array(normalization.mean), np.array(normalization.std)
+            )
             slope, offset = np.array([1 / 255 / std, -mean / std], np.float32)[..., None]
             values = values.astype(np.float32) * slope + offset
             if not stretch and np.dtype(dtype) == np.float32 and (values == values[0]).all():
@@ -42,6 +44,6 @@ class Curve:
 
 
 @lru_cache(16)
-def curve_for(tone: Tone | None, stretch: bool, dtype: str) -> Curve | None:
+def curve_for(normalization: Normalization | None, stretch: bool, dtype: str) -> Curve | None:
     """None where bytes pass unchanged."""
-    return Curve(tone, stretch, dtype) if tone is not None or stretch else None
+    return Curve(normalization, stretch, dtype) if normalization is not None or stretch else None
