@@ -21,14 +21,15 @@ import numpy as np
 import psutil
 
 from benchmarks.data import WORK
-from python_ops.workers.helper import ENVIRONMENT
+from python_ops.workers.process import ENVIRONMENT
 
+ROOT = WORK.parents[1]
 _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contender's cache
 _TURN_SECONDS = 0.25
 _WORKER_MODULES = {
-    "ours.video": "python_ops.video.demux, python_ops.video.decode",
-    "ours.duplex": "python_ops.duplex.script, python_ops.duplex.audio",
-    "ours.lidar": "python_ops.lidar.clip",
+    "ours.video": "python_ops.video.dataset",
+    "ours.duplex": "python_ops.duplex.dataset",
+    "ours.lidar": "python_ops.lidar.dataset",
 }
 
 
@@ -40,10 +41,12 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
     python: str = sys.executable
+    root: str = str(ROOT)
+    """The checkout whose code it runs."""
 
     @property
     def host(self) -> tuple[str, ...]:
-        return self.python, f"benchmarks.{self.function.split('.')[0]}", *self.imports
+        return self.root, self.python, f"benchmarks.{self.function.split('.')[0]}", *self.imports
 
     def having(self, **options: Any) -> "Contender":
         return replace(self, options=self.options | options)
@@ -52,13 +55,13 @@ class Contender:
 class Host:
     """A `benchmarks.trial` process that has done its imports."""
 
-    def __init__(self, python: str, *modules: str) -> None:
+    def __init__(self, root: str, python: str, *modules: str) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         ours, theirs = os.pipe()
         self._answers = open(ours, "rb", buffering=0)  # noqa: SIM115
         self._pipes: Any = subprocess.Popen(
             [python, "-m", "benchmarks.trial", str(theirs), *modules],
-            cwd=WORK.parents[1],
+            cwd=root,
             env={"HF_HOME": _MODELS, **os.environ},
             stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, text=True, pass_fds=[theirs],
         )  # fmt: skip
@@ -205,7 +208,7 @@ def memory(contender: Contender, **order: Any) -> dict[str, float]:
 def _import_cost(contender: Contender) -> float:
     """The MB of its own that an interpreter has once it has imported what our workers run."""
     modules = _WORKER_MODULES[contender.function]
-    program = f"import python_ops.workers.helper, {modules}; print(flush=True); input()"
+    program = f"import python_ops.workers.serve, {modules}; print(flush=True); input()"
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-c", program], env=os.environ | ENVIRONMENT, **pipes
@@ -230,9 +233,10 @@ def gil_share(contender: Contender) -> float:
 
     with _alone(contender) as (host, start), tempfile.TemporaryDirectory() as folder:
         start(first_pass=8, seconds=60)
-        time.sleep(4)
+        host.listen()  # The first pass is over.
+        time.sleep(2)
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking"]
-        spy += ["-r", "200", "-d", "5", "-f", "raw", "-o", f"{folder}/gil"]
+        spy += ["-r", "200", "-d", "15", "-f", "raw", "-o", f"{folder}/gil"]
         used = -host.total(cpu_seconds)
         subprocess.run([*spy, "-p", str(host.process.pid)], check=True, capture_output=True)
         used += host.total(cpu_seconds)

@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import sentencepiece
 import torch
 
 from benchmarks.trial import Batches
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 
 GRAY = VideoTransform(crop=(88, 88), grayscale=True, mean=0.421, std=0.165, dtype="float32")
 _LONG_EPOCH = {"samples_per_epoch": 64_000, "shuffle": False}
 
 
-def video_loader(folder: str, gray: bool = False, tarred: bool = False, **options: Any) -> Loader:
+def video_loader(
+    folder: str, gray: bool = False, tarred: bool = False, **options: Any
+) -> BaseLoader:
     options = {"transform": GRAY if gray else None, "train": False, "batch_size": 8, **options}
     if tarred:
         options["tar_filepaths"] = f"{folder}/shards/shard-000000.tar"
@@ -22,13 +23,16 @@ def video_loader(folder: str, gray: bool = False, tarred: bool = False, **option
     return VideoTextLoader(manifest, tokenizer=f"{folder}/tokenizer.model", **options)
 
 
-def duplex_loader(folder: str, as_object: bool = False, **options: Any) -> Loader:
-    path = f"{folder}/tokenizer.model"
-    tokenizer = sentencepiece.SentencePieceProcessor(path) if as_object else path
+def duplex_loader(folder: str, hub_tokenizer: str | None = None, **options: Any) -> BaseLoader:
+    tokenizer: Any = f"{folder}/tokenizer.model"
+    if hub_tokenizer:
+        import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(hub_tokenizer)
     return DuplexLoader(f"{folder}/cuts.jsonl", tokenizer=tokenizer, batch_size=8, **options)
 
 
-def lidar_loader(folder: str, **options: Any) -> Loader:
+def lidar_loader(folder: str, **options: Any) -> BaseLoader:
     return LidarLoader(folder, **options)
 
 

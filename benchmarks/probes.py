@@ -14,14 +14,14 @@ import numpy as np
 import psutil
 
 from benchmarks import data, ours
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from python_ops.plan.catalog import Catalog, Part
 from python_ops.plan.planner import Planner, PlanOptions
 from python_ops.plan.steps import Steps
 from tests.support.servers import serve
 
 
-def _open(kind: str, **options: Any) -> Loader:
+def _open(kind: str, **options: Any) -> BaseLoader:
     return getattr(ours, f"{kind}_loader")(**options)
 
 
@@ -31,7 +31,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _epochs(loader: Loader, count: int) -> object:
+def _epochs(loader: BaseLoader, count: int) -> object:
     """Returns the last batch."""
     for _ in range(count):
         for batch in loader:  # noqa: B007

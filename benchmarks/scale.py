@@ -10,6 +10,8 @@ from benchmarks import data, harness
 from benchmarks.harness import Contender
 from benchmarks.throughput import CORES, noise_and_room
 
+_GPT2 = "openai-community/gpt2"
+
 
 def _probe(name: str, cache: str | None = None, **options: Any) -> dict[str, float]:
     return harness.run(Contender("ours", f"probes.{name}", options), cache)
@@ -80,7 +82,7 @@ def gil() -> dict[str, Any]:
     cases = {
         "Video 96x96, RGB": ("video", loaders["video"]),
         "Duplex, WAV": ("duplex", {"folder": wav}),
-        "Duplex, WAV, tokenizer object": ("duplex", {"folder": wav, "as_object": True}),
+        "Duplex, WAV, Hugging Face tokenizer": ("duplex", {"folder": wav, "hub_tokenizer": _GPT2}),
         "Duplex, FLAC": ("duplex", loaders["duplex"]),
         "Duplex, noise and room": ("duplex", {"folder": wav, "cfg": noise_and_room(wav)}),
         "Duplex, codecs": (

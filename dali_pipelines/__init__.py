@@ -5,19 +5,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dali_pipelines.config.dispatch import from_config
+    from dali_pipelines.duplex.kind import DuplexBatch, DuplexStats
     from dali_pipelines.duplex.loader import DuplexLoader
     from dali_pipelines.engine.source import Source
+    from dali_pipelines.engine.stats import Stats
+    from dali_pipelines.lidar.kind import LidarBatch, LidarStats
     from dali_pipelines.lidar.lidarverse import build_loader, loader_config
     from dali_pipelines.lidar.loader import LidarLoader
+    from dali_pipelines.loader import Loader
+    from dali_pipelines.video.kind import VideoBatch, VideoStats
     from dali_pipelines.video.loader import VideoTextLoader
     from dali_pipelines.video.transform import VideoTransform
     from python_ops.errors import DataError
 
 __all__ = [
     "DataError",
+    "DuplexBatch",
     "DuplexLoader",
+    "DuplexStats",
+    "LidarBatch",
     "LidarLoader",
+    "LidarStats",
+    "Loader",
     "Source",
+    "Stats",
+    "VideoBatch",
+    "VideoStats",
     "VideoTextLoader",
     "VideoTransform",
     "build_loader",
@@ -28,9 +41,17 @@ __all__ = [
 # Imported on first use: torch and DALI take seconds to load.
 _HOMES = {
     "DataError": "python_ops.errors",
+    "DuplexBatch": "dali_pipelines.duplex.kind",
     "DuplexLoader": "dali_pipelines.duplex.loader",
+    "DuplexStats": "dali_pipelines.duplex.kind",
+    "LidarBatch": "dali_pipelines.lidar.kind",
     "LidarLoader": "dali_pipelines.lidar.loader",
+    "LidarStats": "dali_pipelines.lidar.kind",
+    "Loader": "dali_pipelines.loader",
     "Source": "dali_pipelines.engine.source",
+    "Stats": "dali_pipelines.engine.stats",
+    "VideoBatch": "dali_pipelines.video.kind",
+    "VideoStats": "dali_pipelines.video.kind",
     "VideoTextLoader": "dali_pipelines.video.loader",
     "VideoTransform": "dali_pipelines.video.transform",
     "build_loader": "dali_pipelines.lidar.lidarverse",

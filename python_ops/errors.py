@@ -51,6 +51,15 @@ class Unreachable(BadData):
     """A file that could not be read this time, which says nothing about its content."""
 
 
+class NotPortable(Exception):
+    """Something that works in the training process, but cannot be had in a worker process."""
+
+
+def summary(error: BaseException) -> str:
+    """An error's type and message, on one line."""
+    return redact(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
 @contextmanager
 def blame(path: str, location: str = "") -> Iterator[None]:
     """Turn `BadData` into a `DataError` for this sample."""

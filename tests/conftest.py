@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from python_ops.synthetic.text import write_tokenizer
-from tests.support.kinds import KINDS
+from tests.support.kinds import BUILT_IN, KINDS
 
 # Each test gets a cache folder of its own, but downloaded models are to be kept.
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -35,6 +35,8 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     for name in "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE":
         monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_"))]:
+        monkeypatch.delenv(name)
     return folder
 
 
@@ -53,7 +55,7 @@ def bpe(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
-@pytest.fixture(scope="session", params=KINDS)
+@pytest.fixture(scope="session", params=BUILT_IN)
 def kind(request):
     return KINDS[request.param]
 

@@ -34,5 +34,6 @@ def test_import_and_help_load_neither_torch_nor_dali(arguments):
 def test_the_public_names():
     assert {getattr(dali_pipelines, name).__name__ for name in dali_pipelines.__all__} == {
         "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",
-        "build_loader", "loader_config", "from_config",
+        "build_loader", "loader_config", "from_config", "Loader", "Stats", "VideoStats",
+        "DuplexStats", "LidarStats", "VideoBatch", "DuplexBatch", "LidarBatch",
     }  # fmt: skip

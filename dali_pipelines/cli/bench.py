@@ -7,7 +7,7 @@ from typing import Any
 
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json, show_table
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.placement import resolve_workers
 from python_ops.errors import Mismatch
 
@@ -20,14 +20,14 @@ _DECODING_ADVICE = {
 _ADVICE = {
     "read": "Opening files and tokenizing take most. On a network disk use more workers than "
     "cores, or tar shards with shuffle_n.",
-    "graph": "The DALI graph takes most. Use larger batches; on a CPU, avoid resize and masks.",
+    "graph": "Collating takes most. Use larger batches; on a CPU, avoid masks.",
 }
 
 
 def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
     defaults = {} if "max_batch_duration" in dataset.settings else _DEFAULTS
     first = dataset.open(defaults)
-    kind, cores = first._identity["loader"], resolve_workers(first._options)
+    kind, cores = first._identity["loader"], resolve_workers(first._options.num_workers, 1)
     counts = sorted({cores, *(2**n for n in range(cores.bit_length()))})
     decoders = [dataset.settings.get("decoder")]
     if kind == "video" and decoders == [None]:
@@ -83,7 +83,7 @@ def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
         say(line)
 
 
-def _time(loader: Loader, seconds: float) -> dict[str, Any]:
+def _time(loader: BaseLoader, seconds: float) -> dict[str, Any]:
     """From the second batch on, over as many epochs as it takes."""
     started, samples = None, 0
     stages: Any = Counter()

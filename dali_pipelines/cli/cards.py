@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dali_pipelines.cli.pictures import audio_uri, birds_eye, image_uri, range_image
-from dali_pipelines.video.graphs import FrameTransform
 from python_ops.duplex.channels import ChannelWriter
 from python_ops.errors import printable, redact
+from python_ops.video.transform import FrameTransform
 
 _FRAMES_SHOWN, _FRAME_PIXELS, _SWEEPS_SHOWN = 10, 224, 3
 _COLUMN, _WAVE, _LANE = 13, 80, 84
@@ -40,22 +40,26 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def video_cards(
-    batch: Any, row_of: Callable[[int], tuple[str, Any]], treatment: FrameTransform, piece: Piece
+    batch: Any, name_of: Callable[[int], str], transform: FrameTransform, piece: Piece
 ) -> Iterator[str]:
-    for video, length, tokens, token_count, row in zip(*batch, strict=True):
-        clip = (video.movedim(0, -1) if treatment.channels_first else video)[:length]
+    keys = "video", "video_lens", "tokens", "token_lens", "sample_id", "text"
+    for video, length, tokens, token_count, row, transcript in zip(
+        *map(batch.get, keys), strict=True
+    ):
+        clip = (video.movedim(0, -1) if transform.channels_first else video)[:length]
         figures = []
         for number in _spread(len(clip), _FRAMES_SHOWN):
             step = -(-max(clip.shape[1:3]) // _FRAME_PIXELS)
             frame = clip[number, ::step, ::step].float().numpy()
-            if treatment.normalization:
-                frame = (frame * treatment.normalization.std + treatment.normalization.mean) * 255
+            if transform.normalization:
+                frame = (frame * transform.normalization.std + transform.normalization.mean) * 255
             image = np.broadcast_to(frame.round().clip(0, 255), (*frame.shape[:2], 3))
             figures.append(_figure(image.astype(np.uint8), f"frame {number}"))
-        name, transcript = row_of(int(row))
         body = f'<div class="strip">{"".join(figures)}</div><p class="said">{text(transcript)}</p>'
         facts = f"{len(clip)} frames of {clip.shape[1]}x{clip.shape[2]}, {int(token_count)} tokens"
-        yield _card(redact(name), facts, body + _chips(tokens[:token_count].tolist(), piece))
+        yield _card(
+            redact(name_of(int(row))), facts, body + _chips(tokens[:token_count].tolist(), piece)
+        )
 
 
 def duplex_cards(batch: Any, writer: ChannelWriter, piece: Piece) -> Iterator[str]:

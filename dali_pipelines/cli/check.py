@@ -1,42 +1,31 @@
 """`dali-pipelines check`."""
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, cast
-
-import torch
+from typing import Any
 
 from dali_pipelines.cli.clean import CleanManifest
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json, show_table
 from dali_pipelines.cli.summary import Summary
-from dali_pipelines.engine.loader import Loader
-from dali_pipelines.engine.placement import resolve_workers
-from dali_pipelines.engine.recipe import Turn
-from dali_pipelines.engine.runtime import Runtime
-from dali_pipelines.engine.session import wants_processes
-from dali_pipelines.lidar.recipe import LidarRecipe
-from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.errors import DataError
-from python_ops.plan.randomness import KeyedRandom
-from python_ops.plan.steps import Draw
 
 
 def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
-    loader = dataset.open(cache_decoded=False)
-    if isinstance(loader, VideoTextLoader) and "decoder" in dataset.settings:
-        loader = dataset.open(cache_decoded=False, decoder="pyav")  # The one that sees damage.
+    loader = dataset.open(cache_decoded=False, device="cpu")
+    loader._kind.dataset.thorough = True
     clean = CleanManifest(loader, clean_path) if clean_path else None
-    summary, problems = Summary(), []
-    for row, outcome in enumerate(progress(_outcomes(loader), "Reading", len(loader.dataset))):
-        if isinstance(outcome, DataError):
-            problems.append(outcome)
-        else:
-            summary.add(outcome)
-        if clean:
-            clean.add(row, outcome)
+    summary, problems = Summary(loader._kind.dataset), []
+    with loader:
+        for row, outcome in enumerate(progress(loader._outcomes(), "Reading", len(loader.dataset))):
+            if isinstance(outcome, DataError):
+                # A copy: the original's traceback would keep the sample's memory alive.
+                problems.append(DataError(outcome.path, outcome.location, outcome.cause))
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            else:
+                summary.add(outcome)
+            if clean:
+                clean.add(row, outcome)
     if clean:
         clean.write()
     facts = {"kind": loader._identity["loader"], "samples": len(loader.dataset), **summary.result()}
@@ -48,34 +37,6 @@ def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
         if clean:
             say(f"Wrote the other rows to {clean_path}.")
     return not problems
-
-
-def _outcomes(loader: Loader) -> Iterator[Any]:
-    """Each row's sample once it has been decoded, or its error, in order."""
-    recipe, workers = loader._recipe, resolve_workers(loader._options)
-    if isinstance(recipe, LidarRecipe):
-        recipe.recheck = True
-    processes = wants_processes(loader._options, workers, len(loader.dataset))
-    runtime = Runtime(torch.device("cpu"), workers, processes, rehearse=False)
-
-    def load(row: int) -> Any:
-        try:
-            sample = recipe.read(Draw(row, KeyedRandom(row)), cast(Turn, None), runtime)
-            recipe.fill(recipe.stage([sample], runtime), 0, runtime)
-        except DataError as error:
-            return DataError(*error.args)
-        return sample
-
-    pending: deque[Future] = deque()
-    try:
-        with ThreadPoolExecutor(workers) as pool:
-            for row in loader.dataset:
-                pending.append(pool.submit(load, row))
-                if len(pending) > 4 * workers:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
-    finally:
-        runtime.close()
 
 
 def _show(facts: dict[str, Any], problems: list[DataError], by_words: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipelines.duplex.loader import DuplexLoader
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.duplex.cuts import with_absolute_paths
 from python_ops.duplex.inputs import manifest_items
@@ -33,8 +33,8 @@ def refuse_overwriting(output: Path, inputs: Iterable[str]) -> None:
 
 
 class CleanManifest:
-    def __init__(self, loader: Loader, path: Path) -> None:
-        self._loader, self._path, self._catalog = loader, path, loader._recipe.catalog
+    def __init__(self, loader: BaseLoader, path: Path) -> None:
+        self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
         part = self._catalog.parts[0]
         self._inputs: list[str] = getattr(part, "manifests", [])
         if not self._inputs or len(self._catalog.parts) > 1:

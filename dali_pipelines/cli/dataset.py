@@ -12,14 +12,14 @@ from dali_pipelines.cli.recognise import recognise
 from dali_pipelines.config.dispatch import from_config
 from dali_pipelines.config.nemo_lhotse import MissingTokenizer
 from dali_pipelines.duplex.loader import DuplexLoader
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import Options
 from dali_pipelines.lidar.loader import LidarLoader
 from dali_pipelines.video.loader import VideoTextLoader
-from dali_pipelines.video.recipe import VideoRecipe
 from dali_pipelines.video.transform import VideoTransform
 from python_ops import arguments
 from python_ops.text.tokenizers import load_sentencepiece
+from python_ops.video.dataset import VideoDataset
 
 _USUAL_ROLES: dict[str, Any] = {
     "input_roles": ("user", "User"),
@@ -55,7 +55,7 @@ class Dataset:
         self.tokenizer = _load_tokenizer(tokenizer) if tokenizer else None
         self._words = Words()
 
-    def open(self, defaults: dict[str, Any] | None = None, **forced: Any) -> Loader:
+    def open(self, defaults: dict[str, Any] | None = None, **forced: Any) -> BaseLoader:
         """`defaults` apply to plain data, where no setting says otherwise."""
         options = self.settings | forced
         if self.tokenizer is not None:
@@ -66,11 +66,11 @@ class Dataset:
         kind, data, tars = recognise(storage, self.data)
         options = (defaults or {}) | options
         if kind == "lidar":
-            return LidarLoader(data, **options)
+            return LidarLoader(data or self.data, **options)
         if "labels" not in options:
             options.setdefault("tokenizer", self._words)
         if kind == "duplex":
-            return DuplexLoader(data, **(_USUAL_ROLES | options))
+            return DuplexLoader(data or self.data, **(_USUAL_ROLES | options))
         options.setdefault("tar_filepaths", tars)
         return VideoTextLoader(data, **options)
 
@@ -83,12 +83,13 @@ class Dataset:
         except IndexError:
             return str(token)
 
-    def _from_config(self, options: dict[str, Any]) -> Loader:
+    def _from_config(self, options: dict[str, Any]) -> BaseLoader:
         try:
             loader = from_config(self.data, **options)
         except MissingTokenizer:
             return from_config(self.data, **options, tokenizer=self._words)
-        if isinstance(loader._recipe, VideoRecipe) and loader._recipe.intake.text.encoder is None:
+        rows = loader._kind.dataset
+        if isinstance(rows, VideoDataset) and rows.text.encoder is None:
             return from_config(self.data, **options, tokenizer=self._words)
         return loader
 

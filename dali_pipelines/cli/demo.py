@@ -9,7 +9,7 @@ import torch
 
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader
 from dali_pipelines.cli.output import say, show_json, show_table
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.text import write_tokenizer
@@ -23,6 +23,8 @@ def run(device: str, as_json: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         common: dict[str, Any] = {"device": device, "cache_dir": folder / "cache"}
+        # As on real data, though so little would load sooner in threads.
+        common |= {"worker_type": "process", "num_workers": 2}
         say("Making H.264 clips, conversations, LiDAR clips and a tokenizer...", aside=True)
         tokenizer = write_tokenizer(folder)
         manifest, cuts = write_videos(folder / "video", 48), write_conversations(folder / "duplex")
@@ -59,7 +61,7 @@ def run(device: str, as_json: bool) -> None:
     )
 
 
-def _epoch(loader: Loader) -> tuple[Any, float]:
+def _epoch(loader: BaseLoader) -> tuple[Any, float]:
     """The first batch, and the seconds that all took."""
     with loader:
         start = time.perf_counter()
@@ -67,7 +69,7 @@ def _epoch(loader: Loader) -> tuple[Any, float]:
         return first, time.perf_counter() - start
 
 
-def _describe(loader: Loader, batch: dict[str, Any]) -> dict[str, Any]:
+def _describe(loader: BaseLoader, batch: dict[str, Any]) -> dict[str, Any]:
     tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
     return {
         "shapes": {key: list(tensor.shape) for key, tensor in tensors.items()},

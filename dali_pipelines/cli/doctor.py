@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -17,9 +18,9 @@ from nvidia import dali
 
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
 from dali_pipelines.cli.output import progress, say, show_json, show_table
-from dali_pipelines.engine.loader import Loader
-from dali_pipelines.engine.runtime import each_tensor
-from dali_pipelines.video.routing import TOLERANCE
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.cuda import each_tensor
+from dali_pipelines.video.kind import TOLERANCE
 from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.text import write_tokenizer
@@ -33,7 +34,7 @@ _TRANSFORM = VideoTransform(
 
 class Route(NamedTuple):
     name: str
-    make: Callable[..., Loader]
+    make: Callable[..., BaseLoader]
     device: str
     decoder: str | None = None
     tolerance: float = 1e-6
@@ -115,12 +116,16 @@ def _try(route: Route) -> dict[str, Any]:
 
 
 def _difference(route: Route) -> float:
-    chosen = {"decoder": route.decoder} if route.decoder else {}
+    chosen: dict[str, Any] = {"worker_type": "process", "num_workers": 1}
+    chosen |= {"decoder": route.decoder} if route.decoder else {}
     ours: list[torch.Tensor] = []
     theirs: list[torch.Tensor] = []
     with route.make(device="cpu") as reference, route.make(device=route.device, **chosen) as loader:
         loader._rehearse = True
-        each_tensor(list(loader), ours.append)
+        with warnings.catch_warnings():
+            # Such as that worker processes cannot start, or that memory cannot be page-locked.
+            warnings.filterwarnings("error", ".*which is slower")
+            each_tensor(list(loader), ours.append)
         each_tensor(list(reference), theirs.append)
     if route.decoder and set(loader.stats.decoded_by) != {route.decoder}:
         raise RuntimeError(f"fell back to PyAV: {dict(loader.stats.fallback_reasons)}")

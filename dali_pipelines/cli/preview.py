@@ -10,12 +10,11 @@ from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text, video_card
 from dali_pipelines.cli.clean import refuse_overwriting
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json
-from dali_pipelines.duplex.recipe import DuplexRecipe
-from dali_pipelines.engine.recipe import Recipe
 from dali_pipelines.video.loader import VideoTextLoader
-from dali_pipelines.video.recipe import VideoRecipe
+from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import redact
 from python_ops.storage.atomic import write_atomically
+from python_ops.video.dataset import VideoDataset
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -44,9 +43,11 @@ rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: 
 def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
     refuse_overwriting(output, [dataset.data])
     defaults = {} if "max_batch_duration" in dataset.settings else {"batch_size": 4}
-    loader = dataset.open(defaults, device="cpu")
+    # In threads, as the stand-in for a tokenizer learns its words while it loads.
+    open_loader = partial(dataset.open, defaults, device="cpu", worker_type="thread")
+    loader = open_loader()
     if isinstance(loader, VideoTextLoader):
-        loader = dataset.open(defaults, device="cpu", return_sample_id=True)
+        loader = open_loader(return_dict=True)
     title = text(redact(dataset.data))
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     with loader:
@@ -55,7 +56,7 @@ def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
         ):
             parts += [
                 f"<h2>Batch {loader.stats.batches}</h2>",
-                *_cards(loader._recipe, batch, dataset),
+                *_cards(loader._kind.dataset, batch, dataset),
             ]
     with write_atomically(output) as file:
         file.write("\n".join(parts).encode())
@@ -71,22 +72,18 @@ def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
         say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
 
 
-def _cards(recipe: Recipe, batch: Any, dataset: Dataset) -> Iterator[str]:
-    if isinstance(recipe, VideoRecipe):
-        labels = getattr(recipe.intake.text.encoder, "labels", None)
+def _cards(rows: object, batch: Any, dataset: Dataset) -> Iterator[str]:
+    if isinstance(rows, VideoDataset):
+        labels = getattr(rows.text.encoder, "labels", None)
         piece = (
             (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else dataset.piece
         )
-        return video_cards(batch, partial(_video_row, recipe), recipe.intake.treatment, piece)
-    if isinstance(recipe, DuplexRecipe):
-        return duplex_cards(batch, recipe.scripts.rules.writer, dataset.piece)
+        return video_cards(batch, partial(_video_name, rows), rows.transform, piece)
+    if isinstance(rows, DuplexDataset):
+        return duplex_cards(batch, rows.rules.writer, dataset.piece)
     return lidar_cards(batch)
 
 
-def _video_row(recipe: VideoRecipe, row: int) -> tuple[str, str]:
-    part, index = recipe.catalog.locate(row)
-    entry = part.entry(index)
-    said = entry.transcript(recipe.intake.storage)
-    return entry.row.video_filepath, said if isinstance(said, str) else " ".join(
-        s.text for s in said
-    )
+def _video_name(rows: VideoDataset, row: int) -> str:
+    part, index = rows.catalog.locate(row)
+    return part.entry(index).row.video_filepath

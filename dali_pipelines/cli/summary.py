@@ -6,36 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipelines.duplex.script import Row as DuplexRow
-from dali_pipelines.lidar.recipe import Sample as LidarSample
-from dali_pipelines.video.sample import Sample as VideoSample
+from python_ops.duplex.conversation import Conversation
 from python_ops.errors import redact
 from python_ops.lidar.clip import CONTRACT
-from python_ops.video.fragment import clip_obstacle
+from python_ops.samples.sample import Dataset, Sample
+from python_ops.video.decoders import Video
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, dataset: Dataset) -> None:
+        self._catalog = dataset.catalog
         self._seconds = array("d")
         self._kinds: dict[str, Counter[str]] = defaultdict(Counter)
         self._totals: Counter[str] = Counter()
         self._refused: dict[str, dict[str, None]] = defaultdict(dict)
         self._longest_text = (0, "")
 
-    def add(self, sample: Any) -> None:
-        if isinstance(sample, VideoSample):
-            self._add_video(sample)
-        elif isinstance(sample, DuplexRow):
-            self._seconds.append(sample.talk.duration)
-            self._kinds["tasks"][sample.talk.task] += 1
-            self._kinds["speakers"].update(str(turn.speaker) for turn in sample.talk.turns)
-            self._totals["tokens_that_do_not_fit"] += sample.script.tokens_lost
-            self._totals["cuts_that_lose_tokens"] += sample.script.tokens_lost > 0
-        elif isinstance(sample, LidarSample):
-            self._seconds.append(sample.window.sweeps / CONTRACT["fps"])
-            self._kinds["sweeps"][str(sample.window.sweeps)] += 1
-        else:
+    def add(self, sample: Sample) -> None:
+        notes = sample.notes
+        if isinstance(notes, Video):
+            self._add_video(sample, notes)
+        elif isinstance(notes, Conversation):
+            lost: Any = sample.counts.get("tokens_lost", 0)
+            self._seconds.append(notes.duration)
+            self._kinds["tasks"][notes.task] += 1
+            self._kinds["speakers"].update(str(turn.speaker) for turn in notes.turns)
+            self._totals["tokens_that_do_not_fit"] += lost
+            self._totals["cuts_that_lose_tokens"] += lost > 0
+        elif sample.part:
             self._totals["text_examples"] += 1
+        else:  # A LiDAR sample notes its clip's sweeps.
+            self._seconds.append(notes / CONTRACT["fps"])
+            self._kinds["sweeps"][str(notes)] += 1
 
     def result(self) -> dict[str, Any]:
         result: dict[str, Any] = {"hours": sum(self._seconds) / 3600}
@@ -52,17 +54,19 @@ class Summary:
             }
         return result | self._totals
 
-    def _add_video(self, sample: VideoSample) -> None:
-        assert sample.clip is not None
-        self._seconds.append(sample.seconds)
-        self._kinds["codecs"][sample.clip.picture.codec] += 1
-        self._kinds["sizes"]["{}x{}".format(*sample.size)] += 1
-        self._kinds["frame_rates"][f"{sample.frames / max(sample.seconds, 1e-9):.0f}"] += 1
-        self._totals["unknown_characters"] += sample.unknown_characters
-        self._totals["rows_with_more_tokens_than_frames"] += len(sample.tokens) > sample.frames
-        text = sample.entry.row.text
-        if isinstance(text, str) and len(sample.tokens) > self._longest_text[0]:
-            self._longest_text = len(sample.tokens), text[:200]
-        if why := clip_obstacle(sample.clip, gpu=True):
-            path, member = sample.entry.video
-            self._refused[why][redact(path) + (f" ({member.name})" if member else "")] = None
+    def _add_video(self, sample: Sample, video: Video) -> None:
+        tokens, text = len(sample.fields["tokens"]), sample.fields["text"]
+        unknown: Any = sample.counts.get("unknown_characters", 0)
+        self._seconds.append(video.seconds)
+        self._kinds["codecs"][video.codec] += 1
+        self._kinds["sizes"]["{}x{}".format(*video.size)] += 1
+        self._kinds["frame_rates"][f"{video.frames / max(video.seconds, 1e-9):.0f}"] += 1
+        self._totals["unknown_characters"] += unknown
+        self._totals["rows_with_more_tokens_than_frames"] += tokens > video.frames
+        if text and tokens > self._longest_text[0]:
+            self._longest_text = tokens, text[:200]
+        if video.nvdec_obstacle:
+            part, index = self._catalog.locate(sample.draw.row)
+            path, member = part.entry(index).video
+            name = redact(path) + (f" ({member.name})" if member else "")
+            self._refused[video.nvdec_obstacle][name] = None

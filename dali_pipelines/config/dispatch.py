@@ -10,11 +10,11 @@ from omegaconf import DictConfig
 from dali_pipelines.config.block import Block, read_yaml
 from dali_pipelines.config.nemo_lhotse import duplex_loader
 from dali_pipelines.config.nemo_video import video_loader
-from dali_pipelines.engine.loader import Loader
+from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.lidar.lidarverse import build_loader
 
 
-def from_config(config: Any, **overrides: Any) -> Loader:
+def from_config(config: Any, **overrides: Any) -> BaseLoader:
     """The loader for a NeMo data block or for `loader_config`'s dict.
 
     Args:

@@ -2,15 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-from dali_pipelines.duplex.recipe import DuplexRecipe, DuplexStats
-from dali_pipelines.duplex.script import ScriptWriter
-from dali_pipelines.engine.loader import Loader
-from dali_pipelines.engine.options import LoaderOptions, Options
-from dali_pipelines.engine.source import Source, as_sources, build_catalog
+from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
+from dali_pipelines.duplex.rules import alignment_of, rules_of
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.options import (
+    DEFAULT_SAMPLE_BYTES,
+    Device,
+    OnError,
+    Options,
+    Path,
+    WorkerType,
+    documents_common_options,
+)
+from dali_pipelines.engine.signatures import suggests_options
+from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.audio.bank import Bank
 from python_ops.audio.timing import Grid
@@ -19,15 +28,16 @@ from python_ops.duplex.catalog import Indexer, select_rows
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, Degradation, Settings
 from python_ops.duplex.conversation import Roles, TextExample
 from python_ops.duplex.conversions import Conversion, SpeechRows
+from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.inputs import is_endless
 from python_ops.errors import Mismatch
 from python_ops.plan.catalog import Catalog
+from python_ops.samples.loading import Map
+from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
 from python_ops.storage.tables import Table
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from python_ops.text.tokenizers import TokenizerLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +49,9 @@ class ConvertedSource(Source):
     """The sources of one pool have one weight between them, which they split by their sizes."""
 
 
-class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
+@documents_common_options
+@suggests_options
+class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
     """The user's audio, with the user's and the agent's text as two channels on one time grid.
 
     A batch is `{"audio_data": dict | None, "text_data": dict | None}`, as NeMo's `DuplexSTTDataset`
@@ -51,20 +63,21 @@ class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
             have BOS and EOS.
         frame_length: The seconds that one token stands for.
         source_sample_rate: The rate of the batch's audio.
-        input_roles: The speakers who are the user; `output_roles` are those who are the agent.
+        input_roles: The speakers who are the user.
+        output_roles: The speakers who are the agent.
         aug_by_swap_role: In training, also yield each long conversation with its roles exchanged.
         cfg: NeMo's data keys: time marks, prompts and augmentation. Other keys are allowed.
         model_cfg: NeMo's model keys: `predict_user_text` and forced alignment.
-        min_duration: With `max_duration`, inclusive bounds in seconds on the cuts kept.
+        min_duration: The shortest cut to keep, in seconds, inclusive.
+        max_duration: The longest, likewise.
         channel: "average", or the index of one of a cut's channels.
-        options: Those of every loader; see docs/loading.md.
     """
 
     def __init__(
         self,
-        cuts: Any,
+        cuts: Data | Iterable[Any],
         *,
-        tokenizer: Any,
+        tokenizer: TokenizerLike,
         frame_length: float = 0.08,
         source_sample_rate: int = 16000,
         input_roles: Iterable[str] | None = ("user",),
@@ -74,10 +87,33 @@ class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
         model_cfg: Mapping[str, Any] | None = None,
         min_duration: float | None = None,
         max_duration: float | None = None,
-        channel: str | int = "average",
-        **options: "Unpack[LoaderOptions]",
+        channel: Literal["average"] | int = "average",
+        batch_size: int | None = None,
+        max_batch_duration: float | None = None,
+        train: bool = True,
+        shuffle: bool | None = None,
+        even_steps: bool | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        map: Map | None = None,
+        fields: Sequence[str] | None = None,
+        pad: Mapping[str, float] | None = None,
+        device: Device = "auto",
+        num_workers: int | None = None,
+        worker_type: WorkerType = "auto",
+        prefetch: int = 2,
+        timeout: float | None = None,
+        global_rank: int | None = None,
+        world_size: int | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+        max_sample_bytes: int = DEFAULT_SAMPLE_BYTES,
+        cache_dir: Path | None = None,
+        cache_max_bytes: int = DEFAULT_MAX_BYTES,
+        cache_decoded: bool = False,
     ) -> None:
-        settings = Options.of("DuplexLoader", options)
+        settings = Options.of(locals())
         if settings.cache_decoded:
             arguments.refuse("cache_decoded", True, "False: it is for video and LiDAR")
         rate = arguments.integer("source_sample_rate", source_sample_rate, 1)
@@ -97,25 +133,26 @@ class DuplexLoader(Loader[dict[str, Any], DuplexStats]):
         model_keys = Settings("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
         storage, limit = settings.storage(), settings.max_sample_bytes
         reader = AudioReader(storage, column, limit)
-        scripts = ScriptWriter(
-            tokenizer, grid, roles, data_keys, model_keys, reader, settings.train
-        )
+        rules = rules_of(tokenizer, grid, roles, data_keys, model_keys, settings.train)
+        alignment = alignment_of(rules, model_keys, reader)
         bank = Bank(storage, limit)
         degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation()
 
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
-        tables = {id(source): _index(source, storage, roles, swap) for source in sources}
+        tables = {
+            id(source): _index(source, storage, roles, swap, settings.fields) for source in sources
+        }
         _check_roles(roles, list(tables.values()), sources[0])
 
         def text_seconds(example: TextExample) -> float:
-            return len(scripts.text_tokens(example)) * grid.frame_length
+            return len(rules.text_tokens(example)) * grid.frame_length
 
         measure = text_seconds if settings.max_batch_duration else None
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
         _split_pooled_weights(catalog, sources)
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
-        recipe = DuplexRecipe(catalog, filters, scripts, reader, degradation, bank)
-        super().__init__("duplex", recipe, settings, settings.plan())
+        dataset = DuplexDataset(catalog, rules, reader, degradation, bank, settings.fields)
+        super().__init__(DuplexKind(dataset, filters, alignment), settings, settings.plan())
 
 
 def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
@@ -125,10 +162,12 @@ def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
     roles = tuple(listed) if isinstance(listed, Iterable) else ()
     if not roles or not all(isinstance(role, str) for role in roles):
         arguments.refuse(name, value, "a list of speakers' names")
-    return tuple(map(str.__str__, roles))  # Subclasses cannot be sent to a worker process.
+    return tuple(map(str.__str__, roles))  # NumPy's strings would print otherwise in cache keys.
 
 
-def _index(source: Source, storage: Storage, roles: Roles, swap: bool) -> Table:
+def _index(
+    source: Source, storage: Storage, roles: Roles, swap: bool, fields: tuple[str, ...]
+) -> Table:
     data, conversion = source.path, getattr(source, "conversion", None)
     tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
     if tars and not isinstance(conversion, SpeechRows):
@@ -138,7 +177,8 @@ def _index(source: Source, storage: Storage, roles: Roles, swap: bool) -> Table:
         data = expand("cuts", data)
     elif is_endless(data):
         raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
-    return Indexer(roles, swap, dict(source.tags or {}), conversion, tars).index(storage, data)
+    indexer = Indexer(roles, swap, dict(source.tags or {}), conversion, tars, fields)
+    return indexer.index(storage, data)
 
 
 def _split_pooled_weights(catalog: Catalog, sources: list[Source]) -> None:
@@ -163,5 +203,5 @@ def _check_roles(roles: Roles, tables: list[Table], first: Source) -> None:
         warnings.warn(
             f"the turns of the speakers {others[:10]} are left out, as they are in neither "
             f"input_roles={list(roles.user)} nor output_roles={list(roles.agent)}",
-            stacklevel=3,
+            stacklevel=4,
         )

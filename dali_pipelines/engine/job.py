@@ -1,102 +1,105 @@
-"""One batch on its way through a recipe, and what happens to its bad samples."""
+"""One batch on its way from the plan to the device, and what happens to its bad samples."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
-from dali_pipelines.engine.recipe import Recipe, Restage, Turn
-from dali_pipelines.engine.runtime import Runtime
+from dali_pipelines.engine.collator import Collator
+from dali_pipelines.engine.kind import Kind
 from python_ops.errors import DataError, Mismatch
-from python_ops.plan.steps import Draw
+from python_ops.plan.steps import Draw, Steps
+from python_ops.samples.sample import Sample
+from python_ops.workers.pool import Cancelled, Loading, Outcome, Pool, Prepare
+
+ErrorPolicy = Literal["raise", "skip", "skip and refill"]
 
 
 class Job:
-    """Each phase is a set of tasks, one for each sample, that may run on different threads.
-
-    When the last has ended, `advance` starts the next phase and returns its number of tasks.
-    """
+    """Its samples begin to load when it is made. `run` waits for them and makes the batch."""
 
     def __init__(
-        self, recipe: Recipe, runtime: Runtime, turn: Turn, skip: bool, refill: bool
+        self,
+        steps: Steps,
+        step: int,
+        kind: Kind,
+        pool: Pool,
+        collator: Collator,
+        on_error: ErrorPolicy,
     ) -> None:
-        self.turn, self.stats = turn, recipe.stats_type()
+        self.steps, self.step, self.pool, self.collator = steps, step, pool, collator
+        self._kind, self._on_error, self._cancelled = kind, on_error, False
+        self.stats = kind.stats_type()
+        self.samples: list[Sample] = []
         self.batch: Any = None
+        self.event: Any = None
+        """On a GPU, the batch is complete once this CUDA event is."""
         self.error: BaseException | None = None
-        self._recipe, self._runtime, self._skip = recipe, runtime, skip
-        self._draws = turn.steps.draws(turn.step) if turn.step < len(turn.steps) else []
-        self._substitutes: Iterator[Draw] | None = None
-        self._refill = refill
-        self.size = len(self._draws)
-        self._phase: Literal["read", "decode"] = "read"
-        self._samples: list[Any] = [None] * self.size
-        self._stage: Any = None
-        self._errors: dict[int, BaseException] = {}
-        self._seconds: list[float] = []
+        self.prepare = partial(kind.prepare, collator.target)
+        draws = steps.draws(step) if step < len(steps) else []
+        self.size = len(draws)
+        self.loading: Loading = pool.submit(draws, self.prepare)
 
-    def work(self, index: int) -> None:
-        start = time.perf_counter()
+    def run(self) -> None:
+        """Sets `batch` or `error`, or neither if all of its samples were skipped."""
         try:
-            if self._phase == "read":
-                draw = self._draws[index]
-                self._samples[index] = self._recipe.read(draw, self.turn, self._runtime)
-            else:
-                self._recipe.fill(self._stage, index, self._runtime)
-        except BaseException as error:
-            self._errors[index] = error
-        self._seconds.append(time.perf_counter() - start)
-
-    def advance(self) -> int:
-        try:
-            return self._advance()
-        except BaseException as error:
-            self.error, self._samples, self._stage = error, [], None
-            return 0
-
-    def finish(self) -> int:
-        """Make the batch. Returns the number of tasks that must run first, usually none."""
-        if not self._samples:
-            return 0
-        start = time.perf_counter()
-        try:
-            with self._runtime.side_stream():
-                self.batch = self._recipe.finish(self._stage, self.stats, self._runtime)
-            self.stats.samples, self.stats.batches = len(self._samples), 1
-            self.stats.substituted = int(self._substitutes is not None)
-        except Restage:
-            self._phase = "read"
-            return self.advance()
+            self.samples = self._good(self.loading.result())
+            self._make_batch()
+            if self.size and not self.samples and self._on_error == "skip and refill":
+                self._substitute()
         except BaseException as error:
             self.batch, self.error = None, error
-        finally:
-            self.stats.count_time("graph", time.perf_counter() - start)
-        self._samples, self._stage = [], None
-        return 0
+        self.samples = []
+        if self._cancelled:
+            self.error = None
 
-    def _advance(self) -> int:
-        self.stats.count_time(self._phase, sum(self._seconds))
-        errors, self._errors, self._seconds = dict(sorted(self._errors.items())), {}, []
-        for error in errors.values():
-            if not (self._skip and isinstance(error, DataError)) or isinstance(error, Mismatch):
-                raise error
-            if self._substitutes is None:
-                # A copy: the original's traceback would keep the batch's memory alive.
-                self.stats.skipped.append(DataError(*error.args))
-        if self._phase == "decode" and not errors:
-            return 0
-        self._samples = [s for index, s in enumerate(self._samples) if index not in errors]
-        self._stage = None
-        if not self._samples:
-            return self._substitute() if self._refill else 0
-        self._phase, self._stage = "decode", self._recipe.stage(self._samples, self._runtime)
-        return len(self._samples)
+    def cancel(self) -> None:
+        # An error's traceback refers to this job, and that cycle would keep its samples' memory.
+        self._cancelled, self.error = True, None
+        self.loading.cancel()
 
-    def _substitute(self) -> int:
-        if self._substitutes is None:
-            self._substitutes = self.turn.steps.substitutes(self.turn.step)
-        draw = next(self._substitutes, None)
-        if draw is None:
-            first = self.stats.skipped[0]
-            cause = f"{first.cause}; and no good sample was found to take its place"
-            raise DataError(first.path, first.location, cause)
-        self._phase, self._draws, self._samples = "read", [draw], [None]
-        return 1
+    def load(self, draws: Sequence[Draw], prepare: Prepare) -> list[Outcome]:
+        """Have the workers load some draws, and wait for them."""
+        self.loading = self.pool.submit(draws, prepare)
+        if self._cancelled:
+            self.loading.cancel()
+        return self.loading.result()
+
+    def reload(self, samples: Sequence[Sample], prepare: Prepare) -> None:
+        """Load some samples again, another way. One that then proves bad leaves the batch."""
+        again = dict(zip(samples, self.load([s.draw for s in samples], prepare), strict=True))
+        self.samples = self._good([again.get(sample, sample) for sample in self.samples])
+
+    def _good(self, outcomes: list[Outcome]) -> list[Sample]:
+        for error in outcomes:
+            if isinstance(error, BaseException):
+                skip = self._on_error != "raise" and not isinstance(error, Mismatch)
+                if not (skip and isinstance(error, DataError)):
+                    raise error
+                if not self.stats.substituted:
+                    # A copy: the original's traceback would keep the sample's memory alive.
+                    self.stats.skipped.append(DataError(error.path, error.location, error.cause))
+        return [sample for sample in outcomes if isinstance(sample, Sample)]
+
+    def _make_batch(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+        if not self.samples:
+            return
+        start, uploader = time.perf_counter(), self.collator.uploader
+        with uploader.making_batch() if uploader else nullcontext() as self.event:
+            self.batch = self._kind.batch(self)
+        self.stats.count_batch(self.samples, [self._kind.length(s) for s in self.samples])
+        self.stats.stage_seconds["graph"] += time.perf_counter() - start
+
+    def _substitute(self) -> None:
+        self.stats.substituted = 1
+        for draw in self.steps.substitutes(self.step):
+            self.samples = self._good(self.load([draw], self.prepare))
+            self._make_batch()
+            if self.samples:
+                return
+        first = self.stats.skipped[0]
+        cause = f"{first.cause}; and no good sample was found to take its place"
+        raise DataError(first.path, first.location, cause)

@@ -1,45 +1,69 @@
 """The options that every loader takes."""
 
+import dataclasses
+import inspect
+import numbers
 import os
 import re
-from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar, get_args
 
+import numpy as np
 import torch
 
 from python_ops import arguments
 from python_ops.plan.planner import PlanOptions
+from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.files import Storage
 
+Device = str | torch.device
+WorkerType = Literal["auto", "thread", "process"]
+OnError = Literal["raise", "skip"]
+ShardStrategy = Literal["scatter", "replicate"]
+Path = str | os.PathLike[str]
+DEFAULT_SAMPLE_BYTES = 2 * 2**30
 
-class LoaderOptions(TypedDict, total=False):
-    """The keyword arguments as callers give them. docs/loading.md describes each."""
-
-    batch_size: int | None
-    max_batch_duration: float | None
-    train: bool
-    shuffle: bool | None
-    even_steps: bool | None
-    seed: int
-    drop_last: bool
-    device: str | torch.device
-    num_workers: int | None
-    worker_type: str
-    prefetch: int
-    global_rank: int | None
-    world_size: int | None
-    on_error: str
-    max_errors: int
-    max_sample_bytes: int
-    cache_dir: str | os.PathLike[str] | None
-    cache_max_bytes: int
-    cache_decoded: bool
-    samples_per_epoch: int | None
+ClassT = TypeVar("ClassT", bound=type)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options that every loader takes, checked. Each loader's signature spells them out.
+
+    Args:
+        batch_size: The most samples in one rank's batch. None is 1, or no limit under
+            `max_batch_duration`.
+        max_batch_duration: The most padded seconds (longest sample x count) in a batch. Samples of
+            similar length are put together.
+        train: False turns augmentation off, and gives the same batches every epoch.
+        shuffle: None is as `train`.
+        even_steps: Give every rank the same number of steps. None is as `train`.
+        seed: With the epoch, it decides the order and all augmentation.
+        drop_last: Drop the last step if a rank's batch would be short or missing.
+        samples_per_epoch: An epoch's length, summed over ranks. None is all samples.
+        map: `map(sample, rng) -> sample`, the last step in the worker. `sample` is a dict of
+            unpadded NumPy arrays and plain values, and `rng` a seeded `numpy.random.Generator`.
+        fields: Further fields of the data to put into each sample. An absent one is a bad sample.
+        pad: For added arrays that differ in length, the value to pad their first axis with. Each
+            also gives `<name>_lens`.
+        device: "cpu", "cuda", "cuda:N", or "auto" for this rank's GPU if there is one.
+        num_workers: None is this rank's share of the cores. 0 counts as 1.
+        worker_type: "auto" is "process" from 2 workers and 64 samples on, else "thread".
+        prefetch: The batches to make ahead.
+        timeout: The seconds to wait for one batch. Then a `TimeoutError` names what is loading.
+        global_rank: None looks it up in `torch.distributed`, else in the environment.
+        world_size: Likewise.
+        on_error: "raise" a `DataError` for a bad sample, or "skip" it.
+        max_errors: The most samples to skip, for each rank and epoch.
+        max_sample_bytes: A sample that would decode to more is a bad sample.
+        cache_dir: For indexes, downloads and decoded samples. None is `~/.cache/dali-pipelines`.
+        cache_max_bytes: The size of that cache.
+        cache_decoded: Keep decoded video and LiDAR samples there.
+    """
+
     batch_size: int | None = None
     max_batch_duration: float | None = None
     train: bool = True
@@ -47,32 +71,34 @@ class Options:
     even_steps: bool | None = None
     seed: int = 0
     drop_last: bool = False
+    samples_per_epoch: int | None = None
+    map: Map | None = None
+    fields: tuple[str, ...] = ()
+    pad: Mapping[str, float] = dataclasses.field(default_factory=dict)
     device: str = "auto"
     num_workers: int | None = None
-    worker_type: str = "auto"
+    worker_type: WorkerType = "auto"
     prefetch: int = 2
+    timeout: float | None = None
     global_rank: int | None = None
     world_size: int | None = None
-    on_error: str = "raise"
+    on_error: OnError = "raise"
     max_errors: int = 100
-    max_sample_bytes: int = 2 * 2**30
+    max_sample_bytes: int = DEFAULT_SAMPLE_BYTES
     cache_dir: str | None = None
     cache_max_bytes: int = DEFAULT_MAX_BYTES
     cache_decoded: bool = False
-    samples_per_epoch: int | None = None
 
     @classmethod
-    def of(cls, loader: str, given: Any) -> "Options":
-        if unknown := set(given) - {field.name for field in fields(cls)}:
-            raise TypeError(f"{loader}() got an unexpected keyword argument {min(unknown)!r}")
-        return cls(**given)
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        """From all the arguments of a loader's constructor."""
+        return cls(**{field.name: given[field.name] for field in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
-        for name in "shuffle", "even_steps":
-            if getattr(self, name) is None:
-                setattr(self, name, self.train)
+        keep = partial(object.__setattr__, self)
         for name in "train", "shuffle", "even_steps", "drop_last", "cache_decoded":
-            setattr(self, name, arguments.flag(name, getattr(self, name)))
+            as_train = name in ("shuffle", "even_steps") and getattr(self, name) is None
+            keep(name, self.train if as_train else arguments.flag(name, getattr(self, name)))
         required = {"prefetch": 1, "max_errors": 0, "max_sample_bytes": 1, "cache_max_bytes": 0}
         optional = {
             "batch_size": 1,
@@ -83,23 +109,27 @@ class Options:
         }
         for name, least in (required | optional).items():
             if name in required or getattr(self, name) is not None:
-                setattr(self, name, arguments.integer(name, getattr(self, name), least))
-        self.seed = arguments.integer("seed", self.seed, None)
-        if self.max_batch_duration is not None:
-            budget = arguments.positive("max_batch_duration", self.max_batch_duration)
-            self.max_batch_duration = budget
-        elif self.batch_size is None:
-            self.batch_size = 1
+                keep(name, arguments.integer(name, getattr(self, name), least))
+        keep("seed", arguments.integer("seed", self.seed, None))
+        for name in "max_batch_duration", "timeout":
+            if getattr(self, name) is not None:
+                keep(name, arguments.positive(name, getattr(self, name)))
+        if self.max_batch_duration is None and self.batch_size is None:
+            keep("batch_size", 1)
         if self.world_size and (self.global_rank or 0) >= self.world_size:
             arguments.refuse("global_rank", self.global_rank, f"below world_size={self.world_size}")
-        self.device = checked_device("device", self.device)
-        arguments.choice("on_error", self.on_error, ("raise", "skip"))
-        arguments.choice("worker_type", self.worker_type, ("auto", "thread", "process"))
+        keep("device", checked_device("device", self.device))
+        arguments.choice("on_error", self.on_error, get_args(OnError))
+        arguments.choice("worker_type", self.worker_type, get_args(WorkerType))
         folder = default_folder() if self.cache_dir is None else self.cache_dir
-        self.cache_dir = os.path.abspath(os.path.expanduser(arguments.path("cache_dir", folder)))
+        keep("cache_dir", os.path.abspath(os.path.expanduser(arguments.path("cache_dir", folder))))
+        if not (self.map is None or callable(self.map)):
+            arguments.refuse("map", self.map, "a function of a sample and a random generator")
+        keep("fields", _names(self.fields))
+        keep("pad", _fills(self.pad))
 
     def plan(self, shuffle_n: int | None = None, shard_strategy: str = "scatter") -> PlanOptions:
-        arguments.choice("shard_strategy", shard_strategy, ("scatter", "replicate"))
+        arguments.choice("shard_strategy", shard_strategy, get_args(ShardStrategy))
         return PlanOptions(
             batch_size=self.batch_size,
             max_batch_duration=self.max_batch_duration,
@@ -115,6 +145,31 @@ class Options:
 
     def storage(self) -> Storage:
         return Storage(Cache(str(self.cache_dir), self.cache_max_bytes))
+
+
+def documents_common_options(cls: ClassT) -> ClassT:
+    """Continue the "Args" that end a loader's docstring with those that all loaders take."""
+    common = inspect.cleandoc(Options.__doc__ or "").partition("Args:\n")[2]
+    cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n{common}"
+    return cls
+
+
+def _names(fields: Any) -> tuple[str, ...]:
+    listed = [] if fields is None else [fields] if isinstance(fields, str) else fields
+    names = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not all(isinstance(name, str) for name in names):
+        arguments.refuse("fields", fields, "a list of names")
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def _fills(pad: Any) -> dict[str, Any]:
+    fills = {} if pad is None else pad
+    if not isinstance(fills, Mapping) or not all(
+        isinstance(name, str) and isinstance(fill, numbers.Real | np.bool_)
+        for name, fill in fills.items()
+    ):
+        arguments.refuse("pad", pad, "a mapping of name to the number to pad with")
+    return dict(fills)
 
 
 def checked_device(name: str, device: object) -> str:

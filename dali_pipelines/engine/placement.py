@@ -2,10 +2,14 @@
 
 import math
 import os
+import re
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from dali_pipelines import _lightning
 from dali_pipelines.engine.options import Options
 from python_ops import arguments
 
@@ -42,25 +46,69 @@ def resolve_device(name: str) -> torch.device:
             f"device={name!r}, but PyTorch {torch.__version__} finds no CUDA GPU. "
             "Use device='cpu', or run `dali-pipelines doctor` to see why."
         )
-    index = torch.device(name).index if name != "auto" else _variable("LOCAL_RANK")
-    # A launcher that shows each rank only its own GPU still numbers LOCAL_RANK from 0 up.
-    if index is None or (name == "auto" and index >= count):
-        index = torch.cuda.current_device()
+    index = torch.device(name).index if name != "auto" else None
+    if index is None:
+        local_rank = _variable("LOCAL_RANK") if name == "auto" else None
+        index = choose_gpu(count, torch.cuda.current_device(), local_rank, _in_use)
     if index >= count:
         raise RuntimeError(f"device={name!r}, but PyTorch finds only {count} CUDA GPUs")
     return torch.device("cuda", index)
 
 
-def resolve_workers(options: Options) -> int:
-    if options.num_workers is not None:
-        return max(1, options.num_workers)
-    ranks = _variable("LOCAL_WORLD_SIZE") or 1
+def choose_gpu(
+    count: int, current: int, local_rank: int | None, in_use: Callable[[int], bool]
+) -> int:
+    """The current GPU if the program has set it, and else that of the local rank.
+
+    GPU 0 is current until another is set. It counts as chosen if the process is using it, and not
+    its local rank's.
+    """
+    # A launcher that shows each rank only its own GPU still numbers LOCAL_RANK from 0 up.
+    if current or not local_rank or local_rank >= count:
+        return current
+    return 0 if in_use(0) and not in_use(local_rank) else local_rank
+
+
+def _in_use(index: int) -> bool:
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # It has no public name.
+    return bool(has_context and has_context(index))
+
+
+def resolve_workers(asked: int | None, world_size: int) -> int:
+    if asked is not None:
+        return max(1, asked)
+    tasks = _slurm_tasks(world_size)
+    ranks = _local_ranks(world_size, tasks)
     mine, machine = len(os.sched_getaffinity(0)), os.cpu_count() or 1
-    # A rank that its launcher pinned to its share of the cores does not divide them again.
-    share = (
-        mine if mine * ranks <= machine and _variable("SLURM_PROCID") is not None else mine / ranks
-    )
-    return max(1, int(min(share, _core_quota() / ranks)))
+    # A rank that SLURM pinned to its share of the cores does not divide them again.
+    pinned = "SLURM_PROCID" in os.environ and (tasks or ranks) >= ranks and mine * ranks <= machine
+    return max(1, int(min(mine if pinned else mine / ranks, _core_quota() / ranks)))
+
+
+def _local_ranks(world_size: int, slurm_tasks: int | None) -> int:
+    """How many ranks share this machine."""
+    told = _variable("LOCAL_WORLD_SIZE") or _variable("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if told := told or _lightning.devices_per_node():
+        return told
+    if slurm_tasks and slurm_tasks > 1:
+        return slurm_tasks
+    if _variable("LOCAL_RANK") is None:
+        return 1
+    # Lightning Fabric, for one, tells only the world size. No machine has more ranks than GPUs.
+    gpus = torch.cuda.device_count()
+    return min(_variable("WORLD_SIZE") or world_size, gpus if gpus > 1 else sys.maxsize)
+
+
+def _slurm_tasks(world_size: int) -> int | None:
+    """The tasks on this node, from a list such as "4(x2),3": 4 on two nodes, and 3 on the last."""
+    names = ["SLURM_STEP_TASKS_PER_NODE"]
+    # These say what was reserved. Without `srun`, one process may have it all to itself.
+    if max(world_size, _variable("WORLD_SIZE") or 1) > 1 or _variable("SLURM_PROCID"):
+        names += ["SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"]
+    listed = next(filter(None, map(os.environ.get, names)), "")
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return counts[min(_variable("SLURM_NODEID") or 0, len(counts) - 1)] if counts else None
 
 
 def _core_quota() -> float:

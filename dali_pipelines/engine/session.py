@@ -1,106 +1,173 @@
-"""A loader's background work, from its first batch until it is closed."""
+"""A loader's background work, from its first batch until it is closed.
+
+Nothing here refers to the loader, so dropping the loader lets it be collected and closed.
+"""
 
 import atexit
+import copy
 import itertools
 import os
 import threading
+import time
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from dali_pipelines.engine.job import Job
+from dali_pipelines.engine.background import Background
+from dali_pipelines.engine.collator import Collator
+from dali_pipelines.engine.columns import Padding
+from dali_pipelines.engine.job import ErrorPolicy, Job
+from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device, resolve_workers
-from dali_pipelines.engine.recipe import Recipe, Turn
-from dali_pipelines.engine.runtime import Runtime
+from dali_pipelines.engine.prefetcher import Prefetcher
 from dali_pipelines.engine.state import Cursor
-from dali_pipelines.engine.stream import Stream
 from python_ops.plan.planner import Planner
-from python_ops.plan.steps import Steps
+from python_ops.plan.steps import Draw, Steps
+from python_ops.samples.loading import SampleLoader
+from python_ops.workers.pool import THREAD_NAME, Outcome, Pool
 
 _LEAST_FOR_PROCESSES = 64  # samples; fewer are loaded before a process has started
+_PATIENCE_SECONDS = 5.0  # on closing, for a thread that may be stuck
+_MOST_COLLATORS = 8
 _open: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Notices:
+    """Warnings from the background. Each is given once, on the caller's thread."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[str, type[Warning]]] = deque()
+        self._given: set[str] = set()
+
+    def add(self, text: str, category: type[Warning] = UserWarning) -> None:
+        self._waiting.append((text, category))
+
+    def give(self) -> None:
+        while self._waiting:
+            text, category = self._waiting.popleft()
+            if text not in self._given:
+                self._given.add(text)
+                warnings.warn(text, category, stacklevel=2)
 
 
 class Session:
     def __init__(
         self,
-        recipe: Recipe,
+        kind: Kind,
         planner: Planner,
         options: Options,
         ranks: tuple[int, int],
         rehearse: bool,
+        notices: Notices,
     ) -> None:
-        self._recipe, self._planner, self._options, self._ranks = recipe, planner, options, ranks
-        device, workers = resolve_device(options.device), resolve_workers(options)
-        processes = wants_processes(options, workers, planner.order.length)
-        self.runtime = Runtime(device, workers, processes, rehearse)
-        self._stream: Stream | None = None
+        self._kind, self._planner, self._options = copy.copy(kind), planner, options
+        self._ranks, self._notices, self.owner = ranks, notices, os.getpid()
+        self._workers = workers = resolve_workers(options.num_workers, ranks[1])
+        padded = {name: Padding(f"{name}_lens", fill) for name, fill in options.pad.items()}
+        self.collator = Collator(
+            resolve_device(options.device),
+            rehearse,
+            workers,
+            padded | dict(kind.padded),
+            kind.dataset.origin,
+            notices.add,
+        )
+        processes = options.worker_type == "process" or (
+            options.worker_type == "auto"
+            and workers > 1
+            and planner.order.length >= _LEAST_FOR_PROCESSES
+        )
+        loader = SampleLoader(kind.dataset, options.map, options.pad)
+        self._pool = Pool(loader, workers, processes, notices.add)
+        # On the CPU's shortcut collating is real work, so several batches are collated at once.
+        parallel = self.collator.shortcut and not kind.in_order
+        self._collators = Background("collator", min(workers, _MOST_COLLATORS) if parallel else 1)
+        self._prefetcher: Prefetcher | None = None
         self._head: tuple[int, int] | None = None
-        """The epoch and position of the batch that the stream gives next."""
-        self.owner = os.getpid()
+        """The epoch and position of the batch that the prefetcher gives next."""
         _open.add(self)
 
     def seek(self, cursor: Cursor) -> None:
         """Go on from `cursor`, keeping what was prefetched if it starts there."""
-        if self._head == cursor[:2]:
-            return
-        self._end_stream()
-        jobs = _jobs(self._recipe, self.runtime, self._planner, self._options, self._ranks, cursor)
-        self._stream = Stream(jobs, self.runtime.workers, self._options.prefetch)
-        self._head = cursor[:2]
+        if self._head != cursor[:2]:
+            self._cancel()
+            skip: ErrorPolicy = "skip and refill" if self._planner.options.even_steps else "skip"
+            make = partial(
+                Job,
+                kind=self._kind,
+                pool=self._pool,
+                collator=self.collator,
+                on_error=skip if self._options.on_error == "skip" else "raise",
+            )
+            jobs = itertools.starmap(make, _steps_from(cursor, self._planner, self._ranks))
+            depth = self._options.prefetch
+            self._prefetcher = Prefetcher(jobs, self._collators, depth, self._workers)
+            self._head = cursor[:2]
 
     def take(self) -> Job:
-        assert self._stream is not None
-        self._head = None
-        job = self._stream.take()
-        steps, step = job.turn
-        last = step + 1 >= len(steps)
-        self._head = (steps.epoch + 1, 0) if last else (steps.epoch, steps.position(step + 1))
+        prefetcher, self._head = self._prefetcher, None
+        assert prefetcher is not None
+        try:
+            prefetcher.wait(self._options.timeout, self._warn_of_stall)
+        finally:
+            self._notices.give()
+        job = prefetcher.take()
+        steps, following = job.steps, job.step + 1
+        last = following >= len(steps)
+        self._head = (steps.epoch + 1, 0) if last else (steps.epoch, steps.position(following))
+        if self.collator.uploader and job.batch is not None:
+            self.collator.uploader.hand_over(job.batch, job.event)
         return job
 
-    def close(self) -> None:
+    def outcomes(self, draws: Iterator[Draw]) -> Iterator[Outcome]:
+        """Each draw's sample or error, in order, without collating them."""
+        prepare = partial(self._kind.prepare, Target(self.collator.device, "never"))
+        loadings = (self._pool.submit([draw], prepare) for draw in draws)
+        queue = deque(itertools.islice(loadings, 2 * self._workers))
+        while queue:
+            yield from queue.popleft().result()
+            self._notices.give()
+            queue.extend(itertools.islice(loadings, 1))
+
+    def close(self, patient: bool = True) -> None:
+        """If `patient`, wait a while for worker threads, which cannot be killed."""
         if os.getpid() != self.owner:  # A forked child has the objects but not the threads.
             return
-        if self._stream:
-            self._stream.stop()
-        self.runtime.pool.interrupt()
-        self._end_stream()
-        self.runtime.close()
+        _open.discard(self)
+        self._cancel()
+        self._pool.stop()
+        if self._collators.close(_PATIENCE_SECONDS):  # Else one is stuck inside a pipeline.
+            self._kind.close()
+            self.collator.close()
+        self._pool.join(time.monotonic() + (_PATIENCE_SECONDS if patient else 0.1))
 
     def abandon(self) -> None:
         """Close for the garbage collector, which may be running inside one of our own threads."""
-        if threading.current_thread().name.startswith("dali-pipelines"):
+        if threading.current_thread().name.startswith(THREAD_NAME):
             threading.Thread(target=self.close, name="closing-dali-pipelines").start()
         else:
             self.close()
 
-    def _end_stream(self) -> None:
-        stream, self._stream, self._head = self._stream, None, None
-        if stream:
-            stream.stop()
-            stream.join()
-            self._recipe.stop()
+    def _cancel(self) -> None:
+        prefetcher, self._prefetcher, self._head = self._prefetcher, None, None
+        if prefetcher:
+            prefetcher.cancel()
+
+    def _warn_of_stall(self, text: str) -> None:
+        self._notices.give()
+        warnings.warn(text, stacklevel=2)
 
 
-def wants_processes(options: Options, workers: int, samples: int) -> bool:
-    if options.worker_type != "auto":
-        return options.worker_type == "process"
-    return workers > 1 and samples >= _LEAST_FOR_PROCESSES
-
-
-def _jobs(
-    recipe: Recipe,
-    runtime: Runtime,
-    planner: Planner,
-    options: Options,
-    ranks: tuple[int, int],
-    start: Cursor,
-) -> Iterator[Job]:
-    skip, refill = options.on_error == "skip", planner.options.even_steps
+def _steps_from(
+    start: Cursor, planner: Planner, ranks: Sequence[int]
+) -> Iterator[tuple[Steps, int]]:
     for epoch in itertools.count(start.epoch):
         steps = Steps(planner, epoch, start.position if epoch == start.epoch else 0, *ranks)
         for step in range(max(1, len(steps))):  # An empty job marks an epoch with no steps.
-            yield Job(recipe, runtime, Turn(steps, step), skip, refill)
+            yield steps, step
 
 
 @atexit.register

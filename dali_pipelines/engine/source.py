@@ -1,21 +1,23 @@
 """One of several data sets that a loader joins or mixes."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dali_pipelines.engine.signatures import suggests_options
 from python_ops import arguments
 from python_ops.errors import Mismatch, redact
 from python_ops.plan.catalog import Catalog, P
 
 
+@suggests_options
 @dataclass(frozen=True)
 class Source:
     """A data set, for a list of them given to a loader in place of its data.
 
     Args:
-        path: What the loader takes as its data: a manifest, cuts, a folder.
+        path: What the loader takes as its data: a manifest, cuts, a folder, a data set.
         weight: This source's share of the samples, relative to the others. Give it for all sources
             or for none; without weights the sources are joined.
         tar_filepaths: The shards that hold this source's files.
@@ -44,6 +46,10 @@ class Source:
 
     def __repr__(self) -> str:
         return redact(f"Source({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})")
+
+
+Data = str | os.PathLike[str] | Source | Sequence[str | os.PathLike[str] | Source]
+"""Paths, URLs and brace patterns, or sources."""
 
 
 def as_sources(name: str, data: Any, tar_filepaths: Any = None) -> list[Source]:

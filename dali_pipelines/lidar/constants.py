@@ -6,43 +6,40 @@ import numpy as np
 import torch
 
 from python_ops.lidar.clip import CONTRACT, Mode
-from python_ops.lidar.ranges import FARTHEST_M, NEAREST_M, SWEEP
+from python_ops.lidar.ranges import FARTHEST_M, NEAREST_M
 
 
-def constants(mode: Mode, count: int, device: torch.device) -> dict[str, Any]:
-    """Fresh tensors each time, because the caller may write to them."""
+def constants(mode: Mode, shape: tuple[int, ...], device: torch.device) -> dict[str, Any]:
+    """For ranges of `shape`, (B, F, H, W). Fresh each time, as the caller may write to them."""
+    count, frames, *sweep = shape
 
-    def full(value: float, *shape: int, dtype: str = "float32") -> torch.Tensor:
-        if device.type == "cuda":
-            return torch.full((count, *shape), value, dtype=getattr(torch, dtype), device=device)
-        # NumPy's zeros are untouched pages, which cost nothing until someone writes to them.
-        array = np.zeros((count, *shape), dtype)
+    def full(value: float, *shape: int, dtype: str = "float32", first: Any = None) -> torch.Tensor:
+        """With `first`, each row begins with that value."""
+        if on_gpu := device.type == "cuda":
+            array: Any = torch.zeros((count, *shape), dtype=getattr(torch, dtype), device=device)
+        else:  # NumPy's zeros are untouched pages, which cost nothing until someone writes to them.
+            array = np.zeros((count, *shape), dtype)
         if value:
             array[:] = value
-        return torch.from_numpy(array)
-
-    def pair(first: float, second: float, dtype: str) -> torch.Tensor:
-        tensor = full(first, 2, dtype=dtype)
-        tensor[:, 1] = second
-        return tensor
+        if first is not None:
+            array[:, 0] = first
+        return array if on_gpu else torch.from_numpy(array)
 
     keys: dict[str, Any] = {
         "sensor_dataset_id": full(0, dtype="int64"),
-        "sensor_depth_bounds": pair(NEAREST_M, FARTHEST_M, "float32"),
+        "sensor_depth_bounds": full(FARTHEST_M, 2, first=NEAREST_M),
         "data_type": ["lidar"] * count,
     }
     if mode.tokenizer:
         return keys | {"loss_mask_is_validity": True}
-    text_mask = full(0, 512)
-    text_mask[:, 0] = 1
     if not mode.hdmap:
-        keys["lidar_hdmap"] = full(-1, 1, mode.frames, *SWEEP)
+        keys["lidar_hdmap"] = full(-1, 1, frames, *sweep)
     return keys | {
         "fps": full(CONTRACT["fps"]),
-        "num_frames": full(mode.frames, dtype="int64"),
-        "image_size": pair(*SWEEP, "int64"),
-        "padding_mask": full(0, 1, *SWEEP),
+        "num_frames": full(frames, dtype="int64"),
+        "image_size": full(sweep[1], 2, dtype="int64", first=sweep[0]),
+        "padding_mask": full(0, 1, *sweep),
         "t5_text_embeddings": full(0, 512, 1024),
-        "t5_text_mask": text_mask,
+        "t5_text_mask": full(0, 512, first=1),
         "is_preprocessed": True,
     }

@@ -1,26 +1,64 @@
-"""Masking, scaling and first-sweep doubling on the device."""
+"""Masking, scaling and first-sweep doubling."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from nvidia.dali import fn, types
 
-from dali_pipelines.engine.graph import Inputs, Node
-from python_ops.lidar.ranges import FARTHEST_BITS, NEAREST_BITS, NEAREST_M, SCALE
+from dali_pipelines.engine.columns import Origin
+from dali_pipelines.engine.graph_steps import GraphStep, Tensors
+from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
+from python_ops.errors import Mismatch
+from python_ops.lidar.ranges import FARTHEST_BITS, NEAREST_BITS, NEAREST_M, SCALE, normalize
+from python_ops.samples.sample import Empty, Sample
 
 
 @dataclass(frozen=True)
 class SweepGraph:
-    """Takes "bits", the float32 ranges viewed as int32, and "mask", a byte for each."""
+    """Takes "bits", (1, F, H, W) float32 ranges viewed as int32, and "mask", a byte for each."""
 
     tokenizer: bool
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         bits, mask = inputs.device("bits"), inputs.device("mask")
         if self.tokenizer:
-            bits, mask = (fn.cat(node[0:1], node, axis=0) for node in (bits, mask))
+            bits, mask = (fn.cat(node[:, 0:1], node, axis=1) for node in (bits, mask))
         valid = (bits >= int(NEAREST_BITS)) & (bits <= int(FARTHEST_BITS)) & (mask != 0)
         ranges = fn.reinterpret(bits * valid, dtype=types.FLOAT)
         validity = fn.cast(valid, dtype=types.FLOAT)
         video = (ranges - np.float32(NEAREST_M)) * SCALE * validity - np.float32(1)
-        return {"video": video, "loss_mask": validity} if self.tokenizer else {"video": video}
+        if not self.tokenizer:
+            return {"video": video}
+        return {"video": video, "recon_target": fn.copy(video), "loss_mask": validity}
+
+
+class SweepStep(GraphStep):
+    def __init__(self, samples: list[Sample], tokenizer: bool, origin: Origin) -> None:
+        self._ranges = [sample.fields["range_m"] for sample in samples]
+        self._masks = [sample.fields["valid_mask"] for sample in samples]
+        self.size, self.shape = len(samples), (len(samples), *self._ranges[0].shape)
+        self.graph: SweepGraph = SweepGraph(tokenizer)
+        for sample, ranges in zip(samples, self._ranges, strict=True):
+            if ranges.shape != self.shape[1:]:
+                cause = f"its range_m is {ranges.shape}, but its batch's first is {self.shape[1:]}"
+                raise Mismatch(*origin(sample.draw.row), cause)
+
+    def feeds(self) -> Feeds:
+        return {
+            "bits": [ranges.view(np.int32)[None] for ranges in self._ranges],
+            "mask": [mask.view(np.uint8)[None] for mask in self._masks],
+        }
+
+    def on_cpu(self, empty: Empty) -> Tensors:
+        doubled, (count, frames, *sweep) = int(self.graph.tokenizer), self.shape
+        keys = ("video", "recon_target", "loss_mask") if doubled else ("video",)
+        shape = (count, 1, frames + doubled, *sweep)
+        out = {key: empty(shape, np.float32) for key in keys}
+        for row, (ranges, mask) in enumerate(zip(self._ranges, self._masks, strict=True)):
+            valid = normalize(ranges, mask, out["video"][row, 0, doubled:])
+            if doubled:
+                out["video"][row, 0, 0] = out["video"][row, 0, 1]
+                out["recon_target"][row] = out["video"][row]
+                out["loss_mask"][row, 0, 0], out["loss_mask"][row, 0, 1:] = valid[0], valid
+        return {key: torch.from_numpy(array) for key, array in out.items()}

@@ -1,21 +1,33 @@
 """The public face of the LiDAR loader."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
 
-from dali_pipelines.engine.loader import Loader
-from dali_pipelines.engine.options import LoaderOptions, Options
-from dali_pipelines.engine.source import Source, as_sources, build_catalog
-from dali_pipelines.lidar.recipe import LidarRecipe, LidarStats
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.options import (
+    DEFAULT_SAMPLE_BYTES,
+    Device,
+    OnError,
+    Options,
+    Path,
+    ShardStrategy,
+    WorkerType,
+    documents_common_options,
+)
+from dali_pipelines.engine.signatures import suggests_options
+from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
+from dali_pipelines.lidar.kind import LidarBatch, LidarKind, LidarStats
 from python_ops import arguments
 from python_ops.lidar.catalog import LidarPart, index_clips
 from python_ops.lidar.clip import Mode
+from python_ops.lidar.dataset import LidarDataset
+from python_ops.samples.loading import Map
+from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.storage.paths import expand
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
-
-class LidarLoader(Loader[dict[str, Any], LidarStats]):
+@documents_common_options
+@suggests_options
+class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
     """Windows of range images from NPZ clips in the processed PAI layout.
 
     A batch is a dict as LiDARverse's trainers take it, with its tensors on the device.
@@ -31,12 +43,11 @@ class LidarLoader(Loader[dict[str, Any], LidarStats]):
         verify: Check a file's CRCs the first time that it is used.
         shuffle_n: Shuffle shards, then samples within a window this long. None shuffles all.
         shard_strategy: "scatter" splits the samples over ranks; "replicate" gives each rank all.
-        options: Those of every loader; see docs/loading.md.
     """
 
     def __init__(
         self,
-        root: Any,
+        root: Data,
         *,
         frames: int = 21,
         tokenizer: bool = False,
@@ -45,10 +56,33 @@ class LidarLoader(Loader[dict[str, Any], LidarStats]):
         boxes: bool = True,
         verify: bool = True,
         shuffle_n: int | None = None,
-        shard_strategy: str = "scatter",
-        **options: "Unpack[LoaderOptions]",
+        shard_strategy: ShardStrategy = "scatter",
+        batch_size: int | None = None,
+        max_batch_duration: float | None = None,
+        train: bool = True,
+        shuffle: bool | None = None,
+        even_steps: bool | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        map: Map | None = None,
+        fields: Sequence[str] | None = None,
+        pad: Mapping[str, float] | None = None,
+        device: Device = "auto",
+        num_workers: int | None = None,
+        worker_type: WorkerType = "auto",
+        prefetch: int = 2,
+        timeout: float | None = None,
+        global_rank: int | None = None,
+        world_size: int | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+        max_sample_bytes: int = DEFAULT_SAMPLE_BYTES,
+        cache_dir: Path | None = None,
+        cache_max_bytes: int = DEFAULT_MAX_BYTES,
+        cache_decoded: bool = False,
     ) -> None:
-        settings = Options.of("LidarLoader", options)
+        settings = Options.of(locals())
         if settings.max_batch_duration is not None:
             budget = settings.max_batch_duration
             arguments.refuse("max_batch_duration", budget, "None: all windows are equally long")
@@ -67,6 +101,7 @@ class LidarLoader(Loader[dict[str, Any], LidarStats]):
             arguments.flag("hdmap", hdmap) and diffusion,
             arguments.flag("boxes", boxes) and diffusion,
             settings.max_sample_bytes,
+            settings.fields,
         )
         verify = arguments.flag("verify", verify)
 
@@ -75,6 +110,7 @@ class LidarLoader(Loader[dict[str, Any], LidarStats]):
             return index_clips(storage, expand("root", roots), dict(source.tags or {}))
 
         catalog = build_catalog(as_sources("root", root), index)
-        super().__init__(
-            "lidar", LidarRecipe(catalog, mode, verify, storage, settings), settings, plan
+        dataset = LidarDataset(
+            catalog, storage, mode, settings.train, verify, settings.cache_decoded
         )
+        super().__init__(LidarKind(dataset, {}, {}), settings, plan)

@@ -1,108 +1,80 @@
-"""The video graphs: three ways to get frames, and one way to treat them."""
+"""The video graphs: three ways to get frames, and one way to transform them."""
 
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass
 
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_pipelines.engine.graph import Inputs, Node
-from dali_pipelines.video.transform import VideoTransform
+from dali_pipelines.engine.pipeline import Inputs, Node
 from python_ops.video.normalization import Normalization
+from python_ops.video.transform import FrameTransform
 
 
-@dataclass(frozen=True)
-class FrameTransform:
-    """What is still to be done to a clip's (T, H, W, C) uint8 frames."""
+def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs, shrunk: bool) -> Node:
+    """From a clip's (T, H, W, C) uint8 frames to its padded row of the batch.
 
-    gray: bool
-    resize: tuple[int, int] | None
-    crop: tuple[int, int] | None
-    flip: bool
-    time_masks: bool
-    space_masks: bool
-    normalization: Normalization | None
-    dtype: str
-    channels_first: bool
+    Frames are `shrunk` if the host decoder has already made them gray, resized and cropped them.
+    """
+    if not shrunk:
+        video = _shrink(transform, video, inputs)
+    if transform.time_masks or transform.space_masks:
+        video = _mask(transform, video, inputs)
+    if transform.channels_first:
+        video = fn.transpose(video, perm=[3, 0, 1, 2])
+    if transform.normalization:
+        video = _normalize(transform, video, transform.normalization)
+    return fn.pad(video, axes=[int(transform.channels_first)])
 
-    @classmethod
-    def of(cls, transform: VideoTransform, train: bool) -> "FrameTransform":
-        def levels(value: Any, default: float) -> tuple[float, ...]:
-            channels = 1 if transform.grayscale else 3
-            return tuple(np.broadcast_to(default if value is None else value, channels).tolist())
 
-        normalization = Normalization(levels(transform.mean, 0.0), levels(transform.std, 1.0))
-        return cls(
-            gray=transform.grayscale,
-            resize=cast(Any, transform.resize),
-            crop=cast(Any, transform.crop),
-            flip=transform.horizontal_flip and train,
-            time_masks=transform.time_masking and train,
-            space_masks=transform.spatial_masking and train,
-            normalization=None if transform.dtype == "uint8" else normalization,
-            dtype=transform.dtype,
-            channels_first=transform.layout == "BCTHW",
-        )
+def _shrink(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+    if transform.gray:
+        video = fn.color_space_conversion(video, image_type=types.RGB, output_type=types.GRAY)
+    if transform.resize:
+        video = fn.resize(video, size=list(map(float, transform.resize)), antialias=True)
+    if transform.crop:
+        video = fn.slice(video, start=inputs.host("corner"), shape=transform.crop, axes=[1, 2])
+    return fn.flip(video, horizontal=inputs.host("flip")) if transform.flip else video
 
-    def after_pyav(self) -> "FrameTransform":
-        """PyAV's workers do what makes frames smaller for free, so that less crosses the bus."""
-        if self.resize:
-            return replace(self, gray=False)
-        return replace(self, gray=False, crop=None, flip=False)
 
-    def apply(self, video: Node, inputs: Inputs) -> Node:
-        if self.gray:
-            video = fn.color_space_conversion(video, image_type=types.RGB, output_type=types.GRAY)
-        if self.resize:
-            video = fn.resize(video, size=list(map(float, self.resize)), antialias=True)
-        if self.crop:
-            video = fn.slice(video, start=inputs.host("corner"), shape=self.crop, axes=[1, 2])
-        if self.flip:
-            video = fn.flip(video, horizontal=inputs.host("flip"))
-        if self.time_masks or self.space_masks:
-            video = self._mask(video, inputs)
-        if self.channels_first:
-            video = fn.transpose(video, perm=[3, 0, 1, 2])
-        if self.normalization:
-            video = self._normalize(video, self.normalization)
-        return fn.pad(video, axes=[int(self.channels_first)])
+def _mask(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+    wanted = {"frames_kept": transform.time_masks, "pixels_kept": transform.space_masks}
+    masks = [inputs.device(name, "FHWC") for name, used in wanted.items() if used]
+    kept = masks[0] * masks[1] if len(masks) == 2 else masks[0]
+    mean = fn.reductions.mean(video, dtype=types.FLOAT)
+    if not transform.normalization:
+        mean = fn.cast(mean, dtype=types.UINT8)
+    return video * kept + mean * (np.uint8(1) - kept)
 
-    def _normalize(self, video: Node, normalization: Normalization) -> Node:
-        shape = (-1, 1, 1, 1) if self.channels_first else (1, 1, 1, -1)
-        mean, std = (
-            types.Constant(255 * np.array(levels, np.float32).reshape(shape), device=video.device)
-            for levels in (normalization.mean, normalization.std)
-        )
-        video = (video - mean) / std
-        return fn.cast(video, dtype=types.FLOAT16) if self.dtype == "float16" else video
 
-    def _mask(self, video: Node, inputs: Inputs) -> Node:
-        wanted = {"frames_kept": self.time_masks, "pixels_kept": self.space_masks}
-        masks = [inputs.device(name, "FHWC") for name, used in wanted.items() if used]
-        kept = masks[0] * masks[1] if len(masks) == 2 else masks[0]
-        mean = fn.reductions.mean(video, dtype=types.FLOAT)
-        if not self.normalization:
-            mean = fn.cast(mean, dtype=types.UINT8)
-        return video * kept + mean * (np.uint8(1) - kept)
+def _normalize(transform: FrameTransform, video: Node, normalization: Normalization) -> Node:
+    shape = (-1, 1, 1, 1) if transform.channels_first else (1, 1, 1, -1)
+    mean, std = (
+        types.Constant(255 * np.array(levels, np.float32).reshape(shape), device=video.device)
+        for levels in normalization
+    )
+    video = (video - mean) / std
+    return fn.cast(video, dtype=types.FLOAT16) if transform.dtype == "float16" else video
 
 
 @dataclass(frozen=True)
 class FramesGraph:
-    """Frames that were decoded on the host."""
+    """Frames that have been decoded already."""
 
-    treatment: FrameTransform
+    transform: FrameTransform
+    shrunk: bool
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
-        return {"video": self.treatment.apply(inputs.device("frames", "FHWC"), inputs)}
+        frames = inputs.device("frames", "FHWC")
+        return {"video": apply_transform(self.transform, frames, inputs, self.shrunk)}
 
 
 @dataclass(frozen=True)
 class DecoderGraph:
     """`fn.decoders.video` on fragments. Each codec gets a pipeline of its own."""
 
-    treatment: FrameTransform
+    transform: FrameTransform
     codec: str | None
-    also_untreated: bool = False
+    also_decoded: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         video = fn.decoders.video(
@@ -113,9 +85,12 @@ class DecoderGraph:
             affine=False,
             device="mixed" if inputs.gpu else "cpu",
         )
-        outputs = {"video": self.treatment.apply(video, inputs), "shape": video.shape()}
-        if self.also_untreated:
-            outputs["untreated"] = fn.pad(video, axes=[0])
+        outputs = {
+            "video": apply_transform(self.transform, video, inputs, shrunk=False),
+            "shape": video.shape(),
+        }
+        if self.also_decoded:
+            outputs["decoded"] = fn.pad(video)
         return outputs
 
 
@@ -123,7 +98,7 @@ class DecoderGraph:
 class ReaderGraph:
     """DALI's video reader over a list of `path label start end` rows, one sample each."""
 
-    treatment: FrameTransform
+    transform: FrameTransform
     file_list: str
     longest: int
 
@@ -151,4 +126,8 @@ class ReaderGraph:
                 **common,
             )
         video = fn.slice(video, start=[0], shape=inputs.host("length"), axes=[0])
-        return {"video": self.treatment.apply(video, inputs), "label": labels, "numbers": numbers}
+        return {
+            "video": apply_transform(self.transform, video, inputs, shrunk=False),
+            "label": labels,
+            "numbers": numbers,
+        }

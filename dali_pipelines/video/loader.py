@@ -1,28 +1,35 @@
 """The public face of the video loader."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
-import torch
-
-from dali_pipelines.engine.loader import Loader
-from dali_pipelines.engine.options import LoaderOptions, Options
-from dali_pipelines.engine.source import Source, as_sources, build_catalog
-from dali_pipelines.video.graphs import FrameTransform
-from dali_pipelines.video.intake import Intake
-from dali_pipelines.video.recipe import VideoRecipe, VideoStats
-from dali_pipelines.video.routing import DECODERS
-from dali_pipelines.video.transform import VideoTransform
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.options import (
+    DEFAULT_SAMPLE_BYTES,
+    Device,
+    OnError,
+    Options,
+    Path,
+    ShardStrategy,
+    WorkerType,
+    documents_common_options,
+)
+from dali_pipelines.engine.signatures import suggests_options
+from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
+from dali_pipelines.video.kind import VideoKind, VideoStats
+from dali_pipelines.video.transform import VideoTransform, resolved
 from python_ops import arguments
+from python_ops.samples.loading import Map
+from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.storage.paths import expand
 from python_ops.text.characters import CharacterParser
-from python_ops.text.tokenizers import adapt
+from python_ops.text.tokenizers import TokenizerLike, adapt
 from python_ops.video.catalog import VideoPart, index_video
+from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders import DecoderName
 from python_ops.video.transcripts import TranscriptEncoder
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
+_TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
 _CHARACTER_DEFAULTS = {
     "parser": "en",
     "normalize": True,
@@ -34,47 +41,61 @@ _CHARACTER_DEFAULTS = {
 }
 
 
-class VideoTextLoader(Loader[tuple[torch.Tensor, ...], VideoStats]):
+@documents_common_options
+@suggests_options
+class VideoTextLoader(BaseLoader[Any, VideoStats]):
     """Padded batches of video and transcripts, from a NeMo manifest or WebDataset shards.
 
     A batch is a tuple of tensors on the device: video (B, T, H, W, 3) uint8 unless `transform` says
     otherwise, its lengths (B,), tokens (B, U) and their lengths (B,), all int64, and with
-    `return_sample_id` the rows' numbers (B,) int32. docs/video.md has the details.
+    `return_sample_id` the rows' numbers (B,) int32. With `return_dict` it is a `VideoBatch`.
+    docs/video.md has the details.
 
     Args:
         manifest_filepath: A path, a list, a comma-separated string, a brace pattern, or `Source`s.
             None takes the samples of `tar_filepaths` as the rows.
         tokenizer: A SentencePiece model or its path, a Hugging Face or NeMo tokenizer, or a dict
             of language to tokenizer.
-        labels: Characters, in place of a tokenizer. `parser`, `normalize`, `unk_index`,
-            `blank_index`, `bos_id`, `eos_id` and `pad_id` belong to it.
+        labels: Characters, in place of a tokenizer.
         tar_filepaths: Shards that hold the videos, as a list or a pattern.
-        min_duration: With `max_duration`, inclusive bounds in seconds on the rows kept.
+        min_duration: The shortest row to keep, in seconds, inclusive.
+        max_duration: The longest, likewise.
         max_utts: The most rows to keep after that; 0 for all.
-        decoder: "auto", "dali_reader", "dali_decoder" or "pyav".
+        return_sample_id: Add the rows' numbers to a tuple batch.
+        return_dict: Give dicts, which also have `text` and room for the user's own fields.
+        transform: What to do to the frames.
+        decoder: "pyav" decodes on the CPU, and "dali_decoder" and "dali_reader" on NVDEC. On a GPU,
+            "auto" is "dali_decoder" for clips from 720p up that qualify, and else "pyav".
         include_end_frame: Add a frame that starts exactly at a row's end, as NeMo does.
         use_start_end_token: Add the tokenizer's BOS and EOS.
+        parser: With `labels`: how text is normalised, by language or by a function.
+        normalize: With `labels`: False leaves the text as it is.
+        unk_index: With `labels`: what an unknown character becomes.
+        blank_index: With `labels`: an index that is then removed.
+        bos_id: With `labels`: a token to begin with.
+        eos_id: With `labels`: a token to end with.
+        pad_id: With `labels`: the token to pad with.
         shuffle_n: Shuffle shards, then samples within a window this long. None shuffles all.
         shard_strategy: "scatter" splits the samples over ranks; "replicate" gives each rank all.
-        options: Those of every loader; see docs/loading.md.
     """
 
     def __init__(
         self,
-        manifest_filepath: Any,
+        manifest_filepath: Data | None,
         *,
-        tokenizer: Any = None,
+        tokenizer: TokenizerLike | Mapping[str, TokenizerLike] | None = None,
         labels: Iterable[str] | None = None,
-        tar_filepaths: Any = None,
+        tar_filepaths: Path | Sequence[Path] | None = None,
         min_duration: float | None = None,
         max_duration: float | None = None,
         max_utts: int = 0,
         return_sample_id: bool = False,
+        return_dict: bool = False,
         transform: VideoTransform | None = None,
-        decoder: str = "auto",
+        decoder: DecoderName = "auto",
         include_end_frame: bool = False,
         use_start_end_token: bool = True,
-        parser: str | Callable[[str], Any] = "en",
+        parser: Literal["en", "base", "ru"] | Callable[[str], Any] = "en",
         normalize: bool = True,
         unk_index: int = -1,
         blank_index: int = -1,
@@ -82,14 +103,40 @@ class VideoTextLoader(Loader[tuple[torch.Tensor, ...], VideoStats]):
         eos_id: int | None = None,
         pad_id: int = 0,
         shuffle_n: int | None = None,
-        shard_strategy: str = "scatter",
-        **options: "Unpack[LoaderOptions]",
+        shard_strategy: ShardStrategy = "scatter",
+        batch_size: int | None = None,
+        max_batch_duration: float | None = None,
+        train: bool = True,
+        shuffle: bool | None = None,
+        even_steps: bool | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        map: Map | None = None,
+        fields: Sequence[str] | None = None,
+        pad: Mapping[str, float] | None = None,
+        device: Device = "auto",
+        num_workers: int | None = None,
+        worker_type: WorkerType = "auto",
+        prefetch: int = 2,
+        timeout: float | None = None,
+        global_rank: int | None = None,
+        world_size: int | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+        max_sample_bytes: int = DEFAULT_SAMPLE_BYTES,
+        cache_dir: Path | None = None,
+        cache_max_bytes: int = DEFAULT_MAX_BYTES,
+        cache_decoded: bool = False,
     ) -> None:
-        settings = Options.of("VideoTextLoader", options)
+        settings = Options.of(locals())
         plan, storage = settings.plan(shuffle_n, shard_strategy), settings.storage()
         bounds = arguments.duration_range(min_duration, max_duration)
         max_utts = arguments.integer("max_utts", max_utts)
         sample_ids = arguments.flag("return_sample_id", return_sample_id)
+        as_dict = arguments.flag("return_dict", return_dict)
+        if (settings.fields or settings.pad) and not as_dict:
+            arguments.refuse("return_dict", False, "True with fields or pad, which add keys")
         include_end = arguments.flag("include_end_frame", include_end_frame)
         if not isinstance(transform, VideoTransform | None):
             arguments.refuse("transform", transform, "a VideoTransform")
@@ -119,16 +166,29 @@ class VideoTextLoader(Loader[tuple[torch.Tensor, ...], VideoStats]):
             return part
 
         catalog = build_catalog(sources, index)
-        treatment = FrameTransform.of(transform or VideoTransform(), settings.train)
-        intake = Intake(catalog, storage, settings, text, treatment, decoder, include_end)
+        dataset = VideoDataset(
+            catalog,
+            storage,
+            text,
+            resolved(transform or VideoTransform(), settings.train),
+            settings.fields,
+            settings.train,
+            include_end,
+            settings.cache_decoded,
+            settings.max_sample_bytes,
+            as_dict,
+        )
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "max_utts": max_utts}
-        super().__init__("video", VideoRecipe(intake, filters, sample_ids), settings, plan)
+        keys = None if as_dict else _TUPLE_KEYS[: 4 + sample_ids]
+        decoder = "pyav" if settings.map else decoder
+        kind = VideoKind(dataset, filters, decoder, settings.batch_size or 1, keys)
+        super().__init__(kind, settings, plan)
 
     def get_manifest_sample(self, sample_id: int) -> dict[str, Any]:
         """The manifest row behind an id from `return_sample_id`."""
         if not 0 <= int(sample_id) < len(self.dataset):
             raise IndexError(f"sample id {int(sample_id)} is not below {len(self.dataset)}")
-        part, index = self._recipe.catalog.locate(int(sample_id))
+        part, index = self._kind.dataset.catalog.locate(int(sample_id))
         return part.fields(index)
 
 
@@ -146,8 +206,8 @@ def _text_encoder(
         ends = (adapted.bos, adapted.eos) if start_end else (None, None)
         return TranscriptEncoder(adapted, *ends, adapted.pad or 0)
     bos, eos, pad = (characters.pop(name) for name in ("bos_id", "eos_id", "pad_id"))
-    if abs(arguments.integer("pad_id", pad, None)) > 2**24:  # DALI pads with a float32.
-        arguments.refuse("pad_id", pad, "at most 2**24 in size")
+    if abs(arguments.integer("pad_id", pad, None)) >= 2**63:
+        arguments.refuse("pad_id", pad, "an integer that fits into 64 bits")
     return TranscriptEncoder(
         None if labels is None else CharacterParser(labels, **characters),
         None if bos is None else arguments.integer("bos_id", bos),
@@ -157,7 +217,9 @@ def _text_encoder(
 
 
 def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> None:
-    arguments.choice("decoder", decoder, DECODERS)
+    arguments.choice("decoder", decoder, get_args(DecoderName))
+    if settings.map and decoder in ("dali_reader", "dali_decoder"):
+        arguments.refuse("decoder", decoder, "'auto' or 'pyav' with map, which runs on the CPU")
     conflicts = {
         "tar shards": any(source.tar_filepaths is not None for source in sources),
         "max_batch_duration": settings.max_batch_duration is not None,

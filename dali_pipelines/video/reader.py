@@ -1,172 +1,156 @@
-"""The route through DALI's video reader, whose list of rows is fixed when it is built.
+"""DALI's video reader, whose list of rows is fixed when its pipeline is built.
 
-A reader is built for each chunk of the plan, and the next one in the background.
+So a pipeline is built for each chunk of the plan, and the next one in the background.
 """
 
 import os
 import tempfile
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-import torch
 
-from dali_pipelines.engine.graph import Graph
-from dali_pipelines.engine.recipe import Turn
-from dali_pipelines.engine.runtime import Runtime
-from dali_pipelines.video.graphs import FrameTransform, ReaderGraph
-from dali_pipelines.video.sample import Sample, check_one_size, treatment_feeds
-from python_ops.errors import DataError, Mismatch
-from python_ops.plan.steps import Draw, Steps
+from dali_pipelines.engine.background import Background, Future
+from dali_pipelines.engine.collator import Collator
+from dali_pipelines.engine.graph_steps import Bundle, GraphStep, Tensors
+from dali_pipelines.engine.job import Job
+from dali_pipelines.engine.pipeline import Feeds, Pipeline
+from dali_pipelines.video.graphs import ReaderGraph
+from dali_pipelines.video.steps import transform_feeds
+from python_ops.plan.steps import Steps
+from python_ops.samples.sample import Sample
+from python_ops.video.dataset import reader_refusal
+from python_ops.video.decoders import Video
+from python_ops.video.transform import FrameTransform
+from python_ops.workers.pool import Pool, Prepare
 
 CHUNK_ROWS = 256
-
-Locate = Callable[[Draw], tuple[Sample, range]]
-"""A draw's sample and its frame numbers in the file."""
+_BUILD_SECONDS = 30.0  # how long closing waits for a pipeline that is being built
 
 
-class Chunk:
-    """Consecutive steps of one rank, and the reader that gives their frames in that order."""
+class ReaderStep(GraphStep):
+    """The next batch in a chunk's list. The batch size is fixed, so a short one repeats a row."""
 
-    def __init__(self, treatment: FrameTransform, batch_size: int) -> None:
-        self._treatment, self._batch_size = treatment, batch_size
-        self.outcomes: dict[tuple[int, Draw], Sample | DataError] = {}
-        self._rows: list[tuple[Sample, range]] = []
-        self._first_row: dict[Sample, int] = {}
-        self._next_row = 0
-        self._graph: Graph | None = None
-        self._failure: RuntimeError | None = None
+    def __init__(
+        self, transform: FrameTransform, samples: list[Sample], size: int, first_label: int
+    ) -> None:
+        self._transform, self.samples, self.size = transform, samples, size
+        self.rows = samples + samples[:1] * (size - len(samples))
+        self.labels = range(first_label, first_label + size)
 
-    def add_step(self, step: int, draws: list[Draw], locate: Locate) -> None:
-        rows, refused = [], False
-        for draw in draws:
-            try:
-                rows.append(locate(draw))
-                self.outcomes[step, draw] = rows[-1][0]
-            except DataError as error:
-                self.outcomes[step, draw] = type(error)(*error.args)
-                refused = refused or isinstance(error, Mismatch)
-        if rows and not refused:
-            with suppress(Mismatch):  # It is raised again when the batch is staged.
-                check_one_size([sample for sample, _ in rows])
-                self._first_row[rows[0][0]] = len(self._rows)
-                # The reader's batch size is fixed, so a short batch repeats a row and drops it.
-                self._rows += rows + rows[:1] * (self._batch_size - len(rows))
+    def feeds(self) -> Feeds:
+        videos = [sample.notes for sample in self.rows]
+        lengths = np.array([[video.frames] for video in videos], np.int32)
+        return {"length": lengths, **transform_feeds(self._transform, videos, shrunk=False)}
 
-    def build(self, runtime: Runtime) -> None:
-        if not self._rows:
-            return
-        self._folder = tempfile.TemporaryDirectory(prefix="dali-pipelines-")
-        links: dict[str, str] = {}
-        lines = []
-        for label, (sample, frames) in enumerate(self._rows):
-            path = sample.entry.video.path
-            if path not in links:  # The list cannot hold a path with a space.
-                links[path] = os.path.join(self._folder.name, str(len(links)))
-                os.symlink(path, links[path])
-            lines.append(f"{links[path]} {label} {frames.start} {frames.stop}\n")
-        file_list = os.path.join(self._folder.name, "rows.txt")
-        with open(file_list, "w") as file:
-            file.writelines(lines)
-        longest = max(len(frames) for _, frames in self._rows)
-        definition = ReaderGraph(self._treatment, file_list, longest)
-        try:
-            self._graph = Graph(definition, runtime.device, self._batch_size, runtime.graph_threads)
-        except RuntimeError as error:
-            self._failure = error
-
-    def read(self, samples: list[Sample]) -> torch.Tensor:
-        """One step's video. A `RuntimeError` says that DALI failed or gave other frames."""
-        first = self._first_row[samples[0]]
-        try:
-            while self._failure is None:
-                video = self._read_next()  # Earlier steps that ended in an error are passed over.
-                if self._next_row > first:
-                    break
-        except RuntimeError as error:
-            self._failure = error
-        if self._failure:
-            raise RuntimeError(str(self._failure))
-        if self._next_row == len(self._rows):
-            self.close()
-        return video[: len(samples)]
-
-    def close(self) -> None:
-        graph, self._graph = self._graph, None
-        if graph:
-            graph.close()
-        if self._rows:
-            self._folder.cleanup()
-
-    def _read_next(self) -> torch.Tensor:
-        assert self._graph is not None
-        first, self._next_row = self._next_row, self._next_row + self._batch_size
-        rows = self._rows[first : self._next_row]
-        lengths = np.array([[len(frames)] for _, frames in rows], np.int32)
-        feeds = treatment_feeds(self._treatment, [sample for sample, _ in rows])
-        outputs = self._graph.run({"length": lengths, **feeds})
+    def finish(self, outputs: Tensors) -> Tensors:
         # The reader passes over a file that it cannot open, with only a warning.
         labels, numbers = outputs["label"].flatten().tolist(), outputs["numbers"].tolist()
-        for place, (sample, frames) in enumerate(rows):
-            if labels[place] != first + place or numbers[place][: len(frames)] != list(frames):
-                raise RuntimeError(f"it gave other frames for {sample.entry.video.path}")
-        return outputs["video"]
+        wanted = [list(_frame_numbers(sample.notes)) for sample in self.rows]
+        found = [row[: len(frames)] for row, frames in zip(numbers, wanted, strict=True)]
+        if labels != list(self.labels) or found != wanted:
+            raise RuntimeError("it gave other frames than were asked for")
+        return {"video": outputs["video"][: len(self.samples)]}
+
+
+class _Chunk:
+    """Consecutive steps of one rank, and the pipeline that gives their frames in that order."""
+
+    def __init__(self, steps: dict[int, ReaderStep], transform: FrameTransform, collator: Collator):
+        self.steps, self.pipeline = steps, None
+        self._folder = tempfile.TemporaryDirectory(prefix="dali-pipelines-")
+        if not steps:
+            return
+        links: dict[str, str] = {}
+        rows = [row for step in steps.values() for row in step.rows]
+        with open(file_list := os.path.join(self._folder.name, "rows.txt"), "w") as file:
+            for label, row in enumerate(rows):
+                path, frames = collator.origin(row.draw.row)[0], _frame_numbers(row.notes)
+                if path not in links:  # The list cannot hold a path with a space.
+                    links[path] = os.path.join(self._folder.name, str(len(links)))
+                    os.symlink(path, links[path])
+                file.write(f"{links[path]} {label} {frames.start} {frames.stop}\n")
+        graph = ReaderGraph(transform, file_list, max(row.notes.frames for row in rows))
+        size, threads = len(rows) // len(steps), collator.pipeline_threads
+        self.pipeline = Pipeline([graph, Bundle.graph], collator.device, size, threads)
+        for step in steps.values():
+            step.graph, step.pipeline = graph, self.pipeline
+
+    def close(self) -> None:
+        if self.pipeline:
+            self.pipeline.close()
+        self._folder.cleanup()
 
 
 class Reader:
-    def __init__(
-        self, treatment: FrameTransform, batch_size: int, locate: Locate, runtime: Runtime
-    ):
-        self._treatment, self._batch_size = treatment, batch_size
-        self._locate, self._runtime = locate, runtime
+    """For one thread, which asks for the steps in order."""
+
+    def __init__(self, transform: FrameTransform, batch_size: int) -> None:
+        self._transform, self._batch_size = transform, batch_size
         self._steps_per_chunk = max(1, CHUNK_ROWS // batch_size)
-        self._builder = ThreadPoolExecutor(1, "dali-pipelines-reader")
-        self._chunks: dict[tuple[int, int], Future[Chunk]] = {}
-        self._lock, self._stopped = threading.Lock(), False
+        self._builder = Background("reader", 1)
+        self._chunks: dict[tuple[Steps, int], Future[_Chunk]] = {}
+        self._first: Sample | None = None
+        """All files must have the codec and size of the first that was met."""
 
-    def sample(self, draw: Draw, turn: Turn) -> Sample | None:
-        """None for a draw that was not planned for this step."""
-        number = turn.step // self._steps_per_chunk
-        current = self._chunk(turn.steps, number)
-        if (number + 1) * self._steps_per_chunk < len(turn.steps):
-            self._chunk(turn.steps, number + 1)
-        chunk = current.result()
-        outcome = chunk.outcomes.pop((turn.step, draw), None)
-        if isinstance(outcome, DataError):
-            raise outcome
-        if outcome:
-            outcome.reader_chunk = (turn.steps.epoch, number)
-        return outcome
-
-    def read(self, samples: list[Sample]) -> torch.Tensor:
-        key = samples[0].reader_chunk
-        with self._lock:
-            done = [self._chunks.pop(old) for old in list(self._chunks) if old < key]
-            chunk = self._chunks[key].result()
-        for future in done:
-            future.result().close()
-        return chunk.read(samples)
+    def step(self, job: Job) -> ReaderStep | None:
+        """None if the job's samples are not those that were planned for its step."""
+        number = job.step // self._steps_per_chunk
+        starts = range(0, len(job.steps), self._steps_per_chunk)[number : number + 2]
+        wanted = [(job.steps, start) for start in starts]
+        for key in self._chunks.keys() - wanted:
+            self._builder.submit(partial(_close_chunk, self._chunks.pop(key)))
+        for key in wanted:
+            if key not in self._chunks:
+                build = partial(self._build, *key, job.pool, job.prepare, job.collator)
+                self._chunks[key] = self._builder.submit(build)
+        chunk = self._chunks[wanted[0]].result()
+        for sample in job.samples:
+            if difference := self._difference(sample, job.collator):
+                raise reader_refusal(*job.collator.origin(sample.draw.row), difference)
+        for earlier in [step for step in chunk.steps if step < job.step]:
+            job.collator.run(chunk.steps.pop(earlier), {})  # Its batch ended in an error.
+        step = chunk.steps.get(job.step)
+        if step and _summary(step.samples) == _summary(job.samples):
+            return chunk.steps.pop(job.step)
+        return None
 
     def close(self) -> None:
-        self._stopped = True
-        self._builder.shutdown(cancel_futures=True)
         for future in self._chunks.values():
-            if not future.cancelled() and not future.exception():
-                future.result().close()
+            self._builder.submit(partial(_close_chunk, future))
+        self._builder.close(_BUILD_SECONDS)
 
-    def _chunk(self, steps: Steps, number: int) -> Future[Chunk]:
-        with self._lock:
-            if (steps.epoch, number) not in self._chunks:
-                self._chunks[steps.epoch, number] = self._builder.submit(self._build, steps, number)
-            return self._chunks[steps.epoch, number]
+    def _build(
+        self, steps: Steps, start: int, pool: Pool, prepare: Prepare, collator: Collator
+    ) -> _Chunk:
+        numbers = range(start, min(len(steps), start + self._steps_per_chunk))
+        loadings = [pool.submit(steps.draws(number), prepare) for number in numbers]
+        listed: dict[int, ReaderStep] = {}
+        for number, loading in zip(numbers, loadings, strict=True):
+            # Each error is met again, and reported, when its batch is loaded.
+            samples = [outcome for outcome in loading.result() if isinstance(outcome, Sample)]
+            if samples and not any(self._difference(sample, collator) for sample in samples):
+                first_label = len(listed) * self._batch_size
+                listed[number] = ReaderStep(self._transform, samples, self._batch_size, first_label)
+        return _Chunk(listed, self._transform, collator)
 
-    def _build(self, steps: Steps, number: int) -> Chunk:
-        chunk, first = Chunk(self._treatment, self._batch_size), number * self._steps_per_chunk
-        for step in range(first, min(len(steps), first + self._steps_per_chunk)):
-            if self._stopped:
-                raise RuntimeError("the loader was closed")
-            chunk.add_step(step, steps.draws(step), self._locate)
-        chunk.build(self._runtime)
-        return chunk
+    def _difference(self, sample: Sample, collator: Collator) -> str | None:
+        first = self._first = self._first or sample
+        for name in "codec", "size":
+            ours, theirs = getattr(sample.notes, name), getattr(first.notes, name)
+            if ours != theirs:
+                return f"{name} {ours}, while {collator.origin(first.draw.row)[0]} has {theirs}"
+        return None
+
+
+def _close_chunk(future: Future[_Chunk]) -> None:
+    if not future.error:
+        future.value.close()
+
+
+def _frame_numbers(video: Video) -> range:
+    return range(video.first_frame, video.first_frame + video.frames)
+
+
+def _summary(samples: Sequence[Sample]) -> list[tuple]:
+    return [(sample.draw, _frame_numbers(sample.notes)) for sample in samples]

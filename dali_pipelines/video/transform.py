@@ -4,11 +4,17 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, cast
 
+import numpy as np
+
+from dali_pipelines.engine.signatures import suggests_options
 from python_ops import arguments
+from python_ops.video.normalization import Normalization
+from python_ops.video.transform import FrameTransform
 
 
+@suggests_options
 @dataclass(frozen=True)
 class VideoTransform:
     """Applied in the order of the arguments. Padding stays zero.
@@ -35,8 +41,8 @@ class VideoTransform:
     horizontal_flip: bool = False
     time_masking: bool = False
     spatial_masking: bool = False
-    layout: str = "BTHWC"
-    dtype: str = "uint8"
+    layout: Literal["BTHWC", "BCTHW"] = "BTHWC"
+    dtype: Literal["uint8", "float32", "float16"] = "uint8"
 
     def __post_init__(self) -> None:
         for name in "grayscale", "horizontal_flip", "time_masking", "spatial_masking":
@@ -64,6 +70,25 @@ class VideoTransform:
         if not all(map(math.isfinite, levels)):
             arguments.refuse(name, value, "finite")
         return levels if isinstance(value, Iterable) else levels[0]
+
+
+def resolved(transform: VideoTransform, train: bool) -> FrameTransform:
+    def levels(value: Any, default: float) -> tuple[float, ...]:
+        channels = 1 if transform.grayscale else 3
+        return tuple(np.broadcast_to(default if value is None else value, channels).tolist())
+
+    normalization = Normalization(levels(transform.mean, 0.0), levels(transform.std, 1.0))
+    return FrameTransform(
+        gray=transform.grayscale,
+        resize=cast(Any, transform.resize),
+        crop=cast(Any, transform.crop),
+        flip=transform.horizontal_flip and train,
+        time_masks=transform.time_masking and train,
+        space_masks=transform.spatial_masking and train,
+        normalization=None if transform.dtype == "uint8" else normalization,
+        dtype=transform.dtype,
+        channels_first=transform.layout == "BCTHW",
+    )
 
 
 def _size(name: str, value: Any) -> tuple[int, int] | None:

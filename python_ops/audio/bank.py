@@ -1,6 +1,5 @@
 """Noise and impulse responses, decoded and resampled once."""
 
-import threading
 from collections import OrderedDict
 from typing import Any
 
@@ -12,6 +11,7 @@ from python_ops.audio.mono import resample, to_float
 from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import absolute
+from python_ops.workers.lock import Lock
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aif", ".aiff")
 _FILES_CHECKED = 64
@@ -24,7 +24,10 @@ class Bank:
     def __init__(self, storage: Storage, max_sample_bytes: int) -> None:
         self._storage, self._max_sample_bytes = storage, max_sample_bytes
         self._sounds: OrderedDict[tuple, np.ndarray] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._bytes, self._lock = 0, Lock()
+
+    def __reduce__(self) -> tuple:
+        return Bank, (self._storage, self._max_sample_bytes)  # A copy starts empty.
 
     def files(self, name: str, folder: Any) -> list[str]:
         """The sounds under the folder that the option `name` gives. Some are tried at once."""

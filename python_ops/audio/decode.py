@@ -80,7 +80,7 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
     source: Any
     data = None
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
-        source = extent.portable().path
+        source = extent.path
     else:  # Its callbacks would swallow a failed read.
         source = io.BytesIO(data := extent.read(0, extent.size))
     try:
@@ -134,7 +134,7 @@ def _has_length_tag(extent: Extent) -> bool:
 
 
 def _ffmpeg(extent: Extent, stretch: Stretch) -> Decoded:
-    with ffmpeg_errors("cannot be read as audio"), open_media(extent.portable() or extent) as file:
+    with ffmpeg_errors("cannot be read as audio"), open_media(extent) as file:
         stream: Any = file.streams.best("audio")
         if stream is None or stream.codec_context is None or not stream.rate:
             raise BadData("has no audio stream")

@@ -10,7 +10,6 @@ from scipy import signal
 from python_ops.audio.bank import Bank
 from python_ops.audio.mono import power
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.workers.pool import Call
 
 _LOW_PASS_HZ = 1000
 
@@ -27,8 +26,7 @@ class Noise:
     scale_probability: float
     scale_db: tuple[float, float]
 
-    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank, _: Call) -> None:
-        """A few long NumPy calls, which hold the GIL too briefly to need a process."""
+    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank) -> None:
         if rng.coin("scale speech", self.scale_probability):
             audio *= np.float32(10 ** (-rng.uniform("speech level", *self.scale_db) / 20))
         paths = [rng.pick(f"noise {n}", self.files) for n in range(1 + rng.up_to("noises", 2))]

@@ -11,7 +11,6 @@ from python_ops.audio.loudness import gated_power
 from python_ops.audio.mono import power
 from python_ops.errors import BadData, blame
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.workers.pool import Call
 
 _MOST_RMS_GAIN = 10.0
 
@@ -23,12 +22,12 @@ class Response:
     probability: float
     match_loudness: bool
 
-    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank, call: Call) -> None:
+    def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, bank: Bank) -> None:
         path = rng.pick(f"{self.name} file", self.files)
         # The mean of an array's microphones would be a comb filter that none of them has.
         response = bank.get(path, rate, first_channel=True)
         with blame(path):
-            call(_reverberate, audio, response, rate, self.match_loudness)
+            _reverberate(audio, response, rate, self.match_loudness)
 
 
 def _reverberate(audio: np.ndarray, response: np.ndarray, rate: int, match_loudness: bool) -> None:

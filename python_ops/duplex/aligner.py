@@ -1,7 +1,6 @@
 """Time marks for the user's words, from a CTC model."""
 
 import math
-import threading
 from typing import Any, BinaryIO
 
 import msgspec
@@ -16,6 +15,7 @@ from python_ops.duplex.marks import Marked, format_marks, has_marks
 from python_ops.errors import blame
 from python_ops.storage.tars import Place
 from python_ops.text import english
+from python_ops.workers.lock import Lock
 
 _RATE = 16000
 _WINDOW_SECONDS = 30  # Attention over a longer turn would take too much memory.
@@ -31,7 +31,10 @@ class Aligner:
             raise ImportError("forced alignment needs the extra: pip install '.[align]'") from None
         self._name, self._frame_length, self._reader = model, frame_length, reader
         self._model: Any = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple:
+        return Aligner, (self._name, self._frame_length, self._reader)  # without the loaded model
 
     def marked_texts(
         self, talk: Conversation, roles: tuple[str, ...], device: str

@@ -1,4 +1,4 @@
-"""A conversation's audio, read straight into its row of the batch."""
+"""A conversation's audio."""
 
 import copy
 from typing import NamedTuple
@@ -10,10 +10,10 @@ from python_ops.audio.mono import TOLERANCE_SECONDS, render, to_float
 from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData, blame
-from python_ops.storage.extents import Content, Extent, MemoryExtent, reopen
+from python_ops.storage.extents import Extent, MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import Place
-from python_ops.workers.pool import Call, call_here
+from python_ops.workers import inherit
 
 
 class _Wish(NamedTuple):
@@ -35,9 +35,7 @@ class AudioReader:
             check_size(length, self.max_bytes)
         return length
 
-    def read_into(
-        self, talk: Conversation, out: np.ndarray, rate: int, call: Call = call_here
-    ) -> None:
+    def read_into(self, talk: Conversation, out: np.ndarray, rate: int) -> None:
         """Fill `out`, which has the conversation's `length`."""
         audio, where = talk.audio, f"cut {talk.id}"
         heard = min(len(out), sample_count(audio.seconds, rate))
@@ -47,7 +45,7 @@ class AudioReader:
         if heard and len(audio.tracks) == 1:
             (track,) = audio.tracks
             with blame(track.path, where), self._open(track) as extent:
-                call(_read_file, extent, track.columns, wish, out[:heard])
+                _render(*_decode(extent, track.columns, wish), wish, out[:heard])
         elif heard:
             parts = []
             for track in audio.tracks:
@@ -72,6 +70,7 @@ class AudioReader:
         """Mixed cuts, padding, transforms, and sources that are no file."""
         from lhotse.cut.set import deserialize_cut
 
+        inherit.adopt("lhotse")
         try:
             cut = deserialize_cut(copy.deepcopy(audio.cut))
             rate = getattr(cut, audio.field).sampling_rate if audio.field else cut.sampling_rate
@@ -86,11 +85,6 @@ class AudioReader:
         return samples.T[sample_count(audio.offset, rate) :][
             : sample_count(audio.seconds, rate)
         ], rate
-
-
-def _read_file(content: Content, columns: list[int] | None, wish: _Wish, out: np.ndarray) -> None:
-    with reopen(content) as extent:
-        _render(*_decode(extent, columns, wish), wish, out)
 
 
 def _decode(extent: Extent, columns: list[int] | None, wish: _Wish) -> tuple[np.ndarray, int]:

@@ -1,6 +1,7 @@
 """One source of conversations or texts, indexed once and then read row by row."""
 
 import hashlib
+import io
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -24,8 +25,20 @@ from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import Place
 
 _MOST_SPEAKERS = 50
-_encode = msgspec.msgpack.Encoder(enc_hook=str).encode
-_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def _storable_value(value: Any) -> Any:
+    """The cuts of a `CutSet` may hold paths, arrays and tensors."""
+    if not hasattr(value, "__array__"):
+        return str(value)
+    if not (array := np.asarray(value)).ndim or array.dtype.hasobject:
+        return array.tolist()
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return msgspec.msgpack.Ext(0, file.getvalue())
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_storable_value).encode
+_decode = msgspec.msgpack.Decoder(Record, ext_hook=lambda _, npy: np.load(io.BytesIO(npy))).decode
 
 
 @dataclass(kw_only=True)
@@ -58,6 +71,7 @@ class Indexer:
     tags: Mapping[str, Any]
     conversion: Conversion | None = None
     tars: list[str] = field(default_factory=list)
+    fields: tuple[str, ...] = ()
 
     def index(self, storage: Storage, data: Any) -> Table:
         """`data` is a list of paths, or a `CutSet`."""
@@ -135,6 +149,7 @@ class Indexer:
                     return []
             cut.conversation.task = str(self.tags.get("task") or cut.conversation.task)
             cut.conversation.line = item.line
+            cut.conversation.custom = {k: cut.custom[k] for k in self.fields if k in cut.custom}
             _encode(cut.conversation)
             records.append(cut.conversation)
             if self.swap and (other_side := swapped(cut, self.roles)):

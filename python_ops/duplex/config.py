@@ -4,13 +4,15 @@ import difflib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from python_ops import arguments
 from python_ops.audio.bank import Bank
 from python_ops.audio.codecs import DEFAULT_SETTINGS, Codec, parse_codec
-from python_ops.audio.noise import Noise
-from python_ops.audio.response import Response
+
+if TYPE_CHECKING:
+    from python_ops.audio.noise import Noise
+    from python_ops.audio.response import Response
 
 DATA_DEFAULTS = {
     "word_align_position": "left",
@@ -61,9 +63,9 @@ class Settings:
         for key in given:
             if key in defaults or key in DATA_DEFAULTS | MODEL_DEFAULTS:
                 if key not in defaults and key not in elsewhere:
-                    warnings.warn(f"{key!r} has no effect in {name}", stacklevel=4)
+                    warnings.warn(f"{key!r} has no effect in {name}", stacklevel=5)
             elif close := difflib.get_close_matches(str(key), defaults, 1, 0.85):
-                warnings.warn(f"{name} has the key {key!r}: was {close[0]!r} meant?", stacklevel=4)
+                warnings.warn(f"{name} has the key {key!r}: was {close[0]!r} meant?", stacklevel=5)
         self._values = {
             key: default if given.get(key) is None else given[key]
             for key, default in defaults.items()
@@ -87,7 +89,7 @@ class Settings:
         if not self.flag(switch):
             return 0.0
         if not self.probability(key):
-            warnings.warn(f"{switch} is on, but {key} is 0, so it never applies", stacklevel=5)
+            warnings.warn(f"{switch} is on, but {key} is 0, so it never applies", stacklevel=6)
         return self.probability(key)
 
 
@@ -95,13 +97,17 @@ class Settings:
 class Degradation:
     """The audio stages, in the order in which they run."""
 
-    stages: tuple[tuple[str, Noise | Response], ...] = ()
+    stages: "tuple[tuple[str, Noise | Response], ...]" = ()
     codecs: tuple[Codec, ...] = ()
     codec_probability: float = 0.0
     on_every_task: bool = False
 
     @classmethod
     def of(cls, cfg: Settings, bank: Bank, rate: int) -> "Degradation":
+        # Here, so that a worker process with no use for them need not import SciPy for a second.
+        from python_ops.audio.noise import Noise
+        from python_ops.audio.response import Response
+
         stages: list[tuple[str, Noise | Response]] = []
         if probability := cfg.stage("use_noise_aug", "noise_prob"):
             noise = Noise(

@@ -50,6 +50,8 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
     task: str = "s2s_duplex"
     prompt: str | None = None
     line: int = 0
+    custom: dict[str, Any] = {}
+    """Those of the cut's custom fields that the loader was asked for."""
 
 
 class TextExample(msgspec.Struct, array_like=True, tag=True):

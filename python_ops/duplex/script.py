@@ -10,18 +10,15 @@ import numpy as np
 
 from python_ops.audio.timing import Grid
 from python_ops.duplex.channels import ChannelWriter
-from python_ops.duplex.conversation import Roles, Turn
+from python_ops.duplex.conversation import Conversation, Roles, TextExample
 from python_ops.duplex.interruption import choose_interruption, interrupt
 from python_ops.duplex.marks import strip_marks
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.text.tokenizers import from_model
-from python_ops.workers.resident import Resident
 
 
 @dataclass
-class Rules(Resident):
-    model: bytes | None
-    """A SentencePiece model. Without one, `encode` must be assigned, and works in this process."""
+class Rules:
+    encode: Callable[[str], list[int]]
     bos: int
     eos: int
     pad: int
@@ -29,15 +26,15 @@ class Rules(Resident):
     right_aligned: bool
     prepend_space: bool
     roles: Roles
-    mark_unit: str | None
-    """The frames that one of the user's time marks counts, as "p/q". None strips the marks."""
+    mark_unit: Fraction | None
+    """The frames that one of the user's time marks counts. None strips the marks."""
     interruption_probability: float
     overlap: int
+    default_prompt: str | None
 
-    @cached_property
-    def encode(self) -> Callable[[str], list[int]]:
-        assert self.model is not None
-        return from_model(self.model).encode
+    def text_tokens(self, example: TextExample) -> np.ndarray:
+        content = example.content
+        return np.array(self.encode(content) if isinstance(content, str) else content, np.int64)
 
     @cached_property
     def writer(self) -> ChannelWriter:
@@ -45,7 +42,7 @@ class Rules(Resident):
         return ChannelWriter(self.encode, *ids, self.grid, self.right_aligned, self.prepend_space)
 
 
-class Script(msgspec.Struct, array_like=True):
+class Script(msgspec.Struct):
     source_tokens: np.ndarray
     target_tokens: np.ndarray
     source_text: str
@@ -57,16 +54,11 @@ class Script(msgspec.Struct, array_like=True):
 
 
 def write_script(
-    rules: Rules,
-    turns: list[Turn],
-    aligned: dict[int, str | None],
-    duration: float,
-    prompt: str | None,
-    rng: KeyedRandom,
+    rules: Rules, talk: Conversation, aligned: dict[int, str | None], rng: KeyedRandom
 ) -> Script:
     """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
-    writer, hop = rules.writer, rules.grid.hop
-    unit = Fraction(rules.mark_unit) if rules.mark_unit else None
+    writer, hop, unit = rules.writer, rules.grid.hop, rules.mark_unit
+    turns, duration, prompt = talk.turns, talk.duration, talk.prompt or rules.default_prompt
     user_turns = [
         (msgspec.structs.replace(turn, text=text), Fraction(1))
         if (text := aligned.get(number))

@@ -4,13 +4,14 @@ import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.lidar.npz import Npz
+from python_ops.samples.sample import Empty
 
 MOST_BOXES = 256
 MEMBERS = ("box_object_to_world", "box_lwh", "box_valid", "box_is_moving", "box_track_id")
 
 
-def moving_boxes(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:
-    """The batch's four box keys for one clip, as wide as its fullest sweep."""
+def moving_boxes(npz: Npz, sweeps: int, window: range, empty: Empty) -> dict[str, np.ndarray]:
+    """The batch's four box keys for one clip, with MOST_BOXES places for each sweep."""
     flags = npz.array("box_valid").expect("biu", sweeps, None)
     shape = flags.shape
     valid = flags.window(window) != 0
@@ -31,25 +32,10 @@ def moving_boxes(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:
             f"box_valid has {counts.max()} boxes of moving tracks in sweep "
             f"{window[counts.argmax()]}, but at most {MOST_BOXES} fit"
         )
-    front = np.arange(counts.max()) < counts[:, None]
+    front = np.arange(MOST_BOXES) < counts[:, None]
     packed = {}
     for name, values in fields.items():
-        key = f"moving_box_{name}"
-        packed[key] = np.full(front.shape + values.shape[2:], padding_of(key), values.dtype)
-        packed[key][front] = values[kept]
+        out = packed[f"moving_box_{name}"] = empty(front.shape + values.shape[2:], values.dtype)
+        out.fill(-1 if name == "track_id" else 0)
+        out[front] = values[kept]
     return packed
-
-
-def padding_of(key: str) -> int:
-    return -1 if key == "moving_box_track_id" else 0
-
-
-def stack_boxes(key: str, clips: list[np.ndarray]) -> np.ndarray:
-    """(B, F, 256, ...), in the widest dtype of the clips."""
-    frames, _, *rest = clips[0].shape
-    out = np.zeros((len(clips), frames, MOST_BOXES, *rest), np.result_type(*clips))
-    if padding_of(key):
-        out[:] = padding_of(key)
-    for row, clip in zip(out, clips, strict=True):
-        row[:, : clip.shape[1]] = clip
-    return out

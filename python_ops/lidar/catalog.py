@@ -45,8 +45,11 @@ class LidarPart(Part):
     table: Table
     tags: Mapping[str, Any]
 
+    def record(self, index: int) -> ClipFile:
+        return msgspec.msgpack.decode(self.table.record(index), type=ClipFile)
+
     def clip(self, index: int) -> ClipFile:
-        clip = msgspec.msgpack.decode(self.table.record(index), type=ClipFile)
+        clip = self.record(index)
         if clip.damage:
             raise DataError(*clip.origin, clip.damage)
         return clip

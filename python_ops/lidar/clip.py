@@ -1,17 +1,16 @@
-"""One window of a clip in the processed PAI layout, read into its rows of the batch."""
+"""One window of a clip in the processed PAI layout, as the fields of a sample."""
 
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.lidar import boxes, restarts
+from python_ops.lidar import boxes
 from python_ops.lidar.npz import Array, Npz
-from python_ops.lidar.ranges import SWEEP, as_float32, normalize
+from python_ops.lidar.ranges import SWEEP, as_float32
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.storage.extents import Content, reopen
+from python_ops.samples.sample import Empty
 
 CONTRACT: dict[str, Any] = {
     "dataset": "pandar",
@@ -21,8 +20,6 @@ CONTRACT: dict[str, Any] = {
     "fps": 10,
     "has_prepend": False,
 }
-_Out = dict[str, np.ndarray]
-_WORTH_A_RESTART = 4  # sweeps before the latest window
 _MOST_RAY_TABLES = 8
 _ray_tables: dict[tuple[int, int], np.ndarray] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
@@ -38,10 +35,12 @@ class Mode(msgspec.Struct, frozen=True):
     hdmap: bool
     boxes: bool
     max_bytes: int
+    fields: tuple[str, ...]
+    """Further members to read."""
 
     @property
     def members(self) -> tuple[str, ...]:
-        names = ("range_m", "valid_mask", "ray_directions", *CONTRACT)
+        names = ("range_m", "valid_mask", "ray_directions", *CONTRACT, *self.fields)
         if self.tokenizer:
             return names
         return (
@@ -52,85 +51,46 @@ class Mode(msgspec.Struct, frozen=True):
         )
 
 
-class Window(msgspec.Struct):
-    start: int
+class Window(NamedTuple):
+    fields: dict[str, Any]
+    """Under their keys in the batch, but for "range_m" and "valid_mask"."""
     sweeps: int
     """In the whole clip."""
-    rays: tuple[int, int]
-    """Equal for clips with the same ray directions."""
-    small: dict[str, np.ndarray]
-    """Poses and boxes, under their keys in the batch."""
-    restarts: bytes = b""
-    """From `survey_window`, for later reads of this file."""
 
 
-def read_window(
-    content: Content, mode: Mode, rng: KeyedRandom | None, check: bool, known: Content, out: _Out
-) -> Window:
-    """Fill `out`: "rays", perhaps "lidar_hdmap", and either the raw "ranges" and "mask" for the
-    graph, or the finished "video" (with "recon_target" and "loss_mask" in tokenizer mode).
-
-    With `check`, every member that is needed is read to its end and its CRC compared. `known` is
-    an earlier window's `restarts`, or empty.
-    """
-    with reopen(content) as extent, reopen(known) as saved:
-        npz = Npz(extent, check, mode.max_bytes)
-        npz.archive.restarts = {} if check else restarts.load(saved.read(0, saved.size))
-        return _read(npz, mode, rng, out)
-
-
-def survey_window(content: Content, mode: Mode, rng: KeyedRandom | None, out: _Out) -> Window:
-    """As `read_window` with `check`, finding restarts on the way if a window can begin late."""
-    with reopen(content) as extent:
-        npz = Npz(extent, True, mode.max_bytes)
-        with suppress(BadData):  # A wrong guess at a restart looks like damage.
-            if npz.array("range_m").shape[:1] >= (mode.frames + _WORTH_A_RESTART,):
-                large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
-                npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
-            window = _read(npz, mode, rng, out)
-            window.restarts = restarts.dump(npz.archive.restarts)
-            return window
-        return _read(Npz(extent, True, mode.max_bytes), mode, rng, out)
-
-
-def _read(npz: Npz, mode: Mode, rng: KeyedRandom | None, out: _Out) -> Window:
+def read_window(npz: Npz, mode: Mode, rng: KeyedRandom | None, empty: Empty) -> Window:
+    """Without `rng`, the first window. Ranges are in metres, as the file has them."""
     _check_contract(npz)
     ranges = npz.array("range_m").expect("f", None, *SWEEP)
     sweeps = ranges.shape[0]
     if sweeps < mode.frames:
         raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
     start = rng.up_to("window", sweeps - mode.frames) if rng else 0
-    window = range(start, start + mode.frames)
+    window, shape = range(start, start + mode.frames), (mode.frames, *SWEEP)
     masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
-    _fill_sweeps(ranges, masks, window[: mode.visible], out)
-    small = {}
+    fields: dict[str, Any] = {"range_m": empty(shape, np.float32), "valid_mask": empty(shape, bool)}
+    for array in masks, ranges:
+        array.fill(window[: mode.visible], fields[array.name][: mode.visible])
+        fields[array.name][mode.visible :] = 0
     if not mode.tokenizer:
-        small = _poses(npz, sweeps, window) | (
-            boxes.moving_boxes(npz, sweeps, window) if mode.boxes else {}
-        )
-    if "lidar_hdmap" in out:
-        npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out["lidar_hdmap"])
-    return Window(start, sweeps, _rays(npz, out["rays"]), small)
+        fields |= _poses(npz, sweeps, window)
+    if mode.boxes:
+        fields |= boxes.moving_boxes(npz, sweeps, window, empty)
+    if mode.hdmap:
+        fields["lidar_hdmap"] = out = empty(shape, np.float32)
+        npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out)
+    fields |= {name: _added(npz.array(name), sweeps, window) for name in mode.fields}
+    fields["sensor_ray_directions"] = out = empty((*SWEEP, 3), np.float32)
+    out[:] = _rays(npz)
+    return Window(fields | {"window_start": start}, sweeps)
 
 
-def _fill_sweeps(ranges: Array, masks: Array, rows: range, out: _Out) -> None:
-    count, doubled = len(rows), int("loss_mask" in out)
-    video = out["ranges" if "ranges" in out else "video"][doubled:]
-    valid = out["mask"].view(bool) if "mask" in out else np.empty((count, *SWEEP), bool)
-    masks.fill(rows, valid[:count])
-    if "mask" in out:
-        ranges.fill(rows, video[:count])
-        valid[count:] = False
-        return
-    video[count:] = -1
-    scratch = np.empty(SWEEP, np.float32)
-    # Each sweep as it arrives, so that all passes find it in the CPU's cache.
-    for place, sweep in enumerate(ranges.filling(rows, video[:count]), 1):
-        normalize(sweep, valid[place - 1], out["loss_mask"][place] if doubled else scratch)
-        if doubled:
-            out["recon_target"][place] = sweep
-    for key in ("video", "recon_target", "loss_mask") * doubled:
-        out[key][0] = out[key][1]
+def _added(array: Array, sweeps: int, window: range) -> Any:
+    """A member that the user asked for. One with an image for each sweep is cut to the window."""
+    if array.shape[:3] == (sweeps, *SWEEP):
+        return array.window(window)
+    value = array.whole()
+    return value if value.ndim or value.dtype.kind in "SU" else value[()]
 
 
 def _check_contract(npz: Npz) -> None:
@@ -155,7 +115,7 @@ def _check_contract(npz: Npz) -> None:
         _good_scalars.add(key)
 
 
-def _rays(npz: Npz, out: np.ndarray) -> tuple[int, int]:
+def _rays(npz: Npz) -> np.ndarray:
     info = npz.members.get("ray_directions")
     key = (info.CRC, info.file_size) if info else (0, 0)
     table = None if npz.check else _ray_tables.get(key)
@@ -166,8 +126,7 @@ def _rays(npz: Npz, out: np.ndarray) -> tuple[int, int]:
         if len(_ray_tables) >= _MOST_RAY_TABLES:
             _ray_tables.clear()
         _ray_tables[key] = table
-    out[:] = table
-    return key
+    return table
 
 
 def _poses(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:

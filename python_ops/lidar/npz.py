@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,6 +18,8 @@ _FIELDS = (
 
 
 class Npz:
+    """With `check`, each member that is read is read to its end, and its CRC compared."""
+
     def __init__(self, extent: Extent, check: bool, max_bytes: int) -> None:
         self.archive, self.check, self.max_bytes = Archive(extent), check, max_bytes
         self.members = {i.filename.removesuffix(".npy"): i for i in self.archive.zip.infolist()}
@@ -79,24 +80,16 @@ class Array:
         return array
 
     def fill(self, rows: range, out: np.ndarray) -> None:
-        for _ in self.filling(rows, out):
-            pass
-
-    def filling(self, rows: range, out: np.ndarray) -> Iterator[np.ndarray]:
-        """Copy rows into contiguous `out`, in its dtype, and yield each once it is there."""
+        """Copy rows into contiguous `out`, in its dtype."""
         if self._fortran:
             _convert(self.window(rows), out)
-            yield from out
             return
         self._skip_to(rows.start)
-        same = self.dtype == out.dtype
-        # Stored rows come in one read, which for a remote file is one request.
-        for part in [out] if same and self._stream.direct else out[:, None]:
-            if same:
-                self._stream.read_into(part.reshape(-1).view(np.uint8).data)
-            else:
-                _convert(self._take(self.shape[1:], "C"), part)
-            yield from part
+        if self.dtype == out.dtype:
+            self._stream.read_into(out.reshape(-1).view(np.uint8).data)
+        else:
+            for row in out:
+                _convert(self._take(self.shape[1:], "C"), row)
         self._stream.finish()
 
     def _skip_to(self, row: int) -> None:

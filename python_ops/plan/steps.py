@@ -32,6 +32,16 @@ def step_count(batches: int, rank: int, world_size: int, options: PlanOptions) -
     return whole + (left > 0 if options.even_steps else rank < left)
 
 
+def first_draw(options: PlanOptions, row: int, rank: int) -> Draw:
+    """A row as epoch 0 first draws it."""
+    key = _epoch_key(options, 0, rank if options.replicate else 0)
+    return Draw(row, KeyedRandom(key_of(key, row, 0)))
+
+
+def _epoch_key(options: PlanOptions, epoch: int, replica: int) -> int:
+    return key_of(options.seed, epoch if options.train else 0, replica)
+
+
 class Steps:
     """What is left of an epoch for one rank, from `position` on."""
 
@@ -45,7 +55,7 @@ class Steps:
         self._batches = planner.batches(epoch, replica)
         self.total = len(self._batches.sizes)
         self._first, self._rank, self._world = min(position, self.total), rank, world_size
-        self._key = key_of(self._options.seed, epoch if self._options.train else 0, replica)
+        self._key = _epoch_key(self._options, epoch, replica)
 
     def __len__(self) -> int:
         return step_count(self.total - self._first, self._rank, self._world, self._options)

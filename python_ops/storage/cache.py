@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from python_ops.errors import Unreachable
 
@@ -37,6 +37,10 @@ class Cache:
         self._swept = False
         self.full = False
         """Set once `offer` has found no room."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy uses the same temporary folder, if there is one, but does not remove it.
+        return {name: value for name, value in vars(self).items() if name != "_temporary"}
 
     @cached_property
     def _root(self) -> Path:

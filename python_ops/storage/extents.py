@@ -4,21 +4,11 @@ import io
 import os
 from typing import Any, BinaryIO
 
-import msgspec
-
 from python_ops.errors import BadData, reading
 from python_ops.storage import remote
 
 _BLOCK = 256 * 1024
 _BLOCKS_KEPT = 8
-
-
-class Span(msgspec.Struct):
-    """Part of a local file, named so that a helper process or FFmpeg can open it."""
-
-    path: str
-    start: int
-    size: int
 
 
 class Extent:
@@ -35,10 +25,6 @@ class Extent:
     def narrow(self, start: int, size: int) -> None:
         """Become a part of what this was."""
         raise NotImplementedError
-
-    def portable(self) -> Span | bytes | None:
-        """The content in a form that another process can read while this one is open."""
-        return None
 
     def close(self) -> None:
         pass
@@ -60,13 +46,13 @@ class Extent:
 
 class LocalExtent(Extent):
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._start = file, 0
+        self._file, self.start = file, 0
         self.size = os.fstat(file.fileno()).st_size
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
         with reading():
-            data = os.pread(self._file.fileno(), size, self._start + offset)
+            data = os.pread(self._file.fileno(), size, self.start + offset)
         if len(data) < size:
             if not data:
                 raise BadData("was cut off while it was being read")
@@ -76,20 +62,21 @@ class LocalExtent(Extent):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._check(offset, len(buffer))
         with reading():
-            done = os.preadv(self._file.fileno(), [buffer], self._start + offset)
+            done = os.preadv(self._file.fileno(), [buffer], self.start + offset)
         if done < len(buffer):
             super().read_into(offset + done, buffer[done:])
 
     def narrow(self, start: int, size: int) -> None:
         self._check(start, size)
-        self._start, self.size = self._start + start, size
+        self.start, self.size = self.start + start, size
 
     def fileno(self) -> int:
         return self._file.fileno()
 
-    def portable(self) -> Span:
-        # By descriptor: the name may have been evicted from the cache or replaced since.
-        return Span(f"/proc/{os.getpid()}/fd/{self.fileno()}", self._start, self.size)
+    @property
+    def path(self) -> str:
+        """For libraries that open files themselves. Its own name may be gone from the cache."""
+        return f"/proc/self/fd/{self.fileno()}"
 
     def close(self) -> None:
         self._file.close()
@@ -105,9 +92,6 @@ class MemoryExtent(Extent):
 
     def narrow(self, start: int, size: int) -> None:
         self._data, self.size = self.read(start, size), size
-
-    def portable(self) -> bytes:
-        return self._data
 
 
 class RemoteExtent(Extent):
@@ -142,22 +126,6 @@ class RemoteExtent(Extent):
             del self._blocks[next(iter(self._blocks))]
         self._blocks[number] = block
         return block
-
-
-Content = Span | bytes | Extent
-"""An extent as a function run by `Pool.call` receives it: in portable form if it has one."""
-
-
-def reopen(content: Content) -> Extent:
-    """The inverse of `Extent.portable`."""
-    if isinstance(content, Extent):
-        return content
-    if isinstance(content, bytes):
-        return MemoryExtent(content)
-    with reading():
-        extent = LocalExtent(open(content.path, "rb", buffering=0))  # noqa: SIM115
-    extent.narrow(content.start, content.size)
-    return extent
 
 
 class _ExtentFile(io.RawIOBase):

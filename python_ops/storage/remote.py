@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from python_ops.errors import Unreachable, redact
+from python_ops.errors import NotPortable, Unreachable, redact
+from python_ops.workers import inherit
 
 TIMEOUT_SECONDS = 60.0
 BACKOFF_SECONDS = (0.1, 0.3, 0.9, 2.7, 6.0)
@@ -54,6 +55,9 @@ def list_files(url: str) -> list[str]:
 def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
+    inherit.adopt("fsspec")
+    if "memory://" in url and inherit.is_worker_process():
+        raise NotPortable("memory:// files exist only in the training process")
     try:
         # A remembered listing would hide that a file was rewritten.
         return fsspec.core.url_to_fs(url, use_listings_cache=False)

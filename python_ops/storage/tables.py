@@ -54,23 +54,39 @@ class TableWriter:
 
 
 class Table:
-    def __init__(self, file: BinaryIO) -> None:
-        local = LocalExtent(file)
-        weakref.finalize(self, local.close)
-        length = int.from_bytes(local.read(local.size - 8, 8), "little")
+    def __init__(self, source: BinaryIO | bytes) -> None:
+        extent = MemoryExtent(source) if isinstance(source, bytes) else LocalExtent(source)
+        weakref.finalize(self, extent.close)
+        length = int.from_bytes(extent.read(extent.size - 8, 8), "little")
         places, self.notes = msgspec.json.decode(
-            local.read(local.size - 8 - length, length),
+            extent.read(extent.size - 8 - length, length),
             type=tuple[dict[str, tuple[str, int, int]], dict[str, Any]],
         )
-        self._extent: Extent = local
-        if local.size <= _SMALL:
-            content: Any = local.read(0, local.size)
-            self._extent = MemoryExtent(content)
-            local.close()
+        self._extent: Extent = extent
+        if isinstance(extent, LocalExtent) and extent.size > _SMALL:
+            content: Any = mmap.mmap(extent.fileno(), 0, access=mmap.ACCESS_READ)
         else:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content = extent.read(0, extent.size)
+            self._extent = MemoryExtent(content)
+            extent.close()
         self.columns = {name: np.frombuffer(content, *place) for name, place in places.items()}
         self._ends = self.columns.pop("ends")
+
+    @classmethod
+    def inherited(cls, descriptor: int) -> "Table":
+        """In a worker process, the table whose `descriptor` it was started with."""
+        return cls(open(descriptor, "rb", buffering=0))
+
+    @property
+    def descriptor(self) -> int | None:
+        """Of its file, which may have left the cache. None for a table that is held in memory."""
+        return self._extent.fileno() if isinstance(self._extent, LocalExtent) else None
+
+    def __reduce__(self) -> tuple:
+        return Table, (self._extent.read(0, self._extent.size),)
+
+    def __deepcopy__(self, _: dict) -> "Table":
+        return self  # It never changes.
 
     def __len__(self) -> int:
         return len(self._ends)

@@ -10,6 +10,7 @@ from anyascii import anyascii
 from python_ops import arguments
 from python_ops.errors import BadData
 from python_ops.text import english
+from python_ops.workers.pickling import TextFunction
 
 _NOT_CYRILLIC = re.compile("[^\u0400-\u04ff]+")
 
@@ -31,7 +32,8 @@ class CharacterParser:
         self.labels = listed
         self._indices = {label: index for index, label in enumerate(listed)}
         self._words = {label for label in listed if len(label) > 1}
-        self._parser, self._normalize = parser, arguments.flag("normalize", normalize)
+        self._parser = TextFunction(parser) if callable(parser) else parser
+        self._normalize = arguments.flag("normalize", normalize)
         self._unk = arguments.integer("unk_index", unk_index, None)
         self._blank = arguments.integer("blank_index", blank_index, None)
 

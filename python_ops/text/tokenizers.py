@@ -3,15 +3,14 @@
 import itertools
 import numbers
 import os
-import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import sentencepiece
 
 from python_ops import arguments
 from python_ops.errors import BadData
+from python_ops.workers.pickling import TextFunction
 
 _KINDS = (
     "a SentencePiece model path or processor, a Hugging Face tokenizer, "
@@ -19,20 +18,35 @@ _KINDS = (
 )
 
 
-@dataclass(frozen=True)
+class HasTextToIds(Protocol):
+    """NeMo's tokenizers."""
+
+    def text_to_ids(self, text: str, /) -> Any: ...
+
+
+class HasEncode(Protocol):
+    """SentencePiece's and Hugging Face's tokenizers."""
+
+    def encode(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+TokenizerLike = str | os.PathLike[str] | HasTextToIds | HasEncode
+
+
 class Tokenizer:
     """Special ids are None where the tokenizer has none."""
 
-    _encode: Callable[[str, str | None], Any]
-    bos: int | None = None
-    eos: int | None = None
-    pad: int | None = None
-    unk: int | None = None
-    by_language: bool = False
-    model: bytes | None = None
-    """For `from_model`. Only a file has one: an object may have settings that its model lacks."""
-    # The user's object may keep state between calls, and Hugging Face's refuse two threads.
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(
+        self,
+        encode: Callable[[str, str | None], Any],
+        bos: int | None = None,
+        eos: int | None = None,
+        pad: int | None = None,
+        unk: int | None = None,
+        by_language: bool = False,
+    ) -> None:
+        self._encode = TextFunction(lambda *given: list(map(int, encode(*given))), None)
+        self.bos, self.eos, self.pad, self.unk, self.by_language = bos, eos, pad, unk, by_language
 
     def encode(self, text: str, lang: str | None = None) -> list[int]:
         """Ids without BOS or EOS."""
@@ -42,16 +56,14 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise BadData("the text holds half of a Unicode surrogate pair") from None
-        with self._lock:
-            return list(map(int, self._encode(text, lang)))
+        return self._encode(text, lang)
 
 
 def adapt(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, Mapping):
         return _aggregate(tokenizer)
     if isinstance(tokenizer, str | os.PathLike):
-        loaded = load_sentencepiece(tokenizer)
-        return replace(adapt(loaded), model=loaded.serialized_model_proto())
+        tokenizer = load_sentencepiece(tokenizer)
     ids: Any = [_special_id(tokenizer, name) for name in ("bos", "eos", "pad", "unk")]
     if hasattr(tokenizer, "text_to_ids"):
         if hasattr(tokenizer, "tokenizers_dict"):
@@ -67,10 +79,6 @@ def adapt(tokenizer: Any) -> Tokenizer:
         return getattr(encoded, "ids", encoded)
 
     return Tokenizer(encode, *ids)
-
-
-def from_model(model: bytes) -> Tokenizer:
-    return adapt(sentencepiece.SentencePieceProcessor(model_proto=model))
 
 
 def _loaded(tokenizer: Any) -> Any:

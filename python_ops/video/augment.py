@@ -1,13 +1,29 @@
 """A clip's random crop, flip and masks, drawn once for whichever decoder runs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.video.decode import Crop
 
 _MASK_SECONDS = 0.4
 _BAND_PIXELS = 30
+
+
+class Crop(NamedTuple):
+    """A part of the upright frame, perhaps mirrored."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    flip: bool = False
+
+    def of(self, frames: np.ndarray) -> np.ndarray:
+        """A view of (..., H, W, C) frames."""
+        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
+        return view[..., ::-1, :] if self.flip else view
 
 
 def draw_crop(

@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from python_ops.errors import BadData
-from python_ops.storage.extents import Content
+from python_ops.storage.extents import Extent
 from python_ops.storage.media import ffmpeg_errors, open_media
 from python_ops.video.clip import Picture, padded_copy
 
@@ -18,14 +18,14 @@ _INDEXED = ("mov,", "matroska,")
 
 
 @contextmanager
-def open_video(content: Content) -> Iterator[tuple[InputContainer, VideoStream]]:
+def open_video(extent: Extent) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The container and FFmpeg's best video stream in it."""
     with ffmpeg_errors("cannot be read as video (is it cut off?)"):
         # With no decoder allowed, opening does not decode a frame that would be thrown away.
-        container = open_media(content, codec_whitelist="none", fpsprobesize="0")
+        container = open_media(extent, codec_whitelist="none", fpsprobesize="0")
         if not container.format.name.startswith(_INDEXED) or len(container.streams.video) != 1:
             container.close()
-            container = open_media(content)
+            container = open_media(extent)
         with container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:

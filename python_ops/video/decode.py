@@ -1,12 +1,10 @@
-"""Decoding a clip on the CPU, straight into its place in a batch."""
+"""Decoding a clip on the CPU, to uint8 frames that are already resized, cropped and gray."""
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import av
-import msgspec
 import numpy as np
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
@@ -14,89 +12,57 @@ from av.video.reformatter import VideoReformatter
 from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
 from python_ops.video import direct
+from python_ops.video.augment import Crop
 from python_ops.video.clip import Clip, Picture, open_decoder
-from python_ops.video.normalization import Curve, Normalization, curve_for
 
-_CHUNK_BYTES = 64 * 1024  # Frames wait to be normalised in a buffer that stays in cache.
+_CHUNK_BYTES = 128 * 1024  # Frames are stretched a few at a time, while they are in cache.
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
+_BILINEAR_FULL_COLOUR = 0x2 | 0x2000 | 0x4000  # swscale's flags; by default it halves the chroma
 
 
-class Crop(msgspec.Struct, frozen=True):
-    """A crop of the upright frame, perhaps mirrored."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-    flip: bool = False
-
-    def of(self, frames: np.ndarray) -> np.ndarray:
-        """A view of (..., H, W, C) frames."""
-        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
-        return view[..., ::-1, :] if self.flip else view
-
-
-def decode_into(
-    clip: Clip, window: Crop, normalization: Normalization | None, out: np.ndarray
-) -> None:
-    """Fill `out`, (T, H, W, 1 or 3), with the clip's frames and then zeros."""
-    picture, count = clip.picture, len(clip.wanted)
-    gray = out.shape[-1] == 1
-    luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
-    curve = curve_for(normalization, luma and not picture.full_range, out.dtype.str)
-    out[count:] = 0
-    if not gray and direct.takes(picture):
-        with suppress(direct.Unusual):
-            _directly(clip, window, curve, out[:count])
-            return
-    with ffmpeg_errors("is damaged"):
-        _through_pyav(clip, window, curve, luma, out[:count])
-
-
-def copy_into(
-    frames: np.ndarray, window: Crop, normalization: Normalization | None, out: np.ndarray
-) -> None:
-    """As `decode_into`, from uint8 frames that it gave earlier for the whole picture."""
-    _convert(window.of(frames), curve_for(normalization, False, out.dtype.str), out[: len(frames)])
-    out[len(frames) :] = 0
-
-
-def _convert(frames: np.ndarray, curve: Curve | None, out: np.ndarray) -> None:
-    if curve is None:
-        out[:] = frames
+def decode_into(clip: Clip, resize: tuple[int, int] | None, crop: Crop, out: np.ndarray) -> None:
+    """Fill `out`, (T, H, W, 1 or 3). `crop` is of the upright frame after `resize`."""
+    picture, gray = clip.picture, out.shape[-1] == 1
+    if not (gray or resize) and direct.decode_into(clip, crop, out):
         return
-    for start in range(0, len(frames), step := _chunk_frames(out)):
-        curve.apply(frames[start : start + step], out[start : start + step])
-
-
-def _directly(clip: Clip, window: Crop, curve: Curve | None, out: np.ndarray) -> None:
-    shape = direct.padded_shape(clip.picture)
-    with direct.Decoder(clip) as decoder:
-        if curve is None and window == Crop(0, 0, *shape[:2]) and out.flags.c_contiguous:
-            decoder.read(out)
-            return
-        run = np.empty((clip.picture.run, *shape), np.uint8)
-        for start in range(0, len(out), len(run)):
-            decoder.read(frames := run[: len(out) - start])
-            _convert(window.of(frames), curve, out[start : start + len(run)])
-
-
-def _through_pyav(
-    clip: Clip, window: Crop, curve: Curve | None, luma: bool, out: np.ndarray
-) -> None:
-    images = _images(clip, window, luma)
-    if out.shape[-1] == 1 and not luma:
+    luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
+    images = _images(clip, Crop(0, 0, *picture.upright_size) if resize else crop, luma)
+    if resize:
+        images = map(crop.of, _resized(images, *resize))
+    if gray and not luma:
         images = (np.rint(image @ _BT601)[..., None] for image in images)
-    step = _chunk_frames(out)
-    chunk = np.empty((step, *out.shape[1:]), np.uint8)
-    for start in range(0, len(out), step):
-        target = out[start : start + step]
-        frames = chunk[: len(target)] if curve else target
-        for frame, image in zip(frames, images, strict=False):
-            frame[:] = image
-        if curve:
-            curve.apply(frames, target)
+    step = max(1, _CHUNK_BYTES // out[0].size)
+    with ffmpeg_errors("is damaged"):
+        for start in range(0, len(out), step):
+            frames = out[start : start + step]
+            for frame, image in zip(frames, images, strict=False):
+                frame[:] = image
+            if luma and not picture.full_range:
+                _stretch(frames)
+
+
+def _stretch(luma: np.ndarray) -> None:
+    """In place, from video's 16 to 235 to the full scale. 255 / 219 is 1 + 12 / 73."""
+    luma.clip(np.uint8(16), np.uint8(235), out=luma)
+    luma -= np.uint8(16)
+    extra = np.multiply(luma, 12, dtype=np.uint16)
+    extra += 36  # so that the division rounds
+    extra //= 73
+    luma += extra.astype(np.uint8)
+
+
+def _resized(images: Iterator[np.ndarray], height: int, width: int) -> Iterator[np.ndarray]:
+    """Bilinear, and antialiased where it shrinks."""
+    scaler: Any = VideoReformatter()
+    for image in images:
+        gray = image.shape[-1] == 1
+        pixels = np.ascontiguousarray(image[..., 0] if gray else image)
+        frame = av.VideoFrame.from_numpy_buffer(pixels, "gray" if gray else "rgb24")
+        frame = scaler.reformat(
+            frame, width, height, interpolation=_BILINEAR_FULL_COLOUR, threads=1
+        )
+        yield frame.to_ndarray().reshape(height, width, -1)
 
 
 def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
@@ -129,11 +95,11 @@ def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
         del run
 
 
-def _images(clip: Clip, window: Crop, luma: bool) -> Iterator[np.ndarray]:
-    """The window of each frame, as a view of its luma plane or of its RGB conversion."""
+def _images(clip: Clip, crop: Crop, luma: bool) -> Iterator[np.ndarray]:
+    """The crop of each frame, as a view of its luma plane or of its RGB conversion."""
     scaler = VideoReformatter()
     rgb: Any = av.VideoFormat("rgb24")
-    shape = (window.height, window.width, 1 if luma else 3)
+    shape = (crop.height, crop.width, 1 if luma else 3)
     line_size, offset, strides = 0, 0, (0, 0, 0)
     for frame in _in_runs(clip):
         if not luma:
@@ -143,12 +109,12 @@ def _images(clip: Clip, window: Crop, luma: bool) -> Iterator[np.ndarray]:
         plane: Any = VideoPlane(frame, 0)
         if plane.line_size != line_size:
             line_size = plane.line_size
-            offset, strides = _geometry(clip.picture, window, line_size, shape[2])
+            offset, strides = _geometry(clip.picture, crop, line_size, shape[2])
         yield np.ndarray(shape, np.uint8, plane, offset, strides)
 
 
 def _geometry(
-    picture: Picture, window: Crop, line_size: int, depth: int
+    picture: Picture, crop: Crop, line_size: int, depth: int
 ) -> tuple[int, tuple[int, int, int]]:
     """Rotation, crop and mirror as one offset and strides into a plane."""
     down, across = (depth, line_size) if picture.transposed else (line_size, depth)
@@ -157,11 +123,7 @@ def _geometry(
         offset, down = offset + (height - 1) * down, -down
     if picture.flip_x:
         offset, across = offset + (width - 1) * across, -across
-    offset += window.top * down + window.left * across
-    if window.flip:
-        offset, across = offset + (window.width - 1) * across, -across
+    offset += crop.top * down + crop.left * across
+    if crop.flip:
+        offset, across = offset + (crop.width - 1) * across, -across
     return offset, (down, across, 1)
-
-
-def _chunk_frames(out: np.ndarray) -> int:
-    return max(1, _CHUNK_BYTES // out[0].size)

@@ -4,20 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from python_ops.errors import BadData
-from python_ops.storage.extents import Content
+from python_ops.storage.extents import Extent
 from python_ops.video.clip import PADDING, Clip
 from python_ops.video.container import open_video
 from python_ops.video.timeline import Approach, Timeline, TimelineReader
 from python_ops.video.timing import Segment, select_frames
 
 
-def read_clip(content: Content, segment: Segment, max_bytes: int) -> Clip:
-    """The segment's packets. `max_bytes` limits what its frames would take as RGB."""
-    with open_timeline(content, segment, max_bytes) as line:
-        return cut_clip(line, segment, max_bytes)
-
-
 def cut_clip(line: Timeline, segment: Segment, max_bytes: int) -> Clip:
+    """The segment's packets. `max_bytes` limits what its frames would take as RGB."""
     frames = select_frames(line.times, line.end if line.complete else None, segment)
     check_size(len(frames), line.picture.height, line.picture.width, max_bytes)
     chosen = line.shown[frames.start : frames.stop]
@@ -49,10 +44,10 @@ def check_size(frames: int, height: int, width: int, max_bytes: int, depth: int 
 
 
 @contextmanager
-def open_timeline(content: Content, segment: Segment, max_bytes: int) -> Iterator[Timeline]:
+def open_timeline(extent: Extent, segment: Segment, max_bytes: int) -> Iterator[Timeline]:
     """The frames around a segment, from a keyframe before it."""
     for approach in Approach:
-        with open_video(content) as (container, stream):
+        with open_video(extent) as (container, stream):
             check_size(1, stream.codec_context.height, stream.codec_context.width, max_bytes)
             if line := TimelineReader(container, stream, approach).read(segment):
                 yield line

@@ -15,17 +15,37 @@ import av
 import numpy as np
 
 from python_ops.video import libav
+from python_ops.video.augment import Crop
 from python_ops.video.clip import PADDING, Clip, Picture
 
 _ROW_PIXELS = 32
 _NO_TIME = -(2**63)
 
 
-class Unusual(Exception):
+class _Unusual(Exception):
     """What was written so far must not be used."""
 
 
-def takes(picture: Picture) -> bool:
+def decode_into(clip: Clip, crop: Crop, out: np.ndarray) -> bool:
+    """Fill `out`, contiguous (T, H, W, 3) uint8. False if PyAV has to do it."""
+    if not _takes(clip.picture):
+        return False
+    shape = _padded_shape(clip.picture)
+    try:
+        with _Decoder(clip) as decoder:
+            if crop == Crop(0, 0, *shape[:2]):
+                decoder.read(out)
+                return True
+            run = np.empty((clip.picture.run, *shape), np.uint8)
+            for start in range(0, len(out), len(run)):
+                decoder.read(frames := run[: len(out) - start])
+                out[start : start + len(run)] = crop.of(frames)
+    except _Unusual:
+        return False
+    return True
+
+
+def _takes(picture: Picture) -> bool:
     return (
         picture.decoder in ("h264", "hevc")
         and picture.pixel_format in ("yuv420p", "yuvj420p")
@@ -36,13 +56,13 @@ def takes(picture: Picture) -> bool:
     )
 
 
-def padded_shape(picture: Picture) -> tuple[int, int, int]:
+def _padded_shape(picture: Picture) -> tuple[int, int, int]:
     """Of a frame with room for swscale to write whole vectors."""
     return picture.height, picture.width + -picture.width % _ROW_PIXELS, 3
 
 
-class Decoder(ExitStack):
-    """For a clip whose picture `takes` accepts. Leaving its `with` frees it."""
+class _Decoder(ExitStack):
+    """For a clip whose picture `_takes` accepts. Leaving its `with` frees it."""
 
     def __init__(self, clip: Clip) -> None:
         super().__init__()
@@ -56,13 +76,13 @@ class Decoder(ExitStack):
         picture, scale = self._clip.picture, self._lib.sws_scale
         _, height, width, depth = out.shape
         assert out.flags.c_contiguous and out.flags.writeable and out.dtype == np.uint8
-        assert (height, width, depth) == padded_shape(picture)
+        assert (height, width, depth) == _padded_shape(picture)
         planes, rows, start = (c_void_p * 4)(), (c_int * 4)(3 * width), out.ctypes.data
         places = range(start, start + out.nbytes, out[0].size)
         for place, frame in zip(places, self._frames, strict=False):
             planes[0], sizes = place, frame + libav.LINE_SIZES_AT
             if scale(self._scaler, frame, sizes, 0, height, planes, rows) != height:
-                raise Unusual
+                raise _Unusual
 
     def _decode(self) -> Generator[int, None, None]:
         """Each wanted frame's address, which holds until the next is asked for."""
@@ -75,22 +95,22 @@ class Decoder(ExitStack):
         receive, unpack, held = lib.avcodec_receive_frame, libav.FRAME.unpack_from, 0
         for packet in self._packets():
             if lib.avcodec_send_packet(context, packet):
-                raise Unusual
+                raise _Unusual
             while not (status := receive(context, frames[held])):
                 width, height, kind, rank, flags, scale, space, faults = unpack(fields[held])
                 if (faults or flags & libav.FLAG_CORRUPT) and rank >= keyframe:
-                    raise Unusual
+                    raise _Unusual
                 if rank != wanted[done]:
                     continue
                 if (width, height, kind, scale, space) != usual or flags & libav.FLAG_INTERLACED:
-                    raise Unusual
+                    raise _Unusual
                 held, done = held + 1, done + 1
                 if held == len(frames) or done == len(wanted):
                     yield from frames[:held]
                     held = 0
             if status != -errno.EAGAIN:
                 break
-        raise Unusual
+        raise _Unusual
 
     def _packets(self) -> Iterator[int | None]:
         lib, clip = self._lib, self._clip
@@ -124,7 +144,7 @@ class Decoder(ExitStack):
             lib.av_opt_set(context, k.encode(), str(v).encode(), 0) for k, v in options.items()
         )
         if any(refused) or lib.avcodec_open2(context, codec, None):
-            raise Unusual
+            raise _Unusual
         return context
 
     def _own(self, address: int, free: Callable[[object], None]) -> int:
@@ -139,7 +159,7 @@ def _scaler(owner: ExitStack, width: int, height: int, pixels: str, space: int, 
     size = width, height
     scaler = lib.sws_getContext(*size, source, *size, rgb, libav.SWS_BILINEAR, None, None, None)
     if not scaler:
-        raise Unusual
+        raise _Unusual
     owner.callback(lib.sws_freeContext, scaler)
     matrix, full = lib.sws_getCoefficients(space), scale == 2 or pixels == "yuvj420p"
     lib.sws_setColorspaceDetails(scaler, matrix, full, matrix, 1, 0, 1 << 16, 1 << 16)
@@ -162,6 +182,6 @@ def _converts_as_pyav(pixels: str, space: int, scale: int) -> bool:
         with ExitStack() as owner:
             scaler = _scaler(owner, side, side, pixels, space, scale)
             libav.library().sws_scale(scaler, sources, sizes, 0, side, planes, rows)
-    except (av.FFmpegError, Unusual):
+    except (av.FFmpegError, _Unusual):
         return False
     return np.array_equal(ours[:side], theirs) and not ours[side].any()

@@ -7,14 +7,14 @@ that starts at a keyframe, with timestamps from 0 and no edit list.
 import io
 import sys
 from fractions import Fraction
-from typing import Any
 
 import av
 import msgspec
 
-from python_ops.storage.extents import Content
+from python_ops.storage.extents import Extent
 from python_ops.video.clip import Clip, Picture
-from python_ops.video.demux import cut_clip, open_timeline
+from python_ops.video.demux import open_timeline
+from python_ops.video.timeline import Timeline
 from python_ops.video.timing import Segment
 
 _NVDEC_LEAST = {  # (height, width)
@@ -35,7 +35,6 @@ _TICK = Fraction(1, 25)
 class Fragment(msgspec.Struct):
     data: bytes
     start_frame: int
-    end_frame: int
 
 
 class Survey(msgspec.Struct):
@@ -112,17 +111,11 @@ def _is_idr(packet: bytes, header: bytes | None) -> bool:
     return False
 
 
-def read_fragment(
-    content: Content, segment: Segment, gpu: bool, max_bytes: int
-) -> tuple[Clip, Fragment | str]:
-    """The clip, with its fragment or the reason why it has to be decoded by PyAV."""
-    with open_timeline(content, segment, max_bytes) as line:
-        clip = cut_clip(line, segment, max_bytes)
-        return clip, clip_obstacle(clip, gpu) or _fragment(clip, line.packets[0].stream)
+def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
+    """A Matroska file, which has no edit list, of a clip with no `clip_obstacle`.
 
-
-def _fragment(clip: Clip, template: Any) -> Fragment | str:
-    """A Matroska file, which has no edit list, of a clip with no `clip_obstacle`."""
+    The clip's `line` must still be open. None if FFmpeg refuses the packets.
+    """
     first, keyframes = clip.ranks[0], set(clip.keyframes)
     kept = [(i, packet) for i, packet in enumerate(clip.packets()) if clip.ranks[i] >= first]
     delay = max(place - (clip.ranks[index] - first) for place, (index, _) in enumerate(kept))
@@ -130,19 +123,19 @@ def _fragment(clip: Clip, template: Any) -> Fragment | str:
     options = {"avoid_negative_ts": "disabled", "fflags": "+bitexact"}
     try:
         with av.open(file, "w", "matroska", container_options=options) as container:
-            stream = container.add_stream_from_template(template, opaque=True)
+            stream = container.add_stream_from_template(line.packets[0].stream, opaque=True)
             for place, (index, packet) in enumerate(kept):
                 packet.pts, packet.dts = clip.ranks[index] - first, place - delay
                 packet.stream, packet.time_base, packet.duration = stream, _TICK, 1
                 packet.is_keyframe = index in keyframes
                 container.mux_one(packet)
     except av.FFmpegError:
-        return "cannot be repacked"
-    return Fragment(file.getvalue(), clip.wanted[0] - first, clip.wanted[-1] + 1 - first)
+        return None
+    return Fragment(file.getvalue(), clip.wanted[0] - first)
 
 
-def survey(content: Content, gpu: bool) -> Survey:
-    with open_timeline(content, Segment(), sys.maxsize) as line:
+def survey(extent: Extent, gpu: bool) -> Survey:
+    with open_timeline(extent, Segment(), sys.maxsize) as line:
         first = line.packets[0]
         damaged = any(packet.is_corrupt for packet in line.packets)
         # The GPU reader turns frame numbers into times by the declared rate.

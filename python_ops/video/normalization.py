@@ -1,49 +1,44 @@
-"""From a frame's bytes to the batch's values."""
+"""From a frame's bytes to floating-point values on the CPU, as the DALI graph does on a GPU."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
+_CHUNK_VALUES = 1024 * 1024  # They stay in the last cache, and yet each call is worth its GIL.
 
-class Normalization(msgspec.Struct, frozen=True):
-    """Floating-point output: (value / 255 - mean) / std, for each channel."""
+
+class Normalization(NamedTuple):
+    """(value / 255 - mean) / std, for each channel."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
 
-class Curve:
-    """`stretch` first takes video luma, which runs from 16 to 235, to the full scale."""
-
-    def __init__(self, normalization: Normalization | None, stretch: bool, dtype: str) -> None:
-        values = np.arange(256.0)[None]
-        if stretch:
-            values = np.rint(np.clip((values - 16) * 255 / 219, 0, 255))
-        self._line = None
-        if normalization is not None:
-            mean, std = np.broadcast_arrays(
-                np.array(normalization.mean), np.array(normalization.std)
-            )
-            slope, offset = np.array([1 / 255 / std, -mean / std], np.float32)[..., None]
-            values = values.astype(np.float32) * slope + offset
-            if not stretch and np.dtype(dtype) == np.float32 and (values == values[0]).all():
-                self._line = slope[0, 0], offset[0, 0]
-        self._table = (values[:1] if (values == values[0]).all() else values).astype(dtype)
-
-    def apply(self, frames: np.ndarray, out: np.ndarray) -> None:
-        if self._line:  # The same bits as the table holds, in half the time.
-            out[:] = frames
-            out *= self._line[0]
-            out += self._line[1]
-        elif len(self._table) == 1:
-            np.take(self._table[0], frames, out=out, mode="wrap")
+def normalize(frames: np.ndarray, how: Normalization | None, out: np.ndarray) -> None:
+    """(T, H, W, C) uint8 into `out`, of that shape and any layout. Without `how`, a plain copy."""
+    if how is None:
+        out[:] = frames
+        return
+    slope, offset, table = _coefficients(how, out.dtype.str)
+    step = max(1, _CHUNK_VALUES * len(frames) // max(1, frames.size))
+    for start in range(0, len(frames), step):
+        source, target = frames[start : start + step], out[start : start + step]
+        if len(table) == 1 and out.dtype == np.float32:  # the table's values, in half the time
+            target[:] = source
+            target *= slope[0]
+            target += offset[0]
+        elif len(table) == 1:
+            np.take(table[0], source, out=target, mode="wrap")
         else:
-            for channel, row in enumerate(self._table):
-                np.take(row, frames[..., channel], out=out[..., channel], mode="wrap")
+            for channel, row in enumerate(table):
+                np.take(row, source[..., channel], out=target[..., channel], mode="wrap")
 
 
 @lru_cache(16)
-def curve_for(normalization: Normalization | None, stretch: bool, dtype: str) -> Curve | None:
-    """None where bytes pass unchanged."""
-    return Curve(normalization, stretch, dtype) if normalization is not None or stretch else None
+def _coefficients(how: Normalization, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Slopes, offsets, and the value of each byte: for each channel, or once if all are alike."""
+    mean, std = np.array(how.mean), np.array(how.std)
+    slope, offset = np.array([1 / 255 / std, -mean / std], np.float32)
+    table = np.arange(256, dtype=np.float32) * slope[:, None] + offset[:, None]
+    return slope, offset, (table[:1] if (table == table[0]).all() else table).astype(dtype)

@@ -1,1 +1,1 @@
-"""Batch memory, and helper processes that write into it."""
+"""Worker threads and processes, and the memory that their samples travel in."""

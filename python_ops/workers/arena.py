@@ -1,137 +1,160 @@
-"""Memory for batches, reused once the caller has let go of them.
+"""Memory for samples and batches, which is reused once their arrays have been dropped.
 
-A fresh buffer costs a page fault for every 4 KiB, which for video is as much as converting its
-colours. The arena is one sparse mapping: only the pages in use take memory.
+Fresh memory costs a page fault for every 4 KiB, which for video is as much as converting its
+colours. On a GPU it would also have to be page-locked again.
 """
 
-import bisect
 import math
 import mmap
 import os
+import sys
 import threading
-import weakref
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-_MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on.
-_LEAST_PATIENCE = 128  # requests, for which a lane is kept though nothing takes it
+from python_ops.workers import libc
+
+SMALL_BYTES = 64 * 1024
+"""A smaller array is quicker to allocate and to copy than to keep track of."""
+_LEAST_PATIENCE = 128  # requests, for which a block is kept though nothing takes it
 
 
-@dataclass(eq=False)
-class _Lane:
-    """Addresses for one array at a time, with room for a larger one to take over its pages."""
+class Block:
+    """Mapped memory for one array at a time. Only the pages that have been written take memory."""
 
-    start: int
-    room: int
-    touched: int = 0
+    address = 0
+
+    def __init__(self, size: int, descriptor: int = -1, offset: int = 0) -> None:
+        self.size, self.offset = size, offset
+        self.touched = 0
+        """The size of the largest array that it has held."""
+        self.locked = 0
+        """The bytes at its start that are page-locked. `unlock` undoes that."""
+        self.unlock: Callable[[], object] | None = None
+        self._only_in: int | None = None
+        self.address = libc.map_memory(size, descriptor, offset)
+
+    def hide_from_forks(self) -> None:
+        """A forked child then neither keeps this memory alive nor makes us copy it on a write."""
+        libc.madvise(self.address, self.size, mmap.MADV_DONTFORK)
+        self._only_in = os.getpid()
+
+    def array(self, shape: tuple[int, ...], dtype: str, release: "Release") -> np.ndarray:
+        """An array at the start. `release` is called when it and all its views are gone."""
+        array = np.asarray(_Lease(self, shape, dtype, release))
+        self.touched = max(self.touched, array.nbytes)
+        return array
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.address and not exiting() and self._only_in in (None, os.getpid()):
+            if self.unlock:
+                self.unlock()
+            libc.munmap(self.address, self.size)
+
+
+Release = Callable[[Block], object]
+
+
+class _Lease:
+    """The `base` of an array in a block. NumPy keeps it alive for as long as any view lives."""
+
+    __slots__ = ("__array_interface__", "_release", "block")
+
+    def __init__(self, block: Block, shape: tuple[int, ...], dtype: str, release: Release) -> None:
+        self.block, self._release = block, release
+        data = block.address, False
+        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "typestr": dtype}
+
+    def __del__(self) -> None:
+        self._release(self.block)
+
+
+def block_of(array: np.ndarray) -> Block | None:
+    """The block that holds an array, if one does."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base.block if isinstance(base, _Lease) else None
 
 
 class Arena:
-    """With `shared`, helper processes can map it through `descriptor`. It has no name to leak."""
+    """Blocks of private memory. A forked child gets a copy of them, as of any other memory."""
 
-    def __init__(self, shared: bool) -> None:
-        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        self.size = max(2 * memory, min(8 * memory, 2**41))
-        self.descriptor = os.memfd_create("dali-pipelines") if shared else -1
-        try:
-            if shared:
-                os.ftruncate(self.descriptor, self.size)
-            flags = (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE) | _MAP_NORESERVE
-            self._map: mmap.mmap | None = mmap.mmap(self.descriptor, self.size, flags)
-        except OSError:  # a limit on address space or file size
-            self._close_descriptor()
-            self._map = None
-        self.address = np.frombuffer(self._map or b"\0", np.uint8).ctypes.data
-        self._advice = mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED
-        self._lanes: list[_Lane] = []
-        self._idle: dict[_Lane, int] = {}
+    def __init__(self) -> None:
+        self._idle: dict[Block, int] = {}
         """With the number of the request that found each free, oldest first."""
-        # The garbage collector may free a batch on any thread, even one inside `empty`.
-        self._freed: deque[_Lane] = deque()
-        self._lock = threading.Lock()
-        self._requests = 0
-        self._owner, self._closed = os.getpid(), False
+        # The garbage collector may free an array on any thread, even one inside `empty`.
+        self._freed: deque[Block] = deque()
+        self._lock, self._closed = threading.Lock(), False
+        self._requests = self._in_use = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array. Its memory is not reused while any view of it lives."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if self._map is None or not size:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALL_BYTES:
             return np.empty(shape, dtype)
+        pages = size + -size % mmap.PAGESIZE
         with self._lock:
-            self._collect()
-            lane = self._reuse(size) or self._new_lane(size)
-            lane.touched, self._requests = max(lane.touched, size), self._requests + 1
-            patience = max(_LEAST_PATIENCE, 4 * (len(self._lanes) - len(self._idle)))
-            self._give_back(self._requests - patience)
-            root = np.frombuffer(self._map, np.uint8, size, lane.start)
-        weakref.finalize(root, self._free, lane).atexit = False
-        return root.view(dtype).reshape(shape)
+            while self._freed:
+                self._idle[self._freed.popleft()] = self._requests
+                self._in_use -= 1
+            # Twice the size, so that a larger array can later take over this one's pages.
+            block = self._reuse(size, 4 * pages) or self._new_block(2 * pages)
+            self._requests, self._in_use = self._requests + 1, self._in_use + 1
+            stale = self._requests - max(_LEAST_PATIENCE, 4 * self._in_use)
+            while self._idle and self._idle[oldest := next(iter(self._idle))] <= stale:
+                self._give_back(oldest)
+        return block.array(shape, dtype.str, self._free)
 
     def close(self) -> None:
-        """Return all memory to the system, and that of batches still held as they go."""
+        """Return idle memory to the system now, and that of arrays still held as they go."""
         with self._lock:
             self._closed = True
-            self._collect()
-            self._give_back(math.inf)
-            if not self._lanes:
-                self._map = None
-            self._close_descriptor()
+            self._idle.clear()
+            self._freed.clear()
 
-    def _reuse(self, size: int) -> _Lane | None:
-        """The idle lane that needs the fewest fresh pages, and then leaves the fewest unused.
+    def _reuse(self, least: int, most: int) -> Block | None:
+        """The idle block that needs the fewest fresh pages, and then leaves the fewest unused.
 
         Of equal ones, the last freed, so that those to spare stay idle and are given back.
         """
-        most = 4 * _whole_pages(size)
-        fitting = [lane for lane in reversed(self._idle) if size <= lane.room <= most]
+        fitting = [block for block in reversed(self._idle) if least <= block.size <= most]
         if not fitting:
             return None
-        lane = min(fitting, key=lambda lane: (max(0, size - lane.touched), lane.touched))
-        del self._idle[lane]
-        return lane
+        block = min(fitting, key=lambda block: (max(0, least - block.touched), block.touched))
+        del self._idle[block]
+        return block
 
-    def _new_lane(self, size: int) -> _Lane:
-        lane = _Lane(0, 2 * _whole_pages(size))
-        for other in self._lanes:
-            if other.start - lane.start >= lane.room:
-                break
-            lane.start = other.start + other.room
-        if lane.start + lane.room > self.size:
-            raise MemoryError(f"no room for a batch of {size} bytes")
-        bisect.insort(self._lanes, lane, key=lambda lane: lane.start)
-        return lane
+    def _new_block(self, size: int) -> Block:
+        return Block(size)
 
-    def _free(self, lane: _Lane) -> None:
-        if self._closed:
-            self._release(lane)
-        else:
-            self._freed.append(lane)
+    def _give_back(self, block: Block) -> None:
+        del self._idle[block]
 
-    def _collect(self) -> None:
-        while self._freed:
-            self._idle[self._freed.popleft()] = self._requests
-
-    def _give_back(self, idle_since: float) -> None:
-        for lane in [lane for lane, since in self._idle.items() if since <= idle_since]:
-            del self._idle[lane]
-            self._release(lane)
-
-    def _release(self, lane: _Lane) -> None:
-        # In a forked child this would wipe the parent's batches.
-        if self._map is not None and os.getpid() == self._owner:
-            self._map.madvise(self._advice, lane.start, _whole_pages(lane.touched))
-        self._lanes.remove(lane)
-        if self._closed and not self._lanes:
-            self._map = None
-
-    def _close_descriptor(self) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-            self.descriptor = -1
+    def _free(self, block: Block) -> None:
+        if not self._closed:
+            self._freed.append(block)
 
 
-def _whole_pages(size: int) -> int:
-    return size + -size % mmap.PAGESIZE
+class SharedArena(Arena):
+    """A worker process's arena. Its blocks are parts of a file that the training process maps."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor, self._end = descriptor, 0
+        self.given_back: list[int] = []
+        """The offsets of blocks that have ended. No later block has the same offset."""
+
+    def _new_block(self, size: int) -> Block:
+        os.ftruncate(self._descriptor, self._end + size)
+        self._end += size
+        return Block(size, self._descriptor, self._end - size)
+
+    def _give_back(self, block: Block) -> None:
+        super()._give_back(block)
+        libc.madvise(block.address, block.size, mmap.MADV_REMOVE)
+        self.given_back.append(block.offset)

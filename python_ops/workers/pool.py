@@ -1,68 +1,216 @@
-"""Where a worker thread runs its heavy calls: on itself, or in a helper process."""
+"""Workers, which load samples in the order in which they were asked for.
+
+A worker is a thread. With processes, each thread has a process of its own, passes the sample's
+number on to it, and waits.
+"""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
 
-from python_ops.storage.extents import Extent
+from python_ops.errors import DataError, NotPortable, summary
+from python_ops.plan.steps import Draw
+from python_ops.samples.loading import SampleLoader
+from python_ops.samples.sample import Sample
 from python_ops.workers.arena import Arena
-from python_ops.workers.helper import Helper
+from python_ops.workers.latch import Latch
+from python_ops.workers.lock import take_locks_from
+from python_ops.workers.parcel import Parcel
+from python_ops.workers.process import Reply, Warn, WorkerDied, WorkerProcess
 
-T = TypeVar("T")
-Call = Callable[..., Any]
-"""`Pool.call`, or `call_here`."""
+THREAD_NAME = "dali-pipelines"
+"""The names of all our threads begin with this."""
+_STARTS_TRIED = 3
+
+Outcome = Sample | BaseException
+Prepare = Callable[[Draw], Any]
+"""Runs in the training process just before a sample is loaded. The data set is given its result."""
 
 
-def call_here(function: Callable[..., T], *args: Any) -> T:
-    return function(*args)
+class Cancelled(Exception):
+    """The samples are no longer wanted."""
+
+
+class Loading:
+    """The future outcomes of some draws."""
+
+    def __init__(self, draws: Sequence[Draw], prepare: Prepare) -> None:
+        self.draws, self.prepare, self.cancelled = draws, prepare, False
+        self._outcomes: dict[int, Outcome | Reply] = {}
+        self._done = Latch()
+        if not draws:
+            self._done.set()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set
+
+    def result(self) -> list[Outcome]:
+        """Each draw's sample or error, once all are there. It can be taken only once."""
+        self._done.wait()
+        if self.cancelled:
+            raise Cancelled
+        outcomes = (self._outcomes.pop(index) for index in range(len(self.draws)))
+        return [each.sample() if isinstance(each, Reply) else each for each in outcomes]
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._done.set()
+
+    def put(self, index: int, outcome: Outcome | Reply) -> None:
+        self._outcomes[index] = outcome
+        if len(self._outcomes) == len(self.draws):
+            self._done.set()
 
 
 class Pool:
-    """Helpers start on demand, one for each thread that is calling at the same time."""
-
-    def __init__(self, processes: bool) -> None:
-        self.arena = Arena(shared=processes)
-        self.uses_processes = self.arena.descriptor >= 0
-        self._helpers: list[Helper] = []
-        self._idle: list[Helper] = []
-        self._lock, self._closed = threading.Lock(), False
-
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)`. Arrays that it writes to must come from `arena`."""
-        args = tuple(map(_portable, args))
-        if not self.uses_processes or any(isinstance(arg, Extent) for arg in args):
-            return function(*args)
-        with self._lock:
-            if self._closed:
-                raise RuntimeError("the loader is closed")
-            if not self._idle:
-                self._helpers.append(Helper(self.arena))
-                self._idle.append(self._helpers[-1])
-            helper = self._idle.pop()
+    def __init__(self, loader: SampleLoader, count: int, processes: bool, warn: Warn) -> None:
+        self.loader, self.warn, self.stopped = loader, warn, False
+        self.queue: SimpleQueue[tuple[Loading, int] | None] = SimpleQueue()
+        self.parcel: Parcel | None = None
+        self.uses_processes, self.lock = processes, threading.Lock()
         try:
-            return helper.call(function, *args)
-        except RuntimeError:
-            helper.close()
-            raise
+            self.parcel = Parcel(loader) if processes else None
+        except Exception as error:  # Pickling runs the user's code, which may raise anything.
+            self.fall_back(f"it cannot be pickled: {summary(error)}")
+        self._workers = [_Worker(self) for _ in range(count)]
+        for worker in self._workers:
+            worker.start()
+
+    def submit(self, draws: Sequence[Draw], prepare: Prepare) -> Loading:
+        loading = Loading(draws, prepare)
+        for index in range(len(draws)):
+            self.queue.put((loading, index))
+        if self.stopped:
+            loading.cancel()
+        return loading
+
+    def in_progress(self) -> list[tuple[Loading, Draw]]:
+        """What the workers are loading at this moment."""
+        tasks = filter(None, [worker.task for worker in self._workers])
+        return [(loading, loading.draws[index]) for loading, index in tasks]
+
+    def fall_back(self, reason: str) -> None:
+        """Load in threads from now on."""
+        with self.lock:
+            if self.uses_processes and not self.stopped:
+                self.uses_processes = False
+                self.warn(
+                    "loading in threads of the training process, which is slower, because the "
+                    f"data set, tokenizer or map does not work in worker processes: {reason}. "
+                    "worker_type='thread' does the same without this warning",
+                    UserWarning,
+                )
+
+    def stop(self) -> None:
+        """Cancel all loading and kill the processes, without waiting."""
+        with self.lock:
+            self.stopped = True
+        for loading, _ in self.in_progress():
+            loading.cancel()
+        with suppress(Empty):
+            while task := self.queue.get_nowait():
+                task[0].cancel()
+        for worker in self._workers:
+            worker.kill()
+            self.queue.put(None)
+
+    def join(self, deadline: float) -> None:
+        """After `stop`. A thread that is stuck cannot be killed, so it is left at the deadline."""
+        for worker in self._workers:
+            worker.join(5.0 if worker.process else max(0.0, deadline - time.monotonic()))
+        if stuck := [worker.ident for worker in self._workers if worker.is_alive()]:
+            take_locks_from(stuck)
+        self._workers.clear()
+        if self.parcel:
+            self.parcel.close()
+
+
+class _Worker(threading.Thread):
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(name=f"{THREAD_NAME}-worker", daemon=True)
+        self._pool, self._arena, self._scratch = pool, Arena(), Arena()
+        self.process: WorkerProcess | None = None
+        self.task: tuple[Loading, int] | None = None
+
+    def run(self) -> None:
+        try:
+            while self._take_task():
+                pass
         finally:
-            with self._lock:
-                if helper.alive:
-                    self._idle.append(helper)
+            self._end_process()
+            self._arena.close()
+            self._scratch.close()
 
-    def interrupt(self) -> None:
-        """End the calls in progress, so that their threads can be joined at once."""
-        with self._lock:
-            self._closed = True
-            for helper in self._helpers:
-                helper.stop()
+    def kill(self) -> None:
+        if process := self.process:
+            process.kill()
 
-    def close(self) -> None:
-        self.interrupt()
-        for helper in self._helpers:
-            helper.close()
-        self.arena.close()
+    def _take_task(self) -> bool:
+        self.task = self._pool.queue.get()
+        if self.task is None:
+            return False
+        loading, index = self.task
+        if self._pool.stopped:
+            loading.cancel()
+        if not loading.cancelled:
+            loading.put(index, self._outcome(loading.draws[index], loading.prepare))
+        self.task = None
+        return True
 
+    def _outcome(self, draw: Draw, prepare: Prepare) -> Outcome | Reply:
+        try:
+            return self._load(draw, prepare(draw))
+        except BaseException as error:
+            return error
 
-def _portable(value: Any) -> Any:
-    portable = value.portable() if isinstance(value, Extent) else None
-    return value if portable is None else portable
+    def _load(self, draw: Draw, given: Any) -> Sample | Reply:
+        pool, retried = self._pool, False
+        while process := self._ready_process():
+            try:
+                return process.load(draw, given)
+            except NotPortable as error:
+                pool.fall_back(str(error))
+            except WorkerDied as death:
+                self._end_process()
+                if pool.stopped or not death.at_work:
+                    continue
+                where = pool.loader.dataset.origin(draw.row)
+                if retried:
+                    cause = f"two worker processes died while loading it, the last by {death}"
+                    raise DataError(*where, cause) from None
+                retried, cause = True, f"a worker process died by {death}; trying it once more"
+                pool.warn(str(DataError(*where, cause)), UserWarning)
+        if pool.stopped:
+            raise Cancelled
+        return pool.loader.load(draw, given, self._arena, self._scratch)
+
+    def _ready_process(self) -> WorkerProcess | None:
+        """This worker's process, started if need be. None if samples are loaded in threads."""
+        pool = self._pool
+        if self.process and pool.uses_processes:
+            return self.process
+        for tries_left in reversed(range(_STARTS_TRIED)):
+            self._end_process()
+            if pool.stopped or not (pool.uses_processes and pool.parcel):
+                break
+            try:
+                self.process = WorkerProcess(pool.parcel, pool.warn)
+                if not pool.stopped:  # or `stop` may have missed it
+                    self.process.wait_until_ready()
+                    return self.process
+            except NotPortable as error:
+                pool.fall_back(str(error))
+            except (WorkerDied, OSError) as error:
+                if not tries_left:
+                    pool.fall_back(f"they cannot be started: {error}")
+        self._end_process()
+        return None
+
+    def _end_process(self) -> None:
+        if self.process:
+            self.process.close()
+            self.process = None

@@ -22,7 +22,9 @@ def run(*arguments):
     return losses(done.stdout)
 
 
-@pytest.mark.parametrize("name", ["video_words", "duplex_channels", "lidar_tokenizer"])
+@pytest.mark.parametrize(
+    "name", ["video_words", "duplex_channels", "lidar_tokenizer", "own_dataset"]
+)
 def test_the_loss_falls(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

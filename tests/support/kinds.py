@@ -1,5 +1,6 @@
-"""The three loaders behind one face, each with numbered samples and random augmentation."""
+"""The four loaders behind one face, each with numbered samples, augmentation and a `map`."""
 
+import copy
 import io
 import json
 import tarfile
@@ -9,16 +10,62 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
+from dali_pipelines import (
+    DuplexLoader,
+    LidarLoader,
+    Loader,
+    Source,
+    VideoTextLoader,
+    VideoTransform,
+)
 from tests.support.lidar import small_clip
+from tests.support.users import Files, Words, seconds
 from tests.support.video import LABELS, row, write_manifest, write_video
 
 
 class Kind:
     """`write` returns the loader's data. Samples numbered in `bad` are not what they claim."""
 
+    worker_type = "auto"
+
     def __str__(self):
         return type(self).__name__.lower()
+
+    def using(self, worker_type):
+        """The same, with this as the default, and two workers."""
+        twin = copy.copy(self)
+        twin.worker_type = worker_type
+        return twin
+
+    def options(self, given):
+        chosen = (
+            {}
+            if self.worker_type == "auto"
+            else {"worker_type": self.worker_type, "num_workers": 2}
+        )
+        pad = {"steps": -1} if given.get("map", True) else {}
+        return {"device": "cpu", "map": self.map, "pad": pad, **chosen, **given}
+
+    @property
+    def map(self):
+        """Rolls the main array by a random amount, and adds a number and an array of any length."""
+        key = self.main
+
+        def roll(sample, rng):
+            shift = int(rng.integers(1, 9))
+            rolled = np.roll(sample[key], shift, axis=-1)
+            return sample | {key: rolled, "shift": shift, "steps": np.arange(shift)}
+
+        return roll
+
+    def mapped(self, hook):
+        """A `map` that first calls `hook` with the sample's number."""
+        roll, number = self.map, self.number
+        return lambda sample, rng: (hook(number(sample)), roll(sample, rng))[1]
+
+    def data(self, batch):
+        """The dict that holds the batch's keys."""
+        return batch
 
     def epoch_ids(self, loader):
         return [self.ids(batch) for batch in loader]
@@ -29,16 +76,17 @@ class Kind:
         for number in numbers:
             (folder / self.file(number)).write_bytes(b"junk" * 40 if number in bad else content)
 
+    def name(self, number):
+        """What the engine's messages call a sample."""
+        return self.file(number)
+
     def file(self, number):
         return f"sample{number:04}{self.suffix}"
 
 
-def seconds(number):
-    return 0.2 + number % 5 * 0.2
-
-
 class Video(Kind):
-    suffix, budget = ".mp4", {"max_batch_duration": 2}
+    suffix, budget, main = ".mp4", {"max_batch_duration": 2}, "video"
+    number = staticmethod(lambda sample: int(sample["tokens"][0]))
 
     def content(self, folder):
         return write_video(folder / ".whole.mp4", 30, size=(32, 32)).read_bytes()
@@ -55,21 +103,19 @@ class Video(Kind):
 
     def open(self, data, **options):
         transform = VideoTransform(crop=(24, 24), horizontal_flip=True)
-        return VideoTextLoader(data, labels=LABELS, transform=transform, **{**CPU, **options})
+        options = {"return_dict": True, "transform": transform, **self.options(options)}
+        return VideoTextLoader(data, labels=LABELS, **options)
 
     def ids(self, batch):
-        return batch[2][:, 0].tolist()
-
-
-class Words:
-    pad_id, bos_id, eos_id = 0, 1, 2
-
-    def text_to_ids(self, text):
-        return [2 + len(word) for word in text.split()]
+        return batch["tokens"][:, 0].tolist()
 
 
 class Duplex(Kind):
-    suffix, budget = ".wav", {"max_batch_duration": 2}
+    suffix, budget, main = ".wav", {"max_batch_duration": 2}, "source_audio"
+    number = staticmethod(lambda sample: int(sample["sample_id"][-4:]))
+
+    def data(self, batch):
+        return batch["audio_data"]
 
     def content(self, folder):
         soundfile.write(file := io.BytesIO(), np.sin(np.arange(16000) / 9) / 3, 16000, format="WAV")
@@ -104,14 +150,15 @@ class Duplex(Kind):
     def open(self, data, **options):
         codecs = {"a": "-c:a pcm_mulaw", "b": "-ar 8k -c:a pcm_alaw"}
         cfg = {"use_codec_aug": True, "codec_prob": 0.7, "codec_settings": codecs}
-        return DuplexLoader(data, tokenizer=Words(), cfg=cfg, **{**CPU, **options})
+        return DuplexLoader(data, tokenizer=Words(), cfg=cfg, **self.options(options))
 
     def ids(self, batch):
         return [int(name[-4:]) for name in batch["audio_data"]["sample_id"]]
 
 
 class Lidar(Kind):
-    suffix, budget = ".npz", {"batch_size": 3}
+    suffix, budget, main = ".npz", {"batch_size": 3}, "range_m"
+    number = staticmethod(lambda sample: int(sample["clip_name"][-4:]))
 
     def content(self, folder):
         return _clip()
@@ -125,10 +172,43 @@ class Lidar(Kind):
         return {"data": tar_up(self, folder, sizes)}
 
     def open(self, data, **options):
-        return LidarLoader(data, frames=1, tokenizer=True, **{**CPU, **options})
+        return LidarLoader(data, frames=1, tokenizer=True, **self.options(options))
 
     def ids(self, batch):
         return [int(name[-4:]) for name in batch["clip_name"]]
+
+
+class Custom(Kind):
+    suffix, budget, main = ".npy", {"max_batch_duration": 2}, "signal"
+    number = staticmethod(lambda sample: sample["number"])
+
+    def name(self, number):
+        return rf"Files \(sample {number}\)"
+
+    def content(self, folder):
+        np.save(file := io.BytesIO(), np.sin(np.arange(50_000, dtype="f4")))
+        return file.getvalue()
+
+    def write(self, folder, count, bad=(), first=0):
+        self.write_files(folder, range(first, first + count), bad)
+        return folder
+
+    def shards(self, folder, sizes, bad=()):
+        return {"data": self.write(folder, sum(sizes), bad)}
+
+    def open(self, data, **options):
+        listed = data if isinstance(data, list) else [Source(data)]
+        sources = [Source(Files(Path(each.path).glob("*.npy")), each.weight) for each in listed]
+        durations = [list(map(seconds, each.path.numbers)) for each in sources]
+        if not isinstance(data, list):
+            sources, durations = sources[0].path, durations[0]
+        options = self.options(options)
+        return Loader(
+            sources, durations=durations, **options | {"pad": {"signal": 0, **options["pad"]}}
+        )
+
+    def ids(self, batch):
+        return batch["number"].tolist()
 
 
 @cache
@@ -166,5 +246,5 @@ def through_json(state):
     return json.loads(json.dumps(state))
 
 
-CPU = {"device": "cpu"}
-KINDS = {str(kind): kind for kind in (Video(), Duplex(), Lidar())}
+BUILT_IN = ("video", "duplex", "lidar")
+KINDS = {str(kind): kind for kind in (Video(), Duplex(), Lidar(), Custom())}

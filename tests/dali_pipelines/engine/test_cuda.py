@@ -7,10 +7,13 @@ import torch
 from nvidia.dali import backend
 
 from dali_pipelines import VideoTransform
-from dali_pipelines.engine.graph import Carry, Inputs, define
-from dali_pipelines.engine.runtime import each_tensor
+from dali_pipelines.engine.cuda import PageLocker, each_tensor
+from dali_pipelines.engine.graph_steps import Bundle, Move
+from dali_pipelines.engine.pipeline import Inputs, Pipeline, define
 from dali_pipelines.lidar.graph import SweepGraph
-from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, FrameTransform, ReaderGraph
+from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph
+from dali_pipelines.video.transform import resolved
+from python_ops.workers.arena import Arena, block_of
 from tests.support.compare import epoch, fingerprint
 from tests.support.video import clips, loader_of, numbers, row, write_video
 
@@ -24,13 +27,13 @@ TRANSFORMS = [
     VideoTransform(mean=(0.1, 0.2, 0.3), spatial_masking=True, dtype="float32"),
     EVERYTHING,
 ]
-GRAPHS = [Carry(("lengths",), (("tokens", 3),)), SweepGraph(True), SweepGraph(False)]
-for treatment in (FrameTransform.of(transform, True) for transform in TRANSFORMS):
+GRAPHS = [Move("stacked"), Move("padded", 255), SweepGraph(True), SweepGraph(False)]
+for applied in (resolved(transform, True) for transform in TRANSFORMS):
     GRAPHS += [
-        FramesGraph(treatment.after_pyav()),
-        FramesGraph(treatment),
-        DecoderGraph(treatment, "h264", also_untreated=True),
-        ReaderGraph(treatment, "rows.txt", 25),
+        FramesGraph(applied, shrunk=True),
+        FramesGraph(applied, shrunk=False),
+        DecoderGraph(applied, "h264", also_decoded=True),
+        ReaderGraph(applied, "rows.txt", 25),
     ]
 REGISTERED = {
     "cpu": backend.RegisteredCPUOps(),
@@ -41,7 +44,7 @@ REGISTERED = {
 
 @pytest.mark.parametrize("graph", GRAPHS, ids=lambda graph: type(graph).__name__)
 def test_a_cuda_graph_serializes_and_each_operator_has_its_backend(graph):
-    pipeline, names = define(graph, Inputs(gpu=True), 4, 1, None)
+    pipeline, names = define([graph, Bundle.graph], Inputs(gpu=True), 4, 1, None)
     assert pipeline.serialize()
     operators = {(op._op.schema.Name(), op._op.device) for op in pipeline._ops}
     assert not {(name, device) for name, device in operators if name not in REGISTERED[device]}
@@ -52,12 +55,44 @@ def test_a_cuda_graph_serializes_and_each_operator_has_its_backend(graph):
         assert device == ("mixed" if isinstance(graph, DecoderGraph) else "gpu")
 
 
+def test_the_graph_gives_the_batches_of_the_shortcut_in_one_run_each(worked, eleven, monkeypatch):
+    runs, run = [], Pipeline.run
+    monkeypatch.setattr(Pipeline, "run", lambda *args: runs.append(1) or run(*args))
+    with worked.open(eleven, **worked.budget) as shortcut:
+        expected = epoch(shortcut)
+    assert not runs
+    with worked.open(eleven, **worked.budget) as graph:
+        graph._rehearse = True
+        assert epoch(graph) == expected
+    assert len(expected) <= len(runs) <= len(expected) + 3  # It has begun the next epoch.
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that refuses")
+def test_memory_that_cannot_be_page_locked_is_used_as_it_is_with_one_warning():
+    warned, arena = [], Arena()
+    locker = PageLocker(0, lambda text, _: warned.append(text))
+    arrays = [arena.empty((2**20,), "u1") for _ in range(2)]
+    assert not any(map(locker.lock, arrays))
+    assert len(warned) == 1 and "pageable" in warned[0]
+    assert [block_of(array).locked for array in arrays] == [0, 0]
+
+
 @pytest.mark.gpu
-def test_cuda_batches_equal_cpu_batches(kind, eleven):
-    options = {**kind.budget, **({"decoder": "pyav"} if str(kind) == "video" else {})}
+def test_sample_memory_is_page_locked_as_far_as_it_is_used():
+    locker, arena = PageLocker(0, lambda text, _: pytest.fail(text)), Arena()
+    for size in 2**20, 2**21 - 1:
+        array = arena.empty((size,), "u1")
+        assert locker.lock(array)
+        assert torch.from_numpy(array[-8:]).is_pinned()
+        del array
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*which is slower")
+def test_cuda_batches_equal_cpu_batches(worked, eleven):
     ours, theirs = [], []
-    each_tensor(list(kind.open(eleven, device="cuda", **options)), ours.append)
-    each_tensor(list(kind.open(eleven, **options)), theirs.append)
+    each_tensor(list(worked.open(eleven, device="cuda", **worked.budget)), ours.append)
+    each_tensor(list(worked.open(eleven, **worked.budget)), theirs.append)
     for got, wanted in zip(ours, theirs, strict=True):
         assert got.is_cuda
         torch.testing.assert_close(got.cpu(), wanted, atol=1e-6, rtol=0)
@@ -81,7 +116,8 @@ def test_cuda_batches_are_safe_on_a_busy_stream(kind, eleven):
 @pytest.mark.parametrize("decoder", ["dali_reader", "dali_decoder", "auto"])
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
 def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
-    path = write_video(tmp_path / "a.mp4", 150, codec=codec, size=(160, 160), options={"g": "20"})
+    size = (720, 1280) if decoder == "auto" else (160, 160)
+    path = write_video(tmp_path / "a.mp4", 150, codec=codec, size=size, options={"g": "20"})
     rows = [row(path, [0.01, 1, 0.4][n % 3], n * 0.23) for n in range(21)]
     for transform, scale in (None, 1), (EVERYTHING, 255 * 0.2):
         options = {"batch_size": 4, "transform": transform, "train": True}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dali_pipelines import DataError
 from tests.support.compare import fingerprint
 from tests.support.duplex import make_cut, rows, speechlike
-from tests.support.kinds import KINDS
+from tests.support.kinds import BUILT_IN, KINDS
 
 damages = st.tuples(
     st.sampled_from(["flip", "cut", "zero", "insert"]), st.randoms(use_true_random=True)
@@ -38,10 +38,17 @@ def damaged(content, damage, places=None):
 def survivors(kind, **data):
     """The batches that load, and whether any fault was reported."""
     try:
-        with kind.open(**data, train=False, on_error="skip", num_workers=1) as loader:
+        # Damage may split a line and so renumber the rows, which `map` and sample ids would show.
+        plain = {"map": None, **({"return_dict": False} if str(kind) == "video" else {})}
+        with kind.open(**data, **plain, train=False, on_error="skip", num_workers=1) as loader:
             return [fingerprint(batch) for batch in loader], bool(loader.stats.skipped)
     except DataError:
         return [], True
+
+
+@pytest.fixture(scope="module", params=BUILT_IN)
+def kind(request):
+    return KINDS[request.param]
 
 
 @pytest.fixture(scope="module")

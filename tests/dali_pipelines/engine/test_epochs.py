@@ -25,10 +25,10 @@ def test_workers_and_global_random_state_change_nothing(kind, eleven):
     assert epoch(kind.open(eleven, seed=1, **kind.budget)) != runs[0][0]
 
 
-def test_validation_is_the_same_every_epoch_and_in_file_order(kind, eleven):
-    loader = kind.open(eleven, train=False, batch_size=4)
+def test_validation_is_the_same_every_epoch_and_in_file_order(worked, eleven):
+    loader = worked.open(eleven, train=False, batch_size=4)
     assert epoch(loader) == epoch(loader)
-    assert kind.epoch_ids(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
+    assert worked.epoch_ids(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
     assert (len(loader), len(loader.dataset)) == (3, 11)
     assert (loader.stats.samples, loader.stats.batches) == (11, 3)
 
@@ -41,27 +41,27 @@ def test_a_sample_drawn_twice_is_augmented_twice(kind, tmp_path):
 def test_augmentation_ignores_neighbours_and_padding(kind, eleven):
     def samples(batch_size):
         for batch in kind.open(eleven, batch_size=batch_size):
-            if str(kind) == "duplex":
-                data = batch["audio_data"]["source_audio"], batch["audio_data"]["source_audio_lens"]
-            else:
-                data = batch[:2] if str(kind) == "video" else (batch["video"], [1] * batch_size)
+            fields = kind.data(batch)
+            data = fields.get(kind.main), fields.get(f"{kind.main}_lens")
+            if str(kind) == "lidar":
+                data = fields["video"], [1] * batch_size
             yield from (fingerprint(row[:length]) for row, length in zip(*data, strict=False))
 
     assert list(samples(1)) == list(samples(4))
 
 
-def test_each_for_is_the_next_epoch(kind, eleven):
-    reference = kind.open(eleven, batch_size=4)
-    epochs = [kind.epoch_ids(reference) for _ in range(4)]
-    loader = kind.open(eleven, batch_size=4)
+def test_each_for_is_the_next_epoch(worked, eleven):
+    reference = worked.open(eleven, batch_size=4)
+    epochs = [worked.epoch_ids(reference) for _ in range(4)]
+    loader = worked.open(eleven, batch_size=4)
     iter(loader)
-    assert kind.ids(next(iter(loader))) == epochs[0][0]
-    assert kind.epoch_ids(loader) == epochs[1]
+    assert worked.ids(next(iter(loader))) == epochs[0][0]
+    assert worked.epoch_ids(loader) == epochs[1]
     loader.sampler.set_epoch(3)
-    assert kind.epoch_ids(loader) == epochs[3]
+    assert worked.epoch_ids(loader) == epochs[3]
     loader.set_epoch(0)
     loader.close()
-    assert kind.epoch_ids(loader) == epochs[0]
+    assert worked.epoch_ids(loader) == epochs[0]
 
 
 @pytest.mark.parametrize(("sizes", "world"), [([9], 4), ([1, 3, 2, 1, 4], 2), ([3], 4)])
@@ -76,6 +76,19 @@ def test_ranks_share_shards_evenly_and_lose_nothing(kind, tmp_path, sizes, world
         assert max(steps) - min(steps) <= (not even)
         assert set(seen) == set(range(total))
         assert len(seen) - total <= (world - 1) * even
+
+
+def test_ranks_take_even_steps_and_one_rank_gets_the_same_batches(worked, eleven):
+    ranks = [
+        epoch(worked.open(eleven, batch_size=2, global_rank=rank, world_size=2))
+        for rank in (0, 1, 1)
+    ]
+    assert ranks[0] != ranks[1] == ranks[2] and len(ranks[0]) == len(ranks[1]) == 3
+    ids = flat(
+        worked.epoch_ids(worked.open(eleven, batch_size=2, global_rank=rank, world_size=2))
+        for rank in (0, 1)
+    )
+    assert sorted(flat(ids)) == list(range(11))
 
 
 def test_ranks_are_found_on_first_use(kind, eleven, monkeypatch):
@@ -106,6 +119,7 @@ def test_weights_give_shares_and_each_source_is_used_up_before_it_repeats(kind, 
         {"batch_size": 0}, {"batch_size": 1.5}, {"max_batch_duration": -1}, {"train": "no"},
         {"device": "gpu"}, {"prefetch": 0}, {"on_error": "ignore"}, {"seed": None},
         {"global_rank": 2, "world_size": 2}, {"worker_type": "fork"}, {"samples_per_epoch": 0},
+        {"timeout": 0}, {"map": 3}, {"fields": 3},
     ],
     ids=str,
 )  # fmt: skip
@@ -116,7 +130,7 @@ def test_a_bad_option_is_named_with_its_value(kind, eleven, option):
 
 
 def test_other_mistakes_are_named(kind, eleven):
-    with pytest.raises(TypeError, match="batchsize"):
+    with pytest.raises(TypeError, match="'batchsize'. Did you mean 'batch_size'"):
         kind.open(eleven, batchsize=2)
     with pytest.raises(ValueError, match="weight"):
         kind.open([Source(eleven, 1), Source(eleven)])

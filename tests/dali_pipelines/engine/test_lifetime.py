@@ -12,9 +12,8 @@ import psutil
 import pytest
 import torch
 
-from dali_pipelines.engine.runtime import each_tensor
+from dali_pipelines.engine.cuda import each_tensor
 from tests.support.compare import epoch, fingerprint
-from tests.support.kinds import KINDS
 
 WORKER_TYPES = pytest.mark.parametrize("worker_type", ["thread", "process"])
 
@@ -47,14 +46,46 @@ def test_batches_stay_valid_and_may_be_written_to(kind, eleven, worker_type, reh
     assert fingerprint(kept) == list(prints)
 
 
-def test_loading_goes_on_by_itself_but_only_prefetch_batches_ahead(kind, eleven):
-    with kind.open(eleven, batch_size=4, prefetch=3, num_workers=2) as loader:
-        read, calls = loader._recipe.read, []
-        loader._recipe.read = lambda *args: calls.append(args) or read(*args)
+@pytest.mark.parametrize("ending", ["goes on", "closes"])
+def test_a_batch_in_a_forked_child_stays_as_it_was(worked, eleven, ending):
+    loader = worked.open(eleven, batch_size=2)
+    batches = iter(loader)
+    batch = next(batches)
+    before, (reading, writing) = fingerprint(batch), os.pipe()
+    if not (child := os.fork()):
+        os.read(reading, 1)
+        os._exit(int(fingerprint(batch) != before))
+    try:
+        each_tensor(batch, torch.Tensor.zero_)
+        del batch
+        epoch(batches), epoch(loader)
+        if ending == "closes":
+            loader.close()
+            gc.collect()
+    finally:
+        os.write(writing, b"!")
+        os.close(reading), os.close(writing)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def logging(kind, path):
+    """A `map` that notes each call in a file, and a function that counts them."""
+
+    def note(number):
+        with open(path, "a") as log:
+            print(number, file=log)
+
+    path.touch()
+    return kind.mapped(note), lambda: len(path.read_text().split())
+
+
+def test_loading_goes_on_by_itself_but_only_prefetch_batches_ahead(worked, eleven, tmp_path):
+    function, calls = logging(worked, tmp_path / "calls")
+    with worked.open(eleven, batch_size=4, prefetch=3, map=function) as loader:
         next(iter(loader))
-        assert eventually(lambda: len(calls) >= 11 + 4)  # on into the next epoch
+        assert eventually(lambda: calls() >= 11 + 4)  # on into the next epoch
         time.sleep(0.2)
-        assert len(calls) == 11 + 4
+        assert calls() == 11 + 4
 
 
 @WORKER_TYPES
@@ -63,18 +94,17 @@ def test_nothing_is_left_behind(kind, eleven, worker_type, ending):
     epoch(kind.open(eleven))  # Libraries open what they keep on first use.
     gc.collect()
     before = held()
-    loader = kind.open(eleven, worker_type=worker_type, num_workers=2)
+    trainer = os.getpid()
+
+    def interrupt(number):
+        if ending == "interrupt" and number == 3:
+            time.sleep(0.05)
+            os.kill(trainer, signal.SIGINT)
+            time.sleep(0.3)
+
+    options = {"worker_type": worker_type, "num_workers": 2, "map": kind.mapped(interrupt)}
+    loader = kind.open(eleven, train=False, **options)
     if ending == "interrupt":
-        fill, once = loader._recipe.fill, threading.Lock()
-
-        def interrupting(*args):
-            fill(*args)
-            if once.acquire(blocking=False):
-                time.sleep(0.05)
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                time.sleep(0.05)
-
-        loader._recipe.fill = interrupting
         with pytest.raises(KeyboardInterrupt):
             epoch(loader)
     else:
@@ -88,17 +118,19 @@ def test_nothing_is_left_behind(kind, eleven, worker_type, ending):
     assert eventually(lambda: held() == before), (held(), before)
 
 
-def test_threads_and_files_do_not_grow_over_many_short_epochs(kind, tmp_path):
-    with kind.open(kind.write(tmp_path, 3), num_workers=2) as loader:
+def test_threads_files_and_memory_do_not_grow_over_many_short_epochs(worked, tmp_path):
+    with worked.open(worked.write(tmp_path, 3)) as loader:
         counts = []
         for number in range(100):
             for _ in loader:
                 if number % 3 == 0:
                     break
             if number in (10, 98):
-                assert eventually(lambda: len(loader._session._stream._ready) == 3)
-                counts.append((threading.active_count(), psutil.Process().num_fds()))
-    assert counts[0] == counts[1]
+                for _, future in loader._session._prefetcher._queue:
+                    assert future.done.wait_for(20)
+                counts.append(held())
+    assert counts[0][:3] == counts[1][:3]
+    assert counts[1][3] < 50  # mappings of shared memory; 200 samples have been through it
 
 
 @WORKER_TYPES
@@ -122,30 +154,21 @@ def test_processes_are_chosen_where_they_pay(kind, eleven, workers, samples, sta
         assert bool(set(psutil.Process().children()) - before) == started
 
 
-def test_a_killed_worker_process_is_an_error_and_no_hang(tmp_path):
-    kind, before = KINDS["video"], psutil.Process().children()
-    with kind.open(kind.write(tmp_path, 30), worker_type="process", on_error="skip") as loader:
-        batches = iter(loader)
-        next(batches)
-        for child in set(psutil.Process().children()) - set(before):
-            child.kill()
-        with pytest.raises(RuntimeError, match="worker process ended with status -9"):
-            list(batches)
-
-
 @pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
 def test_worker_processes_end_with_the_program(tmp_path, end):
     program = f"""
-import os, pathlib, psutil, sys
+import os, pathlib, psutil, sys, time
 from tests.support.kinds import KINDS
 kind = KINDS["video"]
-batches = iter(kind.open(kind.write(pathlib.Path(sys.argv[1]), 9), worker_type="process"))
+stall = kind.mapped(lambda number: number and time.sleep(600))
+data = kind.write(pathlib.Path(sys.argv[1]), 9)
+batches = iter(kind.open(data, worker_type="process", train=False, map=stall))
 next(batches)
 print(*(child.pid for child in psutil.Process().children()), flush=True)
 {end}
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    # The helpers inherit its output, so this returns only when they have ended too.
+    # The workers inherit its output, so this returns only when they have ended too.
     done = subprocess.run(
         [sys.executable, "-c", program, tmp_path], capture_output=True, timeout=120, env=environment
     )

@@ -1,7 +1,9 @@
 """Guarantee 4 on every loader."""
 
+import copy
 import itertools
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 from dali_pipelines import Source
 from tests.support.compare import epoch, fingerprint
-from tests.support.kinds import KINDS, flat, through_json
+from tests.support.kinds import BUILT_IN, KINDS, flat, through_json
 
 
 def test_every_step_continues_with_exactly_what_would_have_followed(kind, eleven):
@@ -25,6 +27,36 @@ def test_every_step_continues_with_exactly_what_would_have_followed(kind, eleven
             assert resumed.state_dict() == state
             assert epoch(resumed) == batches[done : (done // steps + 1) * steps]
             assert len(resumed) == steps
+
+
+def test_a_state_carries_over_between_types_of_worker_and_world_sizes(kind, worked, eleven):
+    loader = worked.open(eleven, **kind.budget)
+    batches = iter(loader)
+    next(batches)
+    state, rest = loader.state_dict(), [fingerprint(batch) for batch in batches]
+    ranks = []
+    for rank, maker in enumerate([worked, kind]):
+        resumed = maker.open(
+            eleven, global_rank=rank, world_size=2, even_steps=False, **kind.budget
+        )
+        resumed.load_state_dict(state)
+        ranks.append(epoch(resumed))
+    assert ranks == [rest[0::2], rest[1::2]] and len(rest) > 2
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))]
+)
+def test_a_copy_goes_on_from_the_same_position(kind, eleven, clone, private_cache):
+    loader = kind.open(eleven, batch_size=4)
+    copies, batches = [clone(loader)], []
+    for _ in range(2):
+        for batch in loader:
+            batches.append(fingerprint(batch))
+            copies.append(clone(loader))
+    shutil.rmtree(private_cache)
+    for done, twin in enumerate(copies[:5]):
+        assert epoch(twin) == batches[done : (done // 3 + 1) * 3]
 
 
 def test_naming_the_epoch_of_a_loaded_state_keeps_its_position(kind, eleven):
@@ -76,7 +108,9 @@ def test_a_state_of_another_loader_is_refused_with_the_difference(kind, eleven, 
         with pytest.raises(ValueError, match=f"{name} was .* and is {value}"):
             kind.open(eleven, **{name: value}).load_state_dict(state)
     with pytest.raises(ValueError, match="rows was"):
-        kind.open(kind.write(tmp_path, 11, first=1)).load_state_dict(state)
+        kind.open(kind.write(tmp_path, 11 + (str(kind) == "custom"), first=1)).load_state_dict(
+            state
+        )
     for damage, said in [
         ({"version": 99}, "version 99"),
         ({"position": "x"}, "damaged"),
@@ -108,8 +142,10 @@ def stored_case(kind, folder):
     return kind.open(sources, seed=7, **kind.budget)
 
 
-def test_a_stored_version_1_state_continues_as_it_did(kind, tmp_path):
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_stored_version_1_state_continues_as_it_did(name, tmp_path):
     """Never regenerate the file: users hold states like these."""
+    kind = KINDS[name]
     stored = json.loads(Path(__file__).with_name("states_v1.json").read_text())[str(kind)]
     loader = stored_case(kind, tmp_path)
     loader.load_state_dict(stored["state"])

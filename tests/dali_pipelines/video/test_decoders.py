@@ -1,6 +1,7 @@
 """DALI's two decoding routes and the transform graph, on the CPU backend, against PyAV."""
 
 import io
+from pathlib import Path
 
 import av
 import numpy as np
@@ -9,8 +10,11 @@ import torch
 
 from dali_pipelines import DataError, VideoTransform
 from dali_pipelines.video import reader
+from python_ops.storage.extents import MemoryExtent
+from python_ops.storage.files import Storage
 from python_ops.synthetic.video import write_videos
-from python_ops.video.fragment import read_fragment
+from python_ops.video.demux import cut_clip, open_timeline
+from python_ops.video.fragment import clip_obstacle, fragment_of
 from python_ops.video.timing import Segment
 from tests.support.video import clips, loader_of, numbers, on_screen, row, write_video
 
@@ -37,6 +41,13 @@ TRANSFORMS = {
         mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), layout="BCTHW", dtype="float32"
     ),
 }
+
+
+def for_nvdec(data, segment):
+    """The clip, and its fragment or the reason why NVDEC is not given it."""
+    with open_timeline(MemoryExtent(data), segment, 2**30) as line:
+        clip = cut_clip(line, segment, 2**30)
+        return clip, clip_obstacle(clip, gpu=True) or fragment_of(clip, line)
 
 
 @pytest.fixture(scope="module")
@@ -116,16 +127,15 @@ def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
 def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind):
     data = write_video(tmp_path / name, 200, size=(144, 144), **kind).read_bytes()
     for offset in np.arange(0, 7, 0.31).tolist():
-        _, fragment = read_fragment(data, Segment(offset, 1.0), True, 2**30)
+        clip, fragment = for_nvdec(data, Segment(offset, 1.0))
+        end = fragment.start_frame + len(clip.wanted)
         with av.open(io.BytesIO(fragment.data)) as container:
             container.streams.video[0].thread_count = 1
             frames = list(container.decode(video=0))
         assert frames[0].key_frame
-        assert [frame.pts for frame in frames[: fragment.end_frame]] == [
-            40 * n for n in range(fragment.end_frame)
-        ]
-        assert fragment.start_frame <= 30 and len(frames) <= fragment.end_frame + 4
-        wanted = frames[fragment.start_frame : fragment.end_frame]
+        assert [frame.pts for frame in frames[:end]] == [40 * n for n in range(end)]
+        assert fragment.start_frame <= 30 and len(frames) <= end + 4
+        wanted = frames[fragment.start_frame : end]
         got = numbers([frame.to_ndarray(format="rgb24", threads=1) for frame in wanted])
         assert got == on_screen(np.arange(200) / 25, offset, 1)
 
@@ -144,43 +154,70 @@ def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind
 )
 def test_nvdec_is_not_given_what_it_cannot_take(tmp_path, kind, reason):
     data = write_video(tmp_path / "a.mkv", 5, **kind).read_bytes()
-    assert read_fragment(data, Segment(0, 0.1), True, 2**30)[1] == reason
+    assert for_nvdec(data, Segment(0, 0.1))[1] == reason
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
 def test_nvdec_starts_only_at_an_idr_frame(tmp_path, name):
     options = {"x264-params": "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
     data = write_video(tmp_path / name, 100, size=(360, 64), options=options).read_bytes()
-    assert read_fragment(data, Segment(0, 0.2), True, 2**30)[1].end_frame == 5
-    assert read_fragment(data, Segment(2.6, 0.2), True, 2**30)[1] == "open GOP"
+    assert for_nvdec(data, Segment(0, 0.2))[1].start_frame == 0
+    assert for_nvdec(data, Segment(2.6, 0.2))[1] == "open GOP"
 
 
-def test_auto_chooses_by_device_and_data(tmp_path, painted):
-    def chosen(rows, **options):
-        loader = loader_of(tmp_path, rows, **options)
-        clips(loader)
-        return set(loader.stats.decoded_by)
+def test_auto_chooses_for_each_clip_and_opens_no_file_early(tmp_path, painted, monkeypatch):
+    hd = write_video(tmp_path / "hd.mp4", 3, size=(720, 736), **VP9)
+    other = write_video(tmp_path / "h264.mp4", 3, size=(736, 720))
+    lower = write_video(tmp_path / "lower.mp4", 3, size=(704, 1280), **VP9)
+    rows = [row(path, 0.1) for path in (hd, painted[0], other, lower)]
+    options = {"batch_size": 4, "transform": VideoTransform(resize=64)}
+    on_cpu, loader = (loader_of(tmp_path, rows, rehearse, **options) for rehearse in (False, True))
+    with pytest.warns(UserWarning, match="PyAV.*codec h264"):
+        assert list(map(numbers, clips(loader))) == [[0, 1, 2]] * 4
+    assert loader.stats.decoded_by == {"dali_decoder": 1, "pyav": 3}
+    assert loader.stats.fallback_reasons == {"codec h264 on DALI's CPU backend": 1}
+    assert len(clips(on_cpu)) == on_cpu.stats.decoded_by["pyav"] == 4
 
-    rows = [row(path, 1) for path in painted]
-    uneven = write_video(tmp_path / "vfr.mp4", ticks=[0, 1, 2, 5, 6, *range(9, 40)], **VP9)
-    assert chosen(rows) == {"pyav"}
-    assert chosen(rows, rehearse=True) == {"dali_reader"}
-    assert chosen(rows, rehearse=True, max_batch_duration=5) == {"dali_decoder"}
-    assert chosen([*rows, row(uneven, 1)], rehearse=True) == {"dali_decoder"}
+    names = [f"{n}.mp4" for n in range(40)]
+    for name in names:
+        (tmp_path / name).symlink_to(painted[0])
+    loader = loader_of(tmp_path, [row(name, 0.1) for name in names], True, num_workers=1)
+    opened, plain_open = [], Storage.open
+    monkeypatch.setattr(Storage, "open", lambda *args: opened.append(args[1]) or plain_open(*args))
+    with loader:
+        next(iter(loader))
+    assert {Path(path).name for path in opened} <= set(names[:3]) and opened
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 2}])
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 0.2}])
 def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
     # With the colour check off, DALI really does give other colours for these BT.709 clips.
     monkeypatch.setattr("python_ops.video.fragment.picture_obstacle", lambda *_: None)
-    images = [np.full((64, 64, 3), (200, 40, 60), np.uint8)] * 30
-    rows = [row(write_video(tmp_path / "a.mp4", images=images, colorspace="ITU709", **VP9), 1)] * 7
+    images = [np.full((720, 720, 3), (200, 40, 60), np.uint8)] * 3
+    rows = [
+        row(write_video(tmp_path / "a.mp4", images=images, colorspace="ITU709", **VP9), 0.1)
+    ] * 7
     loader = loader_of(tmp_path, rows, rehearse=True, **options)
-    with pytest.warns(UserWarning, match="differs from PyAV"):
+    with pytest.warns(UserWarning, match="differs from PyAV") as warned:
         got = clips(loader)
     np.testing.assert_array_equal(got, clips(loader_of(tmp_path, rows)))
-    assert loader.stats.decoded_by == {"pyav": 7}
+    assert loader.stats.decoded_by == {"pyav": 7} and len(warned) == 1
     assert sum(loader.stats.fallback_reasons.values()) == 7
+
+
+def test_where_dali_fails_pyav_decodes_those_clips_alone_and_it_is_said(tmp_path, monkeypatch):
+    # With the codec check off, DALI's CPU backend really does fail on H.264.
+    monkeypatch.setattr("python_ops.video.fragment._CPU_CODECS", ("h264",))
+    paths = write_video(tmp_path / "a.mp4"), write_video(tmp_path / "b.mp4", first=100, **VP9)
+    rows = [row(path, 0.1) for path in paths] * 3
+    loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=2)
+    with pytest.warns(UserWarning) as warned:
+        assert list(map(numbers, clips(loader))) == [[0, 1, 2], [100, 101, 102]] * 3
+    assert sum("dali_decoder failed" in str(each.message) for each in warned) == 1
+    assert loader.stats.fallback_reasons == {
+        "dali_decoder failed": 3,
+        "codec vp9 on DALI's CPU backend": 3,
+    }
 
 
 def test_the_reader_says_what_it_cannot_take(tmp_path, painted):

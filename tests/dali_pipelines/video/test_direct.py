@@ -41,10 +41,10 @@ def test_it_is_used_and_gives_the_same_bits(tmp_path, format, monkeypatch):
         return [epoch(loader_of(tmp_path, rows, transform=t, **options)) for t in TRANSFORMS]
 
     with monkeypatch.context() as patch:
-        patch.delattr(decode, "_through_pyav")
+        patch.delattr(decode, "_images")
         ours = batches()
     monkeypatch.setattr(libav, "library", lambda: None)
-    monkeypatch.delattr(direct, "Decoder")
+    monkeypatch.delattr(direct, "_Decoder")
     assert batches() == ours
 
 

@@ -1,6 +1,9 @@
 """The part of every loader that the caller sees: epochs, length and state."""
 
+import copy
+import operator
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -10,40 +13,53 @@ import torch
 
 from dali_pipelines.engine import state
 from dali_pipelines.engine.job import Job
+from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device, resolve_ranks
-from dali_pipelines.engine.recipe import Recipe
-from dali_pipelines.engine.session import Session
+from dali_pipelines.engine.session import Notices, Session
 from dali_pipelines.engine.state import Cursor
 from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.errors import DataError
 from python_ops.plan.planner import Planner, PlanOptions
-from python_ops.plan.steps import step_count
+from python_ops.plan.steps import first_draw, step_count
+from python_ops.samples.loading import SampleLoader
+from python_ops.samples.values import private_copy
+from python_ops.workers import pickling
+from python_ops.workers.pool import Outcome
 
 BatchT = TypeVar("BatchT")
 StatsT = TypeVar("StatsT", bound=Stats)
-LoaderT = TypeVar("LoaderT", bound="Loader")
+LoaderT = TypeVar("LoaderT", bound="BaseLoader")
 
 
-class Loader(Generic[BatchT, StatsT]):
-    """An iterable of batches. Each `for` over it is one epoch."""
+class BaseLoader(Generic[BatchT, StatsT]):
+    """An iterable of batches. Each `for` over it is one epoch.
+
+    A copy, made by pickling or by `copy.deepcopy`, goes on from the same position.
+    """
 
     stats: StatsT
     batch_sampler = None
     """Lightning expects this of a validation loader that has a `sampler`."""
 
-    def __init__(self, kind: str, recipe: Recipe, options: Options, plan: PlanOptions) -> None:
-        self._recipe, self._options = recipe, options
-        self._planner = Planner(recipe.catalog, plan)
-        self._identity = state.identity(kind, recipe.catalog, recipe.filters, plan)
+    def __init__(self, kind: Kind, options: Options, plan: PlanOptions) -> None:
+        for option, names in ("fields", options.fields), ("pad", options.pad):
+            if taken := [name for name in names if name in kind.dataset.reserved]:
+                allowed = f"without {taken[0]!r}, a key that the loader makes itself"
+                arguments.refuse(option, getattr(options, option), allowed)
+        self._kind, self._options, catalog = kind, options, kind.dataset.catalog
+        self._planner = Planner(catalog, plan)
+        self._identity = state.identity(kind.name, catalog, kind.filters, plan)
         self._cursor = self._upcoming = Cursor()
         """Where the caller has got to, and where the next `for` starts."""
         self._loaded: tuple[Cursor, int | None] | None = None
         self._session: Session | None = None
+        self._finalizer: weakref.finalize | None = None
         self._fixed_ranks: tuple[int, int] | None = None
-        self._reader: object = None
-        """Stands for the one iterator that may take batches."""
+        self._iterator: object = None
+        """The token of the newest iterator. Older ones may take no more batches."""
+        self._notices = Notices()
         self._rehearse = False
         """Take the route of a CUDA run on DALI's CPU backend. For tests and `doctor`."""
         self._reset_stats()
@@ -59,11 +75,11 @@ class Loader(Generic[BatchT, StatsT]):
     def device(self) -> torch.device:
         """Where the batches are."""
         if self._session:
-            return self._session.runtime.device
+            return self._session.collator.device
         return resolve_device(self._options.device)
 
     @property
-    def dataset(self) -> range:
+    def dataset(self) -> Any:
         """The sample numbers, so that `len(loader.dataset)` works as for a `DataLoader`."""
         return range(self._planner.rows)
 
@@ -80,12 +96,22 @@ class Loader(Generic[BatchT, StatsT]):
             self._loaded[0] if self._loaded and resumed else Cursor(epoch)
         )
 
+    def sample(self, index: int) -> dict[str, Any]:
+        """One sample to look at, loaded in this process as epoch 0 would, with `map` applied."""
+        rows = self._planner.rows
+        if not -rows <= operator.index(index) < rows:
+            raise IndexError(f"there is no sample {index} among {rows}")
+        options, plan = self._options, self._planner.options
+        draw = first_draw(
+            plan, operator.index(index) % rows, self._ranks()[0] if plan.replicate else 0
+        )
+        given = self._kind.prepare(Target(self.device, "never"), draw)
+        loader = SampleLoader(self._kind.dataset, options.map, options.pad)
+        return {k: private_copy(v) for k, v in loader.look(draw, given).fields.items()}
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. JSON-safe, and the same on every rank."""
-        world_size = None
-        if self._planner.options.replicate:
-            world_size = self._loaded[1] if self._loaded else self._ranks()[1]
-        return state.save(self._cursor, self._identity, world_size)
+        return state.save(self._cursor, self._identity, self._replicas())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where `state_dict` was taken, at any world size.
@@ -96,21 +122,48 @@ class Loader(Generic[BatchT, StatsT]):
         cursor, world_size = state.load(state_dict, self._identity)
         if self._options.world_size or self._ranks()[1] > 1:  # Else the group may come later.
             self._check_replicas(cursor, world_size)
-        self._cursor, self._loaded, self._reader = cursor, (cursor, world_size), None
+        self._cursor, self._loaded, self._iterator = cursor, (cursor, world_size), None
         self._upcoming = Cursor(cursor.epoch + 1) if cursor.finished else cursor
 
     def close(self) -> None:
         """Stop all background work. Batches stay valid, and another `for` starts it again."""
-        session, self._session, self._reader = self._session, None, None
-        if session:
-            self._finalizer.detach()
-            session.close()
+        self._close()
 
     def __enter__(self: LoaderT) -> LoaderT:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple:
+        # Through cloudpickle, as `map` may be a lambda.
+        return _unpickled, (pickling.dumps((type(self), self._copied_attributes())),)
+
+    def __deepcopy__(self: LoaderT, memo: dict) -> LoaderT:
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self._copied_attributes(), memo))
+        return twin
+
+    def _copied_attributes(self) -> dict[str, Any]:
+        """All but the background work, and the rank, which the copy's process finds for itself."""
+        attributes = vars(self) | dict.fromkeys(
+            ("_session", "_finalizer", "_iterator", "_fixed_ranks")
+        )
+        if self._cursor.position and not self._cursor.finished:
+            attributes |= {"_upcoming": self._cursor, "_loaded": (self._cursor, self._replicas())}
+        return attributes | {"_notices": Notices()}
+
+    def _close(self, patient: bool = True) -> None:
+        session, self._session, self._iterator = self._session, None, None
+        if session and self._finalizer:
+            self._finalizer.detach()
+            session.close(patient)
+
+    def _replicas(self) -> int | None:
+        """The world size, where the position holds for that size alone."""
+        if not self._planner.options.replicate:
+            return None
+        return self._loaded[1] if self._loaded else self._ranks()[1]
 
     def _ranks(self) -> tuple[int, int]:
         return self._fixed_ranks or resolve_ranks(self._options)
@@ -126,7 +179,7 @@ class Loader(Generic[BatchT, StatsT]):
         return len(self) - step_count(left, *self._ranks(), self._planner.options)
 
     def _reset_stats(self) -> None:
-        self.stats = self._recipe.stats_type()  # type: ignore[assignment]
+        self.stats = self._kind.stats_type()  # type: ignore[assignment]
 
     def _check_replicas(self, cursor: Cursor, saved_size: int | None) -> None:
         size = self._ranks()[1]
@@ -136,26 +189,35 @@ class Loader(Generic[BatchT, StatsT]):
                 f"continue at world_size={size}: resume from the end of an epoch"
             )
 
-    def _begin(self, reader: object) -> Cursor:
-        start = self._upcoming
-        if self._loaded:
-            self._check_replicas(start, self._loaded[1])
-        self._fixed_ranks = self._ranks()
+    def _open_session(self) -> Session:
+        self._fixed_ranks = ranks = self._ranks()
         if self._session is None or self._session.owner != os.getpid():
             self._session = Session(
-                self._recipe, self._planner, self._options, self._fixed_ranks, self._rehearse
+                self._kind, self._planner, self._options, ranks, self._rehearse, self._notices
             )
             self._finalizer = weakref.finalize(self, self._session.abandon)
             self._finalizer.atexit = False
-        self._reader = reader
+        return self._session
+
+    def _outcomes(self) -> Iterator[Outcome]:
+        """Every row's sample or error, in the order of the data, from the workers."""
+        plan = self._planner.options
+        draws = (first_draw(plan, row, 0) for row in range(self._planner.rows))
+        return self._open_session().outcomes(draws)
+
+    def _begin(self, token: object) -> Cursor:
+        start = self._upcoming
+        if self._loaded:
+            self._check_replicas(start, self._loaded[1])
+        session, self._iterator = self._open_session(), token
         self._reset_stats()
         if not start.finished:
-            self._session.seek(start)
+            session.seek(start)
         return start
 
-    def _take(self, reader: object) -> Job:
+    def _take(self, token: object) -> Job:
         """The next step's job, with its bad samples counted or raised."""
-        if reader is not self._reader or not self._session or self._session.owner != os.getpid():
+        if token is not self._iterator or not self._session or self._session.owner != os.getpid():
             raise RuntimeError(
                 "this iterator has ended: its loader has since been iterated anew, given a state, "
                 "closed or forked"
@@ -163,8 +225,8 @@ class Loader(Generic[BatchT, StatsT]):
         start = time.perf_counter()
         try:
             job = self._session.take()
-        except BaseException:  # Ctrl-C
-            self.close()
+        except BaseException as error:  # Ctrl-C, or `timeout`
+            self._close(patient=not isinstance(error, TimeoutError))
             raise
         job.stats.wait_seconds = time.perf_counter() - start
         allowed = self._options.max_errors - len(self.stats.skipped)
@@ -174,14 +236,19 @@ class Loader(Generic[BatchT, StatsT]):
             job.error = DataError(last.path, last.location, cause)
         if job.error is None:
             self.stats.add(job.stats)
-            self._session.runtime.hand_over(job.batch)
         return job
+
+
+def _unpickled(content: bytes) -> BaseLoader:
+    cls, attributes = pickle.loads(content)
+    vars(loader := object.__new__(cls)).update(attributes)
+    return loader
 
 
 class _Epoch(Generic[BatchT]):
     """Takes its place in the plan at the first `next`: trainers call `set_epoch` after `iter`."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: BaseLoader) -> None:
         self._loader, self._token = loader, object()
         self._start: Cursor | None = None
         self._end: Cursor | None = None
@@ -197,7 +264,7 @@ class _Epoch(Generic[BatchT]):
             self._end = self._start if self._start.finished else None
         while self._end is None:
             job = loader._take(self._token)
-            steps, step = job.turn
+            steps, step = job.steps, job.step
             if step + 1 >= len(steps):
                 self._end = Cursor(steps.epoch, steps.total, True)
             batch, job.batch = job.batch, None
@@ -210,7 +277,7 @@ class _Epoch(Generic[BatchT]):
                 done = self._end if steps.finishes(step) else None
                 self._reach(done or Cursor(steps.epoch, steps.position(step + 1)))
                 return batch
-        if not self._over and loader._reader is self._token:
+        if not self._over and loader._iterator is self._token:
             self._reach(self._end)
         self._over = True
         raise StopIteration
@@ -223,5 +290,5 @@ class _Epoch(Generic[BatchT]):
 
 
 class _Sampler:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: BaseLoader) -> None:
         self.set_epoch = loader.set_epoch

@@ -1,0 +1,63 @@
+"""From the loader's arguments, the rules by which token channels are written."""
+
+import warnings
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from dali_pipelines.engine.options import checked_device
+from python_ops import arguments
+from python_ops.audio.timing import Grid
+from python_ops.duplex.aligner import Aligner
+from python_ops.duplex.audio import AudioReader
+from python_ops.duplex.config import Settings
+from python_ops.duplex.conversation import Roles
+from python_ops.duplex.script import Rules
+from python_ops.text.tokenizers import adapt
+
+# Trained models rely on these exact words.
+MCQ_PROMPT = "Answer the following multiple choice question with an explanation for the answer."
+
+
+class Alignment(NamedTuple):
+    aligner: Aligner
+    device: str
+
+
+def rules_of(
+    tokenizer: Any, grid: Grid, roles: Roles, cfg: Settings, model_cfg: Settings, train: bool
+) -> Rules:
+    adapted = adapt(tokenizer)
+    if adapted.bos is None or adapted.eos is None:
+        arguments.refuse("tokenizer", tokenizer, "one that has BOS and EOS")
+    pad = adapted.unk if adapted.pad is None else adapted.pad
+    if pad is None:
+        warnings.warn("the tokenizer has neither pad nor unk: padding with 0", stacklevel=4)
+    side = arguments.choice("word_align_position", cfg["word_align_position"], ("left", "right"))
+    overlap, unit = "early_interruption_overlap_tokens", cfg["timestamp_unit"]
+    unit = grid.frame_length if unit is None else arguments.positive("timestamp_unit", unit)
+    frames = Fraction(str(unit)) / Fraction(str(grid.frame_length))
+    return Rules(
+        encode=adapted.encode,
+        bos=adapted.bos,
+        eos=adapted.eos,
+        pad=pad or 0,
+        grid=grid,
+        right_aligned=side == "right",
+        prepend_space=cfg.flag("prepend_word_space"),
+        roles=roles,
+        mark_unit=frames if model_cfg.flag("predict_user_text") else None,
+        interruption_probability=cfg.probability("early_interruption_prob") * train,
+        overlap=arguments.integer(overlap, cfg[overlap]),
+        default_prompt=MCQ_PROMPT if cfg.flag("add_mcq_val_prompt") else None,
+    )
+
+
+def alignment_of(rules: Rules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:
+    device = checked_device("force_align_device", model_cfg["force_align_device"] or "auto")
+    if not model_cfg.flag("force_align_user_text"):
+        return None
+    if rules.mark_unit is None:
+        warnings.warn("force_align_user_text has no effect without predict_user_text", stacklevel=4)
+        return None
+    model = arguments.path("force_align_model", model_cfg["force_align_model"])
+    return Alignment(Aligner(model, rules.grid.frame_length, reader), device)

@@ -1,0 +1,102 @@
+"""The parts that a batch's DALI graph is put together from, and the two that every kind uses."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from nvidia.dali import fn
+
+from dali_pipelines.engine.columns import Column
+from dali_pipelines.engine.pipeline import Feeds, Graph, Inputs, Node, Pipeline
+from python_ops.samples.sample import Empty
+from python_ops.workers.arena import block_of
+
+Tensors = dict[str, torch.Tensor]
+_ALIGNMENT = 16  # the widest dtype
+
+
+class GraphStep(ABC):
+    """Some fields of `size` samples, and the operators that make tensors of them."""
+
+    size: int
+    graph: Graph
+    pipeline: Pipeline | None = None
+    """One that has been built already, of `graph` and `Bundle.graph`."""
+
+    @abstractmethod
+    def feeds(self) -> Feeds: ...
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        """Take this step's own from the pipeline's outputs, and return its tensors."""
+        return dict(outputs)
+
+    def on_cpu(self, empty: Empty) -> Tensors | None:
+        """The same tensors without DALI, whose copies halve the speed on a CPU. None if unable."""
+        return None
+
+
+@dataclass(frozen=True)
+class Move:
+    """Moves rows of bytes to the device. With `fill`, pads them there to one length."""
+
+    name: str
+    fill: int | None = None
+
+    def __call__(self, inputs: Inputs) -> dict[str, Node]:
+        rows = inputs.device(self.name)
+        return {self.name: rows if self.fill is None else fn.pad(rows, fill_value=self.fill)}
+
+
+class Upload(GraphStep):
+    """A large column, uploaded straight from its samples' memory, so no padding crosses the bus."""
+
+    def __init__(self, key: str, column: Column) -> None:
+        self._key, self._column, self.size = key, column, len(column.rows)
+        fill = None if column.fill is None else column.fill.tobytes()[0]
+        self.graph: Move = Move(f"field {key}", fill)
+
+    @staticmethod
+    def takes(column: Column) -> bool:
+        """The fill must be one byte repeated, as 0 is in every dtype and -1 is in integers."""
+        return (
+            isinstance(column.rows, list)
+            and any(map(block_of, column.rows))
+            and all(row.dtype == column.dtype for row in column.rows)
+            and (column.fill is None or len(set(column.fill.tobytes())) == 1)
+        )
+
+    def feeds(self) -> Feeds:
+        return {self.graph.name: [row.reshape(-1).view(np.uint8) for row in self._column.rows]}
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        return {self._key: self._column.from_bytes(outputs.pop(self.graph.name))}
+
+
+class Bundle(GraphStep):
+    """All other columns, collated on the host into one buffer that crosses the bus at once.
+
+    A pipeline's inputs must agree on the batch size, so the buffer is cut into `size` equal rows.
+    """
+
+    graph: Move = Move("bundle")
+
+    def __init__(self, columns: dict[str, Column], size: int, empty: Empty) -> None:
+        self._columns, self.size, self._empty = columns, size, empty
+        self._places, self._end = {}, 0
+        for key, column in columns.items():
+            self._places[key] = slice(self._end, self._end + column.nbytes)
+            self._end += column.nbytes + -column.nbytes % _ALIGNMENT
+
+    def feeds(self) -> Feeds:
+        buffer = self._empty((self.size * (self._end // self.size + 1),), np.uint8)
+        for key, column in self._columns.items():
+            column.write(np.ndarray(column.shape, column.dtype, buffer, self._places[key].start))
+        return {self.graph.name: buffer.reshape(self.size, -1)}
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        buffer = outputs.pop(self.graph.name).view(-1)
+        return {
+            key: column.from_bytes(buffer[self._places[key]].clone())
+            for key, column in self._columns.items()
+        }

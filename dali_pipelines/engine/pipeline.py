@@ -1,0 +1,94 @@
+"""A DALI pipeline behind a `DALIGenericIterator`, run one batch at a time."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia import dali
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
+
+Node = Any
+Feeds = Mapping[str, np.ndarray | list[np.ndarray]]
+"""For each input, one array whose first axis is the batch, or one contiguous array a sample."""
+
+
+class Inputs:
+    """What a graph is given. `gpu` says whether it is being written for CUDA."""
+
+    def __init__(self, gpu: bool) -> None:
+        self.gpu = gpu
+        self.waiting: dict[str, Any] = {}
+        self.page_locked: Collection[str] = ()
+
+    def host(self, name: str, layout: str | None = None) -> Node:
+        """An input that stays on the CPU, as arguments of operators must."""
+        return dali.fn.external_source(lambda: self._take(name, layout), no_copy=True)
+
+    def device(self, name: str, layout: str | None = None) -> Node:
+        node = self.host(name, layout)
+        return node.gpu() if self.gpu else node
+
+    def _take(self, name: str, layout: str | None) -> Any:
+        # The iterator asks for the next batch before it returns this one. Ending DALI's "epoch"
+        # keeps it from waiting for that, and keeps each error with its own batch.
+        if name not in self.waiting:
+            raise StopIteration
+        # DALI does not ask the driver. Unless told, it copies an input into locked memory of its
+        # own. A layout given to `external_source` would make it forget what it was told.
+        feed, locked = self.waiting.pop(name), name in self.page_locked
+        if isinstance(feed, list):
+            return [TensorCPU(array, layout or "", locked) for array in feed]
+        return TensorListCPU(feed, layout or "", locked)
+
+
+Graph = Callable[[Inputs], dict[str, Node]]
+"""Writes operators and names their outputs. Equal graphs share a pipeline."""
+
+
+class _StreamOrdered(dali.Pipeline):
+    """The iterator would wait on the host for each batch. Here torch's stream waits instead."""
+
+    def share_outputs(self, cuda_stream: Any = None) -> Any:
+        return super().share_outputs(torch.cuda.current_stream(self.device_id))
+
+
+def define(
+    graphs: Sequence[Graph], inputs: Inputs, batch_size: int, threads: int, device_id: int | None
+) -> tuple[dali.Pipeline, list[str]]:
+    """One pipeline of the graphs side by side, not yet built, and the names of its outputs."""
+    base = dali.Pipeline if device_id is None else _StreamOrdered
+    pipeline = base(batch_size, threads, device_id, seed=1, prefetch_queue_depth=1)
+    with pipeline:
+        outputs = {name: node for graph in graphs for name, node in graph(inputs).items()}
+        pipeline.set_outputs(*outputs.values())
+    return pipeline, list(outputs)
+
+
+class Pipeline:
+    def __init__(
+        self, graphs: Sequence[Graph], device: torch.device, batch_size: int, threads: int
+    ) -> None:
+        self.batch_size = batch_size
+        self._inputs, self._started = Inputs(device.type == "cuda"), False
+        self._pipeline, names = define(graphs, self._inputs, batch_size, threads, device.index)
+        self._iterator = DALIGenericIterator(self._pipeline, names, prepare_first_batch=False)
+
+    def run(self, feeds: Feeds, page_locked: Collection[str] = ()) -> dict[str, torch.Tensor]:
+        """One batch. After an exception the pipeline is dead.
+
+        On a GPU the work is only queued, on the current stream. Until it is done, the feeds must
+        stay as they are. The outputs are in DALI's memory.
+        """
+        self._inputs.waiting.update(feeds)
+        self._inputs.page_locked = page_locked
+        if self._started:
+            self._iterator.reset()
+        self._started = True
+        ((outputs,),) = self._iterator
+        return outputs
+
+    def close(self) -> None:
+        # DALI has no public way to stop a pipeline's threads before it is collected.
+        self._pipeline._shutdown()

@@ -1,0 +1,123 @@
+"""A window of a LiDAR clip as a sample, read the quickest way that the cache allows."""
+
+import posixpath
+import zipfile
+from contextlib import suppress
+from typing import ClassVar
+
+import numpy as np
+
+from python_ops.errors import BadData, blame
+from python_ops.lidar.archive import Archive
+from python_ops.lidar.catalog import LidarPart
+from python_ops.lidar.clip import Mode, Window, read_window
+from python_ops.lidar.npz import Npz
+from python_ops.lidar.pack import write_packed
+from python_ops.lidar.ranges import SWEEP
+from python_ops.lidar.seeking import read_with_restarts
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.steps import Draw
+from python_ops.samples.sample import Array, Dataset, Empty, Sample
+from python_ops.storage.extents import Extent, LocalExtent
+from python_ops.storage.files import Storage
+from python_ops.storage.tars import Place
+
+_COMMON_KEYS = (
+    "video",
+    "window_start",
+    "sensor_ray_directions",
+    "clip_name",
+    "__key__",
+    "clip_path",
+)
+_TOKENIZER = ("recon_target", "loss_mask")
+_DIFFUSION = ("lidar_to_world", "pose_sensor_start_end")
+
+
+class LidarDataset(Dataset):
+    arrays: ClassVar = {"range_m": Array("float32", 3), "valid_mask": Array("bool", 3)}
+
+    def __init__(
+        self,
+        catalog: Catalog[LidarPart],
+        storage: Storage,
+        mode: Mode,
+        train: bool,
+        verify: bool,
+        cache_decoded: bool,
+    ) -> None:
+        self.catalog, self.mode, self._storage = catalog, mode, storage
+        self._train, self._verify, self._cache_decoded = train, verify, cache_decoded
+        self.reserved = {
+            *self.arrays,
+            *_COMMON_KEYS,
+            *(_TOKENIZER if mode.tokenizer else _DIFFUSION),
+        }
+        tagged = {name for part in catalog.parts for name in part.tags}
+        self.tag_names = sorted(tagged - self.reserved)
+
+    def origin(self, row: int) -> tuple[str, str]:
+        part, index = self.catalog.locate(row)
+        return part.record(index).origin
+
+    def load(self, draw: Draw, given: None, empty: Empty) -> Sample:
+        part, index = self.catalog.locate(draw.row)
+        clip, mode, sample = part.clip(index), self.mode, Sample(draw, {})
+        with blame(*clip.origin):
+            if (size := 4 * mode.frames * SWEEP[0] * SWEEP[1]) > mode.max_bytes:
+                limit = f"max_sample_bytes is {mode.max_bytes}"
+                raise BadData(f"{mode.frames} sweeps take {size} bytes, but {limit}")
+            window = self._window(sample, clip.place, empty)
+        stem = posixpath.splitext(posixpath.basename(clip.name))[0]
+        names = {"clip_name": stem, "__key__": stem, "clip_path": clip.name}
+        tags = {name: part.tags.get(name) for name in self.tag_names}
+        sample.fields, sample.notes = tags | window.fields | names, window.sweeps
+        return sample
+
+    def complete(self, sample: Sample) -> None:
+        shapes = [sample.fields[name].shape for name in self.arrays]
+        if shapes[0] != shapes[1] or 0 in shapes[0]:
+            raise ValueError(f"map must give range_m and valid_mask one shape, but gave {shapes}")
+        if np.ndim(hdmap := sample.fields.get("lidar_hdmap", ())) == 3:
+            sample.fields["lidar_hdmap"] = np.expand_dims(hdmap, 0)  # its one channel
+
+    def _window(self, sample: Sample, place: Place, empty: Empty) -> Window:
+        cache, mode = self._storage.cache, self.mode
+        rng = sample.draw.rng if self._train else None
+        key = ("lidar", place.identity(self._storage), mode.members)
+
+        def read(npz: Npz) -> Window:
+            return read_window(npz, mode, rng, empty)
+
+        if self._cache_decoded and (copy := self._unpacked(sample, place, key)):
+            try:
+                with copy:
+                    return read(Npz(copy, False, mode.max_bytes))
+            except BadData:  # The source says whether the fault is its own or the copy's.
+                cache.discard("decoded", key)
+                sample.counts["from_cache"] = 0
+        with place.open(self._storage) as extent:
+            found = None
+            if rng and not self.thorough:
+                found = read_with_restarts(extent, cache, key, mode, self._verify, read)
+            if found is None:
+                check = self.thorough or (self._verify and not cache.has("verified", key))
+                found = read(Npz(extent, check, mode.max_bytes)), check
+        window, sample.counts["verified"] = found
+        if sample.counts["verified"]:
+            cache.open("verified", key, lambda _: None).close()
+        return window
+
+    def _unpacked(self, sample: Sample, place: Place, key: object) -> Extent | None:
+        """The cache's uncompressed copy of the members needed, made now if there is room."""
+        cache, members = self._storage.cache, self.mode.members
+        file = cache.get("decoded", key)
+        sample.counts["from_cache"] = int(file is not None)
+        if file is None and not cache.full:
+            with suppress(BadData), place.open(self._storage) as extent:
+                archive = Archive(extent)
+                stored = all(m.compress_type == zipfile.ZIP_STORED for m in archive.zip.infolist())
+                if not (stored and isinstance(extent, LocalExtent)):
+                    cache.offer("decoded", key, lambda out: write_packed(archive, out, members))
+                    file, sample.counts["verified"] = cache.get("decoded", key), 1
+        return LocalExtent(file) if file else None

@@ -1,0 +1,1 @@
+"""What a sample is, and how one is loaded, for every kind of data."""

@@ -1,0 +1,113 @@
+"""All that a worker does for one sample: load it, apply `map`, and make it ready to collate."""
+
+import random
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from python_ops.errors import BadData, DataError, NotPortable, summary
+from python_ops.plan.randomness import key_of
+from python_ops.plan.steps import Draw
+from python_ops.samples.sample import Dataset, Empty, Sample
+from python_ops.samples.values import as_fields, as_padded, checked_array, copied, private_copy
+from python_ops.workers import inherit
+from python_ops.workers.arena import Arena, block_of
+
+Map = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class SampleLoader:
+    dataset: Dataset
+    map: Map | None
+    pad: Mapping[str, float]
+
+    def load(self, draw: Draw, given: Any, arena: Arena, scratch: Arena) -> Sample:
+        """The sample, with each large array in a block of `arena` that nothing else refers to.
+
+        `map` may keep what it is given, so that comes from `scratch` and is copied.
+        """
+        exposed = self.map is not None
+        sample = self.look(draw, given, scratch.empty if exposed else arena.empty)
+        for name, value in sample.fields.items():
+            if isinstance(value, np.ndarray) and (exposed or not block_of(value)):
+                sample.fields[name] = copied(value, arena.empty)
+        return sample
+
+    def look(self, draw: Draw, given: Any = None, empty: Empty = np.empty) -> Sample:
+        """The sample after `map`. Any error names it."""
+        try:
+            return self._mapped(draw, given, empty)
+        except (DataError, NotPortable, KeyboardInterrupt):
+            raise
+        except BadData as error:
+            raise DataError(*self.dataset.origin(draw.row), str(error)) from None
+        except BaseException as error:
+            raise _named(error, *self.dataset.origin(draw.row)) from error
+
+    def _mapped(self, draw: Draw, given: Any, empty: Empty) -> Sample:
+        if inherit.is_worker_process() and (self.map or self.dataset.runs_user_code):
+            _seed_global_generators(key_of(draw.rng.key, "global"))
+        start = time.perf_counter()
+        sample = self.dataset.load(draw, given, empty)
+        loaded = time.perf_counter()
+        sample.seconds["decode"] = loaded - start - sample.seconds.get("read", 0)
+        sample.counts = {name: count for name, count in sample.counts.items() if count}
+        if sample.part:
+            return sample
+        if self.map:
+            self._apply_map(sample, self.map)
+            sample.seconds["map"] = time.perf_counter() - loaded
+        for name in self.pad:
+            if name not in sample.fields:
+                raise ValueError(f"pad names {name!r}, but the sample has {list(sample.fields)}")
+            if f"{name}_lens" in sample.fields:
+                raise ValueError(f"the sample has '{name}_lens', but pad makes that key")
+            sample.fields[name] = as_padded(name, sample.fields[name])
+        self.dataset.complete(sample)
+        return sample
+
+    def _apply_map(self, sample: Sample, function: Map) -> None:
+        dataset = self.dataset
+        # `function` may write to anything, and must not reach what later samples are made from.
+        own = {
+            name: value
+            if isinstance(value, np.ndarray) and block_of(value)
+            else private_copy(value)
+            for name, value in sample.fields.items()
+        }
+        rng = np.random.default_rng(key_of(sample.draw.rng.key, "map"))
+        fields = as_fields("map", function(own, rng))
+        for name in fields.keys() - sample.fields.keys():
+            if name in dataset.reserved:
+                raise ValueError(f"map added {name!r}, but the loader makes that key itself")
+        for name, wanted in dataset.arrays.items():
+            fields[name] = checked_array(name, fields.get(name), wanted)
+        sample.fields = fields
+
+
+def _seed_global_generators(key: int) -> None:
+    """Much existing code draws from these. A worker process is ours, so they can be set here."""
+    random.seed(key)
+    np.random.seed(divmod(key, 2**32))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(key)
+
+
+def _named(error: BaseException, path: str, location: str) -> Exception:
+    """A bug or a fault of the machine, with the sample in its message, and if possible its type."""
+    message = "while loading " + str(DataError(path, location, summary(error)))
+    # A StopIteration would end the caller's loop as if the epoch were over.
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        try:
+            has_number = isinstance(error, OSError) and error.errno
+            same = type(error)(*error.args[:1] * bool(has_number), message)
+            if "while loading" in str(same):
+                return same
+        except Exception:  # Its constructor takes other arguments.
+            pass
+    return RuntimeError(message)

@@ -1,0 +1,74 @@
+"""A sample, and the data set that loads it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from python_ops.errors import BadData
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.steps import Draw
+
+Empty = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+"""As `np.empty`. Such an array, if it is a field whole, reaches the collator without a copy."""
+
+BFLOAT16 = np.dtype("V2")
+"""NumPy has no bfloat16, so the values of such a tensor travel as pairs of raw bytes."""
+
+
+@dataclass(eq=False, slots=True)
+class Sample:
+    draw: Draw
+    fields: dict[str, Any]
+    """Unpadded arrays and plain values, under the batch's key names."""
+    part: str = ""
+    """Empty, but for a sample with other fields than usual: a text among conversations."""
+    counts: dict[str, int | list[str]] = field(default_factory=dict)
+    """By the name of a statistic, a number to add to it, or keys to count in it."""
+    notes: Any = None
+    """Whatever else its kind's graph steps, or `check`, need to know."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time that it took, by stage."""
+
+
+class Array(NamedTuple):
+    """What a field must still be after the user's `map`."""
+
+    dtype: str
+    ndim: int
+
+
+class Dataset(ABC):
+    """The rows of one kind of data. Each worker process gets a pickled copy."""
+
+    catalog: Catalog
+    arrays: ClassVar[Mapping[str, Array]] = {}
+    """The fields that a batch cannot be made without."""
+    reserved: Collection[str] = ()
+    """The keys that a batch has, which a user's field must not take."""
+    runs_user_code = False
+    """Whether `load` does, which may draw from the global random generators."""
+    thorough = False
+    """For `check`: trust no earlier check of a file, and put more facts into a sample's notes."""
+
+    @abstractmethod
+    def origin(self, row: int) -> tuple[str, str]:
+        """A row's path and location, for a message. It opens no media."""
+
+    @abstractmethod
+    def load(self, draw: Draw, given: Any, empty: Empty) -> Sample:
+        """One whole sample. `given` is what the kind's `prepare` returned, or None."""
+
+    def complete(self, sample: Sample) -> None:  # noqa: B027
+        """Do what has to follow the user's `map`."""
+
+
+def pick_fields(names: Sequence[str], available: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that the option `fields` asks for."""
+    for name in names:
+        if name not in available:
+            raise BadData(f"has no field {name!r}, which fields= asks for")
+    return {name: available[name] for name in names}

@@ -1,0 +1,147 @@
+"""A worker process, as the training process sees it. `serve.py` is the other end."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from python_ops.errors import NotPortable
+from python_ops.plan.steps import Draw
+from python_ops.samples.sample import Sample
+from python_ops.workers import libc
+from python_ops.workers.arena import Block
+from python_ops.workers.channel import Channel
+from python_ops.workers.parcel import Parcel
+
+ENVIRONMENT = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "TOKENIZERS_PARALLELISM": "false",
+}
+# In a process group of its own, as Ctrl-C is the training process's to handle.
+_BOOT = (
+    "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[4:]; "
+    "from python_ops.workers.serve import main; main()"
+)
+
+Warn = Callable[[str, type[Warning]], None]
+
+
+class WorkerDied(Exception):
+    """The message says how the process ended, and `at_work` whether it was loading a sample."""
+
+    def __init__(self, how: str, at_work: bool) -> None:
+        super().__init__(how)
+        self.at_work = at_work
+
+
+class WorkerTraceback(Exception):
+    """Shows, as the cause of an error, where in a worker process it was raised."""
+
+
+@dataclass(slots=True)
+class Reply:
+    """A sample that is still pickled. A batch's are unpickled together, while that code is in the
+    CPU's cache, which holds the GIL for less."""
+
+    draw: Draw
+    pickled: bytes
+    large: dict[str, np.ndarray]
+
+    def sample(self) -> Sample:
+        fields, small, *notes = pickle.loads(self.pickled)
+        for name, shape, dtype, content in small:
+            fields[name] = np.ndarray(shape, dtype, content)
+        fields.update(self.large)
+        return Sample(self.draw, fields, *notes)
+
+
+class WorkerProcess:
+    """One thread starts, uses and closes it, and it ends if that thread does. Any may `kill` it."""
+
+    def __init__(self, parcel: Parcel, warn: Warn) -> None:
+        self._warn = warn
+        self._blocks: dict[int, Block] = {}
+        self._returned: deque[Block] = deque()
+        """Blocks whose arrays have been dropped here, which the worker has yet to be told."""
+        with ExitStack() as opened:
+            self._memory = libc.memory_file()
+            opened.callback(os.close, self._memory)
+            ours, theirs = socket.socketpair()
+            self._channel = Channel(opened.enter_context(ours))
+            with theirs:
+                descriptors = [theirs.fileno(), self._memory, *parcel.descriptors]
+                self._process = subprocess.Popen(
+                    [sys.executable, "-uc", _BOOT, *map(str, [*descriptors[:3], *sys.path])],
+                    pass_fds=descriptors,
+                    stdin=subprocess.DEVNULL,
+                    env={**os.environ, **ENVIRONMENT},
+                )
+            self._opened = opened.pop_all()
+
+    def wait_until_ready(self) -> None:
+        self._exchange(None)
+
+    def load(self, draw: Draw, given: Any) -> Reply:
+        returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
+        pickled, lent = self._exchange((draw.row, draw.rng.key, given, returned))
+        large = {
+            name: self._block(offset, size).array(shape, dtype, self._returned.append)
+            for name, shape, dtype, offset, size in lent
+        }
+        return Reply(draw, pickled, large)
+
+    def kill(self) -> None:
+        """With any program that it has started, which may be the one that is stuck."""
+        if self._process.returncode is None:
+            for send in os.killpg, os.kill:  # Just after its start it has no group yet.
+                with suppress(ProcessLookupError):
+                    send(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._opened.close()
+
+    def _exchange(self, request: tuple | None) -> Any:
+        try:
+            if request:
+                self._channel.send(pickle.dumps(request))
+            message = self._channel.receive()
+        except (EOFError, OSError) as error:
+            # Only a process that had read the request leaves a plain end of file.
+            raise WorkerDied(self._ending(), at_work=isinstance(error, EOFError)) from None
+        outcome, content, given_back, warned = pickle.loads(message)
+        for offset in given_back:
+            self._blocks.pop(offset, None)
+        for text, category in warned:
+            self._warn(text, category)
+        if outcome == "not portable":
+            raise NotPortable(content)
+        if outcome == "error":
+            raise content[0] from WorkerTraceback(f"\n{content[1]}") if content[1] else None
+        return content
+
+    def _block(self, offset: int, size: int) -> Block:
+        if offset not in self._blocks:
+            self._blocks[offset] = Block(size, self._memory, offset)
+            self._blocks[offset].hide_from_forks()
+        return self._blocks[offset]
+
+    def _ending(self) -> str:
+        with suppress(subprocess.TimeoutExpired):  # An interpreter takes a moment to exit.
+            self._process.wait(1)
+        self.kill()
+        status = self._process.wait()
+        if status >= 0:
+            return f"exit status {status}"
+        hint = ", which usually means that memory ran out" if -status == signal.SIGKILL else ""
+        return f"signal {-status} ({signal.strsignal(-status)}){hint}"
