@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -11,6 +12,10 @@ from python_ops.storage.extents import Extent, LocalExtent
 
 # Playlists and scripts name other files and hosts, which a data file must not make us open.
 _FORMATS = ",".join(sorted(av.formats_available - {"concat", "dash", "hls", "imf", "sdp", "tty"}))
+# Tags that are not UTF-8 must not fail a file. From PyAV 19 on they never do, and it has no option.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 
 
 def open_media(extent: Extent, **options: str) -> InputContainer:
@@ -22,7 +27,7 @@ def open_media(extent: Extent, **options: str) -> InputContainer:
     else:
         file = extent.file()
     limits = {"protocol_whitelist": "file,subfile", "format_whitelist": _FORMATS}
-    return av.open(file, "r", container_options=limits | options, metadata_errors="replace")
+    return av.open(file, "r", container_options=limits | options, **_ANY_METADATA)
 
 
 @contextmanager

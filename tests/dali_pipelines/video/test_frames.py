@@ -226,3 +226,11 @@ def test_real_files_equal_a_straight_decode(real_data, tmp_path):
         got = clips(loader_of(tmp_path, [row(path, d, o) for o, d in spans]))
         for clip, span in zip(got, spans, strict=True):
             assert np.array_equal(clip, frames[on_screen(times, *span)]), (path.name, span)
+
+
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
+    content = write_video(tmp_path / "a.mp4").read_bytes()
+    assert b"VideoHandler" in content
+    (tmp_path / "a.mp4").write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    (clip,) = clips(loader_of(tmp_path, [row("a.mp4", 0.1)]))
+    assert numbers(clip) == [0, 1, 2]
