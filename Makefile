@@ -4,7 +4,7 @@ NEMO ?= .venv-nemo
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-versions
 
 demo: $(VENV)/.base
 	$(BIN)/dali-pipelines demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(NEMO)/.done
 	$(BIN)/python -m benchmarks.run --nemo-python $(NEMO)/bin/python $(ARGS)
+
+bench-versions: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.versions $(ARGS)
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

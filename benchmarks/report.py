@@ -38,6 +38,19 @@ def write(results: dict[str, Any]) -> None:
     _chart(cases, ROOT / "docs/performance.svg")
 
 
+def write_ratios(**tables: tuple[dict[str, dict[str, float]], float]) -> None:
+    """For each table, its rows' ratios, and the least that is aimed for."""
+
+    def rows(ratios: dict[str, dict[str, float]], least: float) -> Iterator[list[str]]:
+        for name, found in ratios.items():
+            *cells, target, verdict = targets.at_least(name, found["median"], least)
+            yield [*cells, "{least:.2f} to {most:.2f}".format(**found), target, verdict]
+
+    header = ["Case", "Measured", "Range", "Target", ""]
+    filled = {name: _table(header, rows(*table)) for name, table in tables.items()}
+    _fill(ROOT / "docs/performance.md", **filled)
+
+
 def _fill(page: Path, **sections: str) -> None:
     text = page.read_text()
     for name, content in sections.items():

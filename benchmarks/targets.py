@@ -24,7 +24,7 @@ def _row(what: str, measured: str, target: str, met: bool) -> Row:
     return what, measured, target, "met" if met else "**missed**"
 
 
-def _at_least(what: str, value: float, least: float, form: str = "{:.2f}x") -> Row:
+def at_least(what: str, value: float, least: float, form: str = "{:.2f}x") -> Row:
     return _row(what, form.format(value), f"{least:g}x", value >= least)
 
 
@@ -50,24 +50,24 @@ def _video(case: str, rows: dict[str, Any]) -> Iterator[Row]:
     measured = f"{ratio:.2f}x {fastest_peer(rows)}; {share:.0%} of the limit"
     yield _row(case, measured, "1.7x or 85%", ratio >= 1.7 or share >= 0.85)
     if "ours, cached" in rows:
-        yield _at_least(f"{case}, cached", speed_up(rows, "ours, cached"), 8)
+        yield at_least(f"{case}, cached", speed_up(rows, "ours, cached"), 8)
     if "ours, tarred" in rows:
         ratio = speed_up(rows, "ours, tarred", "ours")
-        yield _at_least(f"{case}, tarred", ratio, 0.95, "{:.2f}x loose files")
+        yield at_least(f"{case}, tarred", ratio, 0.95, "{:.2f}x loose files")
 
 
 def _duplex(case: str, rows: dict[str, Any]) -> Iterator[Row]:
-    yield _at_least(case, speed_up(rows), _AGAINST_NEMO[case.partition(", ")[2]], "{:.2f}x NeMo")
+    yield at_least(case, speed_up(rows), _AGAINST_NEMO[case.partition(", ")[2]], "{:.2f}x NeMo")
 
 
 def _lidar(case: str, rows: dict[str, Any]) -> Iterator[Row]:
     form, share = "{:.2f}x all members", speed_up(rows, over="limit")
     least = 3 if "tokenizer" in case else 2.5
-    yield _at_least(case, speed_up(rows, over=_BASELINE), least, form)
+    yield at_least(case, speed_up(rows, over=_BASELINE), least, form)
     yield _row(case, f"{share:.0%} of the limit", "80%", share >= 0.8)
     for how in "packed", "cached":
         if f"ours, {how}" in rows:
-            yield _at_least(f"{case}, {how}", speed_up(rows, f"ours, {how}", _BASELINE), 15, form)
+            yield at_least(f"{case}, {how}", speed_up(rows, f"ours, {how}", _BASELINE), 15, form)
 
 
 def scale(results: dict[str, Any]) -> Iterator[Row]:
