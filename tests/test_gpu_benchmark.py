@@ -1,5 +1,6 @@
 """`python -m benchmarks.gpu`, on DALI's CPU backend. Its CUDA graphs are only serialized."""
 
+import gc
 import json
 import os
 import subprocess
@@ -90,6 +91,7 @@ def test_a_wrong_crashed_or_hung_contender_costs_only_its_own_rows(tmp_path, mon
     hung = [Contender("hung", lambda setup: time.sleep(600))]
     report = Report(path := tmp_path / "result.json", {"device": "cpu"}, time.monotonic())
     setup = small_setup(tmp_path, "96x96")
+    gc.collect()  # Earlier tests' garbage may own threads, which a fork that freed it would lack.
     monkeypatch.setitem(schedule.CONTENDERS, "video", contenders)
     schedule.run_all([setup], schedule.Budget(time.monotonic() + 200, 60, "fork"), report)
     monkeypatch.setitem(schedule.CONTENDERS, "video", hung)

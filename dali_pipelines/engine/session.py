@@ -134,7 +134,7 @@ class Session:
 
     def close(self, patient: bool = True) -> None:
         """If `patient`, wait a while for worker threads, which cannot be killed."""
-        if os.getpid() != self.owner:  # A forked child has the objects but not the threads.
+        if os.getpid() != self.owner:
             return
         _open.discard(self)
         self._cancel()
@@ -168,6 +168,12 @@ def _steps_from(
         steps = Steps(planner, epoch, start.position if epoch == start.epoch else 0, *ranks)
         for step in range(max(1, len(steps))):  # An empty job marks an epoch with no steps.
             yield steps, step
+
+
+# A forked child has a session's objects but not its threads. If it freed a pipeline, DALI would
+# wait for them for ever.
+_inherited: list[Session] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_open))
 
 
 @atexit.register

@@ -174,3 +174,18 @@ print(*(child.pid for child in psutil.Process().children()), flush=True)
     )
     assert done.stdout.split() and done.returncode == (0 if end == "pass" else -9)
     assert b"Traceback" not in done.stderr
+
+
+def test_a_forked_child_may_drop_a_loader_whose_pipeline_it_inherited(kind, eleven):
+    loader = kind.open(eleven)
+    loader._rehearse = True
+    next(iter(loader))
+    assert all(future.done.wait_for(20) for _, future in loader._session._prefetcher._queue)
+    gc.collect()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        del loader
+        gc.collect()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
