@@ -1,7 +1,7 @@
 """The data set, pickled once into a file in memory that every worker process maps.
 
-NumPy arrays lie beside the pickle, so all workers share one copy of their pages until one writes
-to them. Catalogs and `np.memmap`s are not copied at all: workers open the same files.
+Arrays and tensors lie beside the pickle, so all workers share one copy of their pages until one
+writes to them. Catalogs and `np.memmap`s are not copied: workers open the same files.
 """
 
 import bisect
@@ -10,6 +10,8 @@ import io
 import mmap
 import os
 import pickle
+import sys
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -78,6 +80,9 @@ class _Pickler(Pickler):
             return dataclasses.replace(value, durations=None, groups=None, shards=None).__reduce__()
         if isinstance(value, np.memmap) and (place := self._place_in_file(value)):
             return _mapped, (*place, value.shape, value.dtype, value.strides)
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+            with suppress(TypeError, RuntimeError):  # NumPy cannot hold every tensor.
+                return _tensor, (value.numpy(),)
         return super().reducer_override(value)
 
     def _place_in_file(self, array: np.memmap) -> tuple[int, int] | None:
@@ -101,6 +106,12 @@ class _Pickler(Pickler):
         lines = [line.split(None, 5) for line in Path("/proc/self/maps").read_bytes().splitlines()]
         starts = [int(line[0].partition(b"-")[0], 16) for line in lines]
         return starts, [os.fsdecode(line[-1]) for line in lines]
+
+
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
 
 
 @cache

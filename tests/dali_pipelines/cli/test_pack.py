@@ -44,7 +44,8 @@ def test_version_1_shards_load(tmp_path):
     }
     shard = write_tar(tmp_path / "shard-000000.tar", members)
     (batch,) = VIDEO.open(None, tar_filepaths=shard, train=False, batch_size=2)
-    assert (batch[1].tolist(), [LABELS[n] for n in VIDEO.ids(batch)]) == ([25, 10], ["a", "b"])
+    assert batch["video_lens"].tolist() == [25, 10]
+    assert [LABELS[n] for n in VIDEO.ids(batch)] == ["a", "b"]
 
 
 def test_a_failed_pack_leaves_nothing(tmp_path):

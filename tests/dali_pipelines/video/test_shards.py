@@ -139,6 +139,6 @@ def test_open_files_are_bounded_however_many_shards(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, limits[1]))
     try:
-        assert len(clips(loader)) == 150
+        assert sum(1 for _ in loader) == 150
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
