@@ -15,10 +15,12 @@ def refuse(name: str, value: object, allowed: str) -> NoReturn:
     raise ValueError(redact(f"{name}={value!r} is not allowed: it must be {allowed}"))
 
 
-def integer(name: str, value: Any, least: int | None = 0) -> int:
+def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or (least is not None and value < least):
         refuse(name, value, "an integer" if least is None else f"an integer of at least {least}")
+    if most is not None and value > most:
+        refuse(name, value, f"at most {most:,}")
     return int(value)
 
 
@@ -26,14 +28,21 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not least <= value <= most:
         refuse(name, value, f"a number from {least:g} to {most:g}")
-    return float(value)
+    return _float(name, value)
 
 
 def positive(name: str, value: Any) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not 0 < value < math.inf:
         refuse(name, value, "a finite number above 0")
-    return float(value)
+    return _float(name, value)
+
+
+def _float(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        refuse(name, value, "a number that a float can hold")
 
 
 def flag(name: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The data of NeMo's Lhotse block, `input_cfg` above all, as a flat list of sources."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -78,6 +79,8 @@ def _combined(entries: list[tuple[list[ConvertedSource], Any]]) -> list[Converte
             arguments.refuse("weight", weights, "given for every entry, as one of them has weights")
         return joined
     total = sum(arguments.number("weight", weight, 0) for weight in weights) or 1
+    if math.isinf(total):
+        arguments.refuse("weight", weights, "numbers whose sum is finite")
     return [
         replace(source, weight=weight / total, pool=pool)
         if source.weight is None

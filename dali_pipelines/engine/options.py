@@ -25,6 +25,7 @@ OnError = Literal["raise", "skip"]
 ShardStrategy = Literal["scatter", "replicate"]
 Path = str | os.PathLike[str]
 DEFAULT_SAMPLE_BYTES = 2 * 2**30
+_MOST = {"prefetch": 10_000, "num_workers": 1024}  # Each takes memory before the first batch.
 
 ClassT = TypeVar("ClassT", bound=type)
 
@@ -43,7 +44,8 @@ class Options:
         even_steps: Give every rank the same number of steps. None is as `train`.
         seed: With the epoch, it decides the order and all augmentation.
         drop_last: Drop the last step if a rank's batch would be short or missing.
-        samples_per_epoch: An epoch's length, summed over ranks. None is all samples.
+        samples_per_epoch: An epoch's length, summed over ranks. None is all samples. At most
+            100 million, or the number of samples if that is more.
         map: `map(sample, rng) -> sample`, the last step in the worker. `sample` is a dict of
             unpadded NumPy arrays and plain values, and `rng` a seeded `numpy.random.Generator`.
         fields: Further fields of the data to put into each sample. An absent one is a bad sample.
@@ -109,7 +111,7 @@ class Options:
         }
         for name, least in (required | optional).items():
             if name in required or getattr(self, name) is not None:
-                keep(name, arguments.integer(name, getattr(self, name), least))
+                keep(name, arguments.integer(name, getattr(self, name), least, _MOST.get(name)))
         keep("seed", arguments.integer("seed", self.seed, None))
         for name in "max_batch_duration", "timeout":
             if getattr(self, name) is not None:

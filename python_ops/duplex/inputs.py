@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage, for_each_file
-from python_ops.storage.lines import json_lines, parse_object, text_lines
+from python_ops.storage.lines import decode_line, json_lines, parse_object, text_lines
 from python_ops.storage.paths import base_name, is_remote
 from python_ops.storage.tars import Place, clean_name, tar_index
 
@@ -55,10 +55,7 @@ def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
 
 
 def _text_item(line: bytes) -> dict[str, Any]:
-    try:
-        return {"text": line.decode().strip()}
-    except UnicodeDecodeError:
-        raise BadData("is not UTF-8 text") from None
+    return {"text": decode_line(line).strip()}
 
 
 def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:

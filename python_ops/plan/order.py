@@ -3,13 +3,18 @@
 A draw is one int64, `row + rows * lap`, where `lap` counts the row's earlier uses in a mix.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
+from python_ops import arguments
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.randomness import key_of, permutations, random_fractions, rank_order
+
+# Every rank holds a whole epoch's order in memory.
+_MOST_ROWS, _MOST_DRAWS = 10**9, 10**8
 
 
 def windowed(key: int, shards: np.ndarray, window: int) -> np.ndarray:
@@ -34,6 +39,8 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 def shares_of(weights: Sequence[float]) -> list[float]:
     """Weights as fractions of their sum, rounded so that 1:3 and 0.1:0.3 are the same mix."""
+    if math.isinf(sum(weights)):
+        weights = [weight / max(weights) for weight in weights]
     return [float(f"{weight / sum(weights):.9g}") for weight in weights]
 
 
@@ -44,6 +51,14 @@ class Order:
         self, catalog: Catalog, shuffle: bool, shuffle_n: int | None, samples_per_epoch: int | None
     ) -> None:
         self._rows, self._shuffle, self._window = len(catalog), shuffle, shuffle_n
+        if self._rows > _MOST_ROWS:
+            raise ValueError(
+                f"the data has {self._rows:,} samples, but the limit is {_MOST_ROWS:,}"
+            )
+        if samples_per_epoch:
+            arguments.integer(
+                "samples_per_epoch", samples_per_epoch, 1, max(_MOST_DRAWS, self._rows)
+            )
         self.length = samples_per_epoch or self._rows
         self.mixed = catalog.weights is not None or self.length != self._rows
         self._weights = shares_of(catalog.weights or [1.0])

@@ -42,7 +42,7 @@ class Planner:
     def __init__(self, catalog: Catalog, options: PlanOptions) -> None:
         self.options, self.rows = options, len(catalog)
         self.order = Order(catalog, options.shuffle, options.shuffle_n, options.samples_per_epoch)
-        self._most = options.batch_size or min(self.order.length, 2**30)
+        self._most = min(options.batch_size or self.order.length, 2**30)
         groups = catalog.column("groups")
         self._groups = groups if groups is not None and groups.min() != groups.max() else None
         self._durations = np.empty(0)
@@ -111,7 +111,7 @@ class Planner:
     @property
     def _pool_size(self) -> int:
         if self.order.local:
-            return max(self.options.shuffle_n or 0, _LEAST_POOL)
+            return min(max(self.options.shuffle_n or 0, _LEAST_POOL), self.order.length)
         return self.order.length
 
     def _pools(self, draws: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -9,10 +9,18 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from python_ops.errors import BadData
+from python_ops.storage.extents import Extent
 
 MOST_SECONDS = 1e9
+MOST_LINE_BYTES = 64 * 2**20
+"""Of a manifest's line, an item of a JSON array, and a file that holds one sample's text."""
+_LIMIT = f"{MOST_LINE_BYTES // 2**20} MiB"
+_TOO_LONG = b"\xff line too long"
+"""Stands in for such a line, which is then a broken line like any other. It is not UTF-8."""
+_STRUCTURE = bytes(byte in b'"[]{},' for byte in range(256))
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 
 
@@ -25,15 +33,17 @@ def json_lines(chunks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[by
     """The same for JSON lines. The items of a file that is one array count as its lines."""
     stream = _utf8(iter(chunks))
     first = next(stream, b"")
-    if not _ARRAY.match(first):
-        yield from _split(itertools.chain([first], stream))
-        return
-    content = b"".join([first, *stream])
+    split = _array_items if _ARRAY.match(first) else _split
+    yield from split(itertools.chain([first], stream))
+
+
+def decode_line(line: bytes) -> str:
+    if line == _TOO_LONG:
+        raise BadData(f"is longer than {_LIMIT}, the limit for a line of a manifest")
     try:
-        items = [bytes(item) for item in msgspec.json.decode(content, type=list[msgspec.Raw])]
-    except (msgspec.DecodeError, RecursionError):
-        items = [json.dumps(item).encode() for item in parse_json(content)]
-    yield range(1, len(items) + 1), items
+        return line.decode("utf-8-sig")  # Joined files have a BOM in the middle.
+    except UnicodeDecodeError:
+        raise BadData("is not UTF-8 text") from None
 
 
 def parse_json(line: bytes) -> Any:
@@ -43,9 +53,7 @@ def parse_json(line: bytes) -> Any:
     except (ValueError, msgspec.DecodeError, RecursionError):
         pass
     try:
-        return json.loads(line.decode("utf-8-sig"))  # Joined files have a BOM in the middle.
-    except UnicodeDecodeError:
-        raise BadData("is not UTF-8 text") from None
+        return json.loads(decode_line(line))
     except (ValueError, RecursionError) as error:
         raise BadData(f"is not valid JSON: {error}") from None
 
@@ -64,6 +72,13 @@ def parse_seconds(name: str, value: Any, least: float = 0) -> float:
             return float(value)
     floor = ", 0 or more" if least == 0 else ""
     raise BadData(f"{name} is {value!r}, but it must be a number of seconds{floor}")
+
+
+def read_small(extent: Extent) -> bytes:
+    """A file that holds one sample's text or fields."""
+    if extent.size > MOST_LINE_BYTES:
+        raise BadData(f"has {extent.size} bytes, but the limit for a sample's text is {_LIMIT}")
+    return extent.read(0, extent.size)
 
 
 def decode_text(content: bytes) -> str:
@@ -87,13 +102,35 @@ def _utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise BadData("starts as UTF-16 text, but is not") from None
 
 
+class _Unfinished:
+    """The start of a line that goes on in the next chunk. Past the limit it is only counted."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    def add(self, piece: bytes) -> None:
+        self._size += len(piece)
+        self._pieces.append(piece)
+        if self._size > MOST_LINE_BYTES:
+            self._pieces = [_TOO_LONG]
+
+    def finish(self, piece: bytes) -> bytes:
+        self.add(piece)
+        line, self._pieces, self._size = b"".join(self._pieces), [], 0
+        return line
+
+
 def _split(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
-    count, rest = 0, b""
-    for chunk in itertools.chain(chunks, [b"\n"]):
-        data = rest + chunk
-        # A final CR may be half of a CRLF, so it waits for the next chunk.
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        lines, rest = data[:end].splitlines(), data[end:]
+    count, rest, after_cr = 0, _Unfinished(), False
+    for chunk in itertools.chain(filter(None, chunks), [b"\n"]):
+        if after_cr:  # A CRLF may lie across two chunks.
+            chunk = chunk.removeprefix(b"\n")
+        after_cr = chunk.endswith(b"\r")
+        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        if lines := chunk[:end].splitlines():
+            lines[0] = rest.finish(lines[0])
+        rest.add(chunk[end:])
         numbers: Sequence[int] = range(count + 1, count + 1 + len(lines))
         count += len(lines)
         if not all(map(bytes.strip, lines)):
@@ -101,3 +138,61 @@ def _split(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]
             lines = [line for line in lines if line.strip()]
         if lines:
             yield numbers, lines
+
+
+def _array_items(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+    """Cut one JSON array at its own commas, a chunk at a time, so that it may be of any size."""
+    count, rest, scanner = 0, _Unfinished(), _ArrayScanner()
+    opened = closed = False
+    for chunk in chunks:
+        items, start = [], 0
+        for cut in [] if closed else scanner.cuts(chunk):
+            if opened:
+                item, closed = rest.finish(chunk[start:cut]).strip(), chunk[cut : cut + 1] != b","
+                if item:
+                    items.append(item)
+                elif count or items or not closed:
+                    raise BadData(f"is not valid JSON: item {count + len(items) + 1} is empty")
+            opened, start = True, cut + 1
+            if closed:
+                break
+        if not closed:
+            rest.add(chunk[start:])
+        elif chunk[start:].strip():
+            raise BadData(
+                f"is not valid JSON: more follows its array of {count + len(items)} items"
+            )
+        if items:
+            yield range(count + 1, count + 1 + len(items)), items
+            count += len(items)
+    if not closed:
+        raise BadData(f"is not valid JSON: its array is cut off or broken after item {count}")
+
+
+class _ArrayScanner:
+    """Follows the strings and brackets of JSON from chunk to chunk."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def cuts(self, chunk: bytes) -> list[int]:
+        """The places of the outermost brackets, and of the commas directly within them."""
+        if not chunk:
+            return []
+        # With escapes blanked out, each quote that is left opens or closes a string.
+        plain = b"_" + chunk[1:] if self._escaped else chunk
+        if b"\\" in plain:
+            plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = plain.endswith(b"\\")
+        places = np.flatnonzero(np.frombuffer(plain.translate(_STRUCTURE), bool))
+        marks = np.frombuffer(plain, np.uint8)[places]
+        quotes = marks == ord('"')
+        outside = ~(quotes | np.logical_xor.accumulate(quotes) ^ self._in_string)
+        self._in_string ^= bool(np.count_nonzero(quotes) % 2)
+        places, marks = places[outside], marks[outside]
+        opens = (marks == ord("[")) | (marks == ord("{"))
+        closes = (marks == ord("]")) | (marks == ord("}"))
+        steps = opens.astype(np.int64) - closes
+        depths = self._depth + np.cumsum(steps)
+        self._depth += int(steps.sum())
+        return places[depths + closes == 1].tolist()

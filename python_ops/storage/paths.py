@@ -1,8 +1,9 @@
 """Paths and URLs as users write them: lists, commas and numbered ranges."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -12,9 +13,10 @@ _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*(://|::[a-z][a-z0-9:+.-]*://)")
 _RANGE = re.compile(
     r"\{(\d+\.\.\d+)\}|\((\d+\.\.\d+)\)|\[(\d+\.\.\d+)\]|<(\d+\.\.\d+)>|_OP_(\d+\.\.\d+)_CL_"
 )
-_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_GROUP = re.compile(_RANGE.pattern + r"|\{([^{}]*,[^{}]*)\}")
 _COMMA = re.compile(r",(?![^{}]*\})")
-_MOST_FILES = 10_000_000
+_MOST_FILES = 1_000_000
+"""That the braces of one argument may stand for."""
 
 
 def is_remote(path: str) -> bool:
@@ -52,34 +54,61 @@ def resolve(path: str, beside: str, working_dir: str) -> str:
 
 def expand(name: str, value: Any) -> list[str]:
     """The files that the argument `name` stands for, in order."""
+    patterns, count = [], 0
+    for pattern in _patterns(name, value):
+        count += pattern.count if pattern.count > 1 else 0
+        if count > _MOST_FILES:
+            allowed = f"braces and ranges for at most {_MOST_FILES:,} files in all"
+            arguments.refuse(name, pattern.text, allowed)
+        patterns.append(pattern)
+    return [absolute(path) for pattern in patterns for path in pattern.paths()]
+
+
+class _Pattern:
+    """A path cut into parts, each with its choices: "s{0..2}.tar" is ["s"], range(3), [".tar"]."""
+
+    def __init__(self, name: str, text: str, literal: bool = False) -> None:
+        self.text, self.count, start = text, 1, 0
+        self._parts: list[tuple[Sequence[int | str], int]] = []
+        """The choices, and the width that numbers are filled to."""
+        for match in () if literal else _GROUP.finditer(text):
+            self._parts.append(([text[start : match.start()]], 0))
+            start, inner = match.end(), match[match.lastindex or 0]
+            if "," in inner:
+                self._parts.append((inner.split(","), 0))
+                self.count *= inner.count(",") + 1
+                continue
+            low, high = inner.split("..")
+            if int(high) < int(low):
+                arguments.refuse(name, text, "a rising range")
+            self._parts.append((range(int(low), int(high) + 1), len(low) * low.startswith("0")))
+            self.count *= int(high) + 1 - int(low)
+        self._parts.append(([text[start:]], 0))
+
+    def first(self) -> str:
+        return "".join(str(choices[0]).zfill(width) for choices, width in self._parts)
+
+    def paths(self) -> Iterator[str]:
+        parts = ([str(each).zfill(width) for each in choices] for choices, width in self._parts)
+        return map("".join, itertools.product(*parts))
+
+
+def _patterns(name: str, value: Any) -> Iterator[_Pattern]:
     if not isinstance(value, str | bytes | os.PathLike) and isinstance(value, Iterable):
-        paths = [path for item in value for path in expand(name, item)]
-        return paths or arguments.refuse(name, value, "at least one path")
+        empty = True
+        for item in value:
+            empty = False
+            yield from _patterns(name, item)
+        if empty:
+            arguments.refuse(name, value, "at least one path")
+        return
     text = arguments.path(name, value)
-    if os.path.exists(absolute(text)):
-        return [absolute(text)]
+    pattern = _Pattern(name, text, literal=(exists := os.path.exists(absolute(text))))
     pieces = [piece.strip() for piece in _COMMA.split(text) if piece.strip()]
-    if pieces != [text]:
+    if pieces != [text] and not exists:
         # In "a,b/shard{0..3}.tar" the comma belongs to a folder's name.
-        whole = _patterns(name, text)
         in_url = is_remote(text) and not all(map(is_remote, pieces))
-        if not (in_url or os.path.exists(absolute(whole[0]))):
-            return expand(name, pieces)
-    return [absolute(path) for path in _patterns(name, text)]
-
-
-def _patterns(name: str, text: str) -> list[str]:
-    found = [match for match in (_RANGE.search(text), _CHOICES.search(text)) if match]
-    if not found:
-        return [text]
-    match = min(found, key=lambda match: match.start())
-    if match.re is _CHOICES:
-        middles = match[1].split(",")
-    else:
-        low, high = match[match.lastindex or 0].split("..")
-        if not 0 <= int(high) - int(low) < _MOST_FILES:
-            arguments.refuse(name, text, f"a rising range of at most {_MOST_FILES} files")
-        width = len(low) if low.startswith("0") else 0
-        middles = [str(number).zfill(width) for number in range(int(low), int(high) + 1)]
-    tails = _patterns(name, text[match.end() :])
-    return [text[: match.start()] + middle + tail for middle in middles for tail in tails]
+        if not (in_url or os.path.exists(absolute(pattern.first()))):
+            yield from _patterns(name, pieces)
+            return
+    yield pattern

@@ -12,7 +12,7 @@ import numpy as np
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Part, within
 from python_ops.storage.files import Storage
-from python_ops.storage.lines import decode_text, parse_object
+from python_ops.storage.lines import decode_text, parse_object, read_small
 from python_ops.storage.paths import resolve
 from python_ops.storage.tables import Table
 from python_ops.storage.tars import Place
@@ -34,7 +34,7 @@ class Entry:
         if self.text_file is None:
             return (self.row.normalized_text or "") if self.row.text is None else self.row.text
         with blame(self.text_file.path, self.location), self.text_file.open(storage) as extent:
-            return " ".join(decode_text(extent.read(0, extent.size)).splitlines()).strip()
+            return " ".join(decode_text(read_small(extent)).splitlines()).strip()
 
 
 @dataclass(kw_only=True)
