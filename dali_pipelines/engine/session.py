@@ -24,6 +24,7 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device, resolve_workers
 from dali_pipelines.engine.prefetcher import Prefetcher
 from dali_pipelines.engine.state import Cursor
+from python_ops.errors import CacheTooSmall
 from python_ops.plan.planner import Planner
 from python_ops.plan.steps import Draw, Steps
 from python_ops.samples.loading import SampleLoader
@@ -128,7 +129,10 @@ class Session:
         loadings = (self._pool.submit([draw], prepare) for draw in draws)
         queue = deque(itertools.islice(loadings, 2 * self._workers))
         while queue:
-            yield from queue.popleft().result()
+            (outcome,) = queue.popleft().result()
+            if isinstance(outcome, CacheTooSmall):  # The sample is sound.
+                raise outcome
+            yield outcome
             self._notices.give()
             queue.extend(itertools.islice(loadings, 1))
 

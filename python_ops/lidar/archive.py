@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 from isal import isal_zlib
 
-from python_ops.errors import BadData
+from python_ops.errors import EXHAUSTED, BadData, CacheError
 from python_ops.lidar.inflate import Inflater, Surveyor
 from python_ops.lidar.restarts import Restarts, key_of
 from python_ops.storage.extents import Extent
@@ -27,6 +27,8 @@ def _zip_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except _ZIP_ERRORS as error:
+        if isinstance(error, CacheError) or getattr(error, "errno", None) in EXHAUSTED:
+            raise
         raise BadData(f"{failure}: {error}") from None
 
 

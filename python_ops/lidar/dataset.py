@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from python_ops.errors import BadData, blame
+from python_ops.errors import BadData, CacheError, blame
 from python_ops.lidar.archive import Archive
 from python_ops.lidar.catalog import LidarPart
 from python_ops.lidar.clip import Mode, Window, read_window
@@ -20,6 +20,7 @@ from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample
 from python_ops.storage.extents import Extent, LocalExtent
 from python_ops.storage.files import Storage
+from python_ops.storage.paths import is_remote
 from python_ops.storage.tars import Place
 
 _COMMON_KEYS = (
@@ -98,6 +99,8 @@ class LidarDataset(Dataset):
                 sample.counts["from_cache"] = 0
         with place.open(self._storage) as extent:
             found = None
+            if is_remote(place.path):  # Opening it may have shown that it was replaced.
+                key = ("lidar", place.identity(self._storage), mode.members)
             if rng and not self.thorough:
                 found = read_with_restarts(extent, cache, key, mode, self._verify, read)
             if found is None:
@@ -105,7 +108,8 @@ class LidarDataset(Dataset):
                 found = read(Npz(extent, check, mode.max_bytes)), check
         window, sample.counts["verified"] = found
         if sample.counts["verified"]:
-            cache.open("verified", key, lambda _: None).close()
+            with suppress(CacheError):  # Without this mark the file is only checked again.
+                cache.open("verified", key, lambda _: None).close()
         return window
 
     def _unpacked(self, sample: Sample, place: Place, key: object) -> Extent | None:
@@ -113,11 +117,11 @@ class LidarDataset(Dataset):
         cache, members = self._storage.cache, self.mode.members
         file = cache.get("decoded", key)
         sample.counts["from_cache"] = int(file is not None)
-        if file is None and not cache.full:
+        if file is None and cache.wants("decoded", key):
             with suppress(BadData), place.open(self._storage) as extent:
                 archive = Archive(extent)
                 stored = all(m.compress_type == zipfile.ZIP_STORED for m in archive.zip.infolist())
                 if not (stored and isinstance(extent, LocalExtent)):
                     cache.offer("decoded", key, lambda out: write_packed(archive, out, members))
                     file, sample.counts["verified"] = cache.get("decoded", key), 1
-        return LocalExtent(file) if file else None
+        return LocalExtent(file, cache.folder) if file else None

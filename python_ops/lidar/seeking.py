@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from python_ops.errors import BadData
+from python_ops.errors import BadData, Unreachable, reading
 from python_ops.lidar import restarts
 from python_ops.lidar.clip import Mode, Window
 from python_ops.lidar.npz import Npz
@@ -27,10 +27,10 @@ def read_with_restarts(
     key = (key, mode.frames)
     if saved := cache.get("restarts", key):
         npz = Npz(extent, False, mode.max_bytes)
-        with saved:
+        with saved, reading(cache.folder):
             npz.archive.restarts = restarts.load(saved.read())
         return read(npz), False
-    if cache.full or not verify:
+    if not (verify and cache.wants("restarts", key)):
         return None
     npz = Npz(extent, True, mode.max_bytes)
     try:
@@ -38,6 +38,8 @@ def read_with_restarts(
             large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
             npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
         window, found = read(npz), restarts.dump(npz.archive.restarts)
+    except Unreachable:
+        raise
     except BadData:  # A wrong guess at a restart looks like damage.
         window, found = read(Npz(extent, True, mode.max_bytes)), b""
     cache.offer("restarts", key, lambda out: out.write(found))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.errors import BadData, DataError, NotPortable, summary
+from python_ops.errors import BadData, DataError, NotPortable, raise_machine_fault, summary
 from python_ops.plan.randomness import key_of
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Dataset, Empty, Sample
@@ -40,12 +40,15 @@ class SampleLoader:
 
     def look(self, draw: Draw, given: Any = None, empty: Empty = np.empty) -> Sample:
         """The sample after `map`. Any error names it."""
+        outer = sys.exc_info()[1]
         try:
-            return self._mapped(draw, given, empty)
+            try:
+                return self._mapped(draw, given, empty)
+            except BadData as error:
+                raise_machine_fault(error, outer)
+                raise DataError(*self.dataset.origin(draw.row), str(error)) from None
         except (DataError, NotPortable, KeyboardInterrupt):
             raise
-        except BadData as error:
-            raise DataError(*self.dataset.origin(draw.row), str(error)) from None
         except BaseException as error:
             raise _named(error, *self.dataset.origin(draw.row)) from error
 

@@ -1,10 +1,10 @@
 """A folder of derived files that any number of processes share, within a size limit.
 
 An entry gets its name only once it is complete. Readers hold entries open, so evicting one, or
-deleting the whole folder, disturbs nobody.
+deleting the whole folder, disturbs nobody. A failure of the cache's disk is a `CacheError`.
 """
 
-import fcntl
+import errno
 import hashlib
 import os
 import tempfile
@@ -16,10 +16,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from python_ops.errors import Unreachable
+from python_ops.errors import EXHAUSTED, CacheError, CacheTooSmall, reading
+from python_ops.storage.cache_folder import GONE, Admission, CacheFolder
 
 DEFAULT_MAX_BYTES = 50 * 2**30
 Writer = Callable[[BinaryIO], object]
+
+_DISK_FAULTS = (*EXHAUSTED, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
+_COPIES = ("inflated-", "download-")
+# Optional entries are not tried for a while once this many in a row have met a fault of the disk.
+_MOST_FAILURES, _PAUSE_SECONDS = 3, 60.0
 
 
 def default_folder() -> str:
@@ -32,170 +38,174 @@ class Cache:
     """Entries are named by a kind and a hash of their key, so names reveal no credentials."""
 
     def __init__(self, folder: str, max_bytes: int) -> None:
-        self.max_bytes, self._folder = max_bytes, folder
+        self.folder, self.max_bytes = folder, max_bytes
+        self.outdated: set[str] = set()
+        """Versions of files that have been replaced. Nothing is kept under a key that holds one,
+        as it may have been made from the new content."""
         self._born = time.time()
-        self._swept = False
-        self.full = False
-        """Set once `offer` has found no room."""
+        self._full_at: int | None = None
+        """The bytes in use when `offer` found the cache full."""
+        self._refused: set[str] = set()
+        self._failures, self._paused_until = 0, 0.0
+        self._warned: dict[str, object] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy uses the same temporary folder, if there is one, but does not remove it.
         return {name: value for name, value in vars(self).items() if name != "_temporary"}
 
-    @cached_property
-    def _root(self) -> Path:
-        root = Path(self._folder, "cache-v1")
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=root).close()
-        except OSError as error:
-            warnings.warn(
-                f"cache_dir {self._folder} cannot be written ({error.strerror}); "
-                "using a temporary folder",
-                stacklevel=2,
-            )
-            self._temporary = tempfile.TemporaryDirectory(prefix="dali-pipelines-")
-            return Path(self._temporary.name)
-        return root
+    @property
+    def full(self) -> bool:
+        """Whether `offer` would keep nothing now, so that an entry is not worth preparing."""
+        if self._full_at is not None and self._files.used() < self._full_at:
+            self._full_at = None  # Entries have been deleted.
+            self._refused.clear()
+        return self._full_at is not None or time.time() < self._paused_until
+
+    def wants(self, kind: str, key: object) -> bool:
+        """False if the cache is full, or has already found this entry too large."""
+        return not self.full and _name(kind, key) not in self._refused
 
     def get(self, kind: str, key: object) -> BinaryIO | None:
+        entry = self._files.entry(_name(kind, key))
         try:
-            file = open(self._entry(kind, key), "rb", buffering=0)  # noqa: SIM115
-        except (FileNotFoundError, PermissionError):
-            return None
+            file = open(entry, "rb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            if error.errno in GONE or isinstance(error, PermissionError):
+                return None
+            raise CacheError.of(self.folder, error) from None
         with suppress(OSError):
             os.utime(file.fileno())
         return file
 
     def has(self, kind: str, key: object) -> bool:
-        return os.path.exists(self._entry(kind, key))
+        return os.path.exists(self._files.entry(_name(kind, key)))
 
     def discard(self, kind: str, key: object) -> None:
-        self._entry(kind, key).unlink(missing_ok=True)
+        with reading(self.folder):
+            self._files.entry(_name(kind, key)).unlink(missing_ok=True)
 
-    def open(self, kind: str, key: object, write: Writer, *, must_fit: bool = False) -> BinaryIO:
+    def open(self, kind: str, key: object, write: Writer) -> BinaryIO:
         """The entry, made by `write` unless some process on this machine has made it already.
 
         `write` may open entries of other kinds. An entry above the limit is returned without being
-        kept, or with `must_fit` refused.
+        kept.
         """
-        entry = self._entry(kind, key)
         if file := self.get(kind, key):
             return file
-        with self._locked(f"{kind}-{entry.name[-2:]}"):
+        name = _name(kind, key)
+        with self.writing(), self._files.locked(f"{kind}-{name[-2:]}"):
             if file := self.get(kind, key):
                 return file
-            with self._scratch() as (scratch, name):
-                write(scratch)
-                scratch.flush()
-                size = os.fstat(scratch.fileno()).st_size
-                if must_fit:
-                    self.check_fits(size)
-                self._admit(name, size, entry, spare_since=None)
+            with self._files.scratch() as (scratch, path):
+                size = _filled(scratch, write)
+                if size <= self.max_bytes and not self._is_outdated(key):
+                    admission = self._files.admit(path, size, name, self._born, spare=False)
+                    if any(entry.startswith(_COPIES) for entry in admission.displaced):
+                        self._warn_of_crowding()
                 return open(f"/proc/self/fd/{scratch.fileno()}", "rb", buffering=0)
 
     def temporary(self) -> BinaryIO:
-        """A nameless file on the cache's disk, for what no later process could reuse."""
-        return tempfile.TemporaryFile(dir=self._made("partial"))
+        """A nameless file on the cache's disk, for what no later process could reuse.
+
+        Fill it within `writing`.
+        """
+        with self.writing():
+            return self._files.temporary()
 
     def offer(self, kind: str, key: object, write: Writer) -> None:
         """Keep an entry if that evicts nothing used since this object was made.
 
         When every epoch reads more than fits, evicting would trade each entry for another before
-        it is read again.
+        it is read again. A fault of the disk only warns, as nothing depends on the entry.
         """
-        if self.full:
+        if not self.wants(kind, key):
             return
+        name = _name(kind, key)
         try:
-            with self._scratch() as (scratch, name):
-                write(scratch)
-                scratch.flush()
-                size = os.fstat(scratch.fileno()).st_size
-                self.full = not self._admit(name, size, self._entry(kind, key), self._born - 1)
-        except OSError as error:
-            self.full = True
-            warnings.warn(f"cache_dir {self._folder} takes no more: {error}", stacklevel=2)
-
-    def check_fits(self, size: int) -> None:
-        if size > self.max_bytes:
-            raise Unreachable(
-                f"needs at least {size} bytes of cache, but cache_max_bytes is {self.max_bytes}"
+            with self.writing(), self._files.scratch() as (scratch, path):
+                size = _filled(scratch, write)
+                if not self._is_outdated(key):
+                    self._admit_optional(path, size, name)
+            self._failures = 0
+        except CacheError as error:
+            self._failures += 1
+            if self._failures >= _MOST_FAILURES:
+                self._paused_until = time.time() + _PAUSE_SECONDS
+            cause = os.strerror(error.errno) if error.errno else error
+            self.warn_once(
+                f"cache_dir {self.folder} takes no more for now, so loading is slower: {cause}"
             )
 
-    def _entry(self, kind: str, key: object) -> Path:
-        name = hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()[:40]
-        return self._root / "entries" / f"{kind}-{name}"
-
-    def _made(self, folder: str) -> Path:
-        (self._root / folder).mkdir(parents=True, exist_ok=True)
-        return self._root / folder
-
-    @contextmanager
-    def _locked(self, name: str) -> Iterator[int]:
-        descriptor = os.open(self._made("locks") / name, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _lock(descriptor, fcntl.LOCK_EX)
-            yield descriptor
-        finally:
-            _lock(descriptor, fcntl.LOCK_UN)  # Closing is not enough once the program has forked.
-            os.close(descriptor)
-
-    @contextmanager
-    def _scratch(self) -> Iterator[tuple[BinaryIO, str]]:
-        """A file to fill. Its lock tells others that its writer is alive."""
-        with self._locked("usage"):
-            if not self._swept:
-                self._sweep()
-            descriptor, name = tempfile.mkstemp(dir=self._made("partial"))
-            _lock(descriptor, fcntl.LOCK_EX)
-        try:
-            with open(descriptor, "w+b") as file:
-                yield file, name
-        finally:
-            Path(name).unlink(missing_ok=True)
-
-    def _sweep(self) -> None:
-        """Remove what killed writers left."""
-        self._swept = True
-        for path in self._made("partial").iterdir():
-            with suppress(OSError), open(path, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
-
-    def _admit(self, scratch: str, size: int, entry: Path, spare_since: float | None) -> bool:
+    def check_fits(self, path: str, size: int) -> None:
+        """For a copy of `path` that is needed whole."""
         if size > self.max_bytes:
-            return False
-        with self._locked("usage") as ledger:
-            # A running total, never too low, spares a scan of the folder for every entry.
-            recorded = os.pread(ledger, 32, 0).strip()
-            used = int(recorded) if recorded.isdigit() else self.max_bytes + 1
-            if used + size > self.max_bytes:
-                used = self._evict(size, spare_since)
-            fits = used + size <= self.max_bytes
-            os.pwrite(ledger, b"%20d" % (used + size * fits), 0)
-            if fits:
-                with suppress(FileNotFoundError):  # The folder was deleted meanwhile.
-                    os.replace(scratch, self._made("entries") / entry.name)
-        return fits
+            cause = f"needs at least {size} bytes in cache_dir {self.folder}"
+            raise CacheTooSmall(path, "", f"{cause}, but cache_max_bytes is {self.max_bytes}")
 
-    def _evict(self, wanted: int, spare_since: float | None) -> int:
-        """Make room, least recently used first. Returns the bytes still in use."""
-        entries = []
-        for found in os.scandir(self._made("entries")):
-            with suppress(FileNotFoundError):
-                entries.append((found.stat().st_mtime, found.stat().st_size, found.path))
-        used = sum(size for _, size, _ in entries)
-        if used + wanted <= self.max_bytes:
-            return used
-        for last_use, size, path in sorted(entries):
-            if used + wanted <= self.max_bytes * 0.9 or (spare_since and last_use >= spare_since):
-                break
-            Path(path).unlink(missing_ok=True)
-            used -= size
-        return used
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turn a failure to write to the cache into `CacheError`."""
+        try:
+            yield
+        except CacheError:
+            raise
+        except OSError as error:
+            # A writer may fail on other files too, such as a model's.
+            ours = str(error.filename).startswith((self.folder, str(self._files.root)))
+            if ours or error.errno in _DISK_FAULTS:
+                raise CacheError.of(self.folder, error) from None
+            raise
+
+    def warn_once(self, text: str) -> None:
+        """Worker processes inherit what has been said, and the loader drops their repeats."""
+        token = object()
+        if self._warned.setdefault(text, token) is token:
+            warnings.warn(text, stacklevel=3)
+
+    @cached_property
+    def _files(self) -> CacheFolder:
+        files = CacheFolder(Path(self.folder, "cache-v1"), self.max_bytes)
+        try:
+            files.temporary().close()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # No other folder would do better.
+                raise CacheError.of(self.folder, error) from None
+            with reading(self.folder):
+                self._temporary = tempfile.TemporaryDirectory(prefix="dali-pipelines-")
+            self.warn_once(
+                f"cache_dir {self.folder} cannot be written ({error.strerror}); "
+                "using a temporary folder"
+            )
+            return CacheFolder(Path(self._temporary.name), self.max_bytes)
+        return files
+
+    def _admit_optional(self, path: str, size: int, name: str) -> None:
+        admission = Admission(kept=False)
+        if size <= self.max_bytes:
+            admission = self._files.admit(path, size, name, self._born - 1, spare=True)
+        if not admission.kept:
+            self._refused.add(name)
+            if admission.needed >= 0.99 * self.max_bytes:  # Else smaller entries may still fit.
+                self._full_at = admission.used
+
+    def _is_outdated(self, key: object) -> bool:
+        return bool(self.outdated) and not self.outdated.isdisjoint(repr(key).split("'"))
+
+    def _warn_of_crowding(self) -> None:
+        self.warn_once(
+            f"cache_dir {self.folder} is too small at cache_max_bytes={self.max_bytes}: gzip "
+            "shards or downloads that are in use were evicted, and are inflated or fetched again "
+            "and again. Raise cache_max_bytes, use plain tars, or set shuffle_n"
+        )
 
 
-def _lock(descriptor: int, operation: int) -> None:
-    # Where a file system has no locks, work is done twice but entries are still whole.
-    with suppress(OSError):
-        fcntl.flock(descriptor, operation)
+def _name(kind: str, key: object) -> str:
+    return f"{kind}-{hashlib.sha256(repr(key).encode(errors='backslashreplace')).hexdigest()[:40]}"
+
+
+def _filled(scratch: BinaryIO, write: Writer) -> int:
+    """The size of what `write` has written."""
+    write(scratch)
+    scratch.flush()
+    os.close(os.dup(scratch.fileno()))  # NFS reports a full disk only when a file is closed.
+    return os.fstat(scratch.fileno()).st_size

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
+from python_ops.errors import reading
 from python_ops.storage.cache import Cache
 
 _KIND = "decoded"
@@ -29,7 +30,7 @@ def load(cache: Cache, key: object) -> tuple[np.ndarray, dict[str, Any]] | None:
     if file is None:
         return None
     try:
-        with file:
+        with file, reading(cache.folder):
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         footer = content[-8 - int.from_bytes(content[-8:], "little") : -8]
         shape, notes = msgspec.json.decode(footer, type=tuple[list[int], dict[str, Any]])

@@ -4,8 +4,9 @@ import io
 import os
 from typing import Any, BinaryIO
 
-from python_ops.errors import BadData, reading
+from python_ops.errors import BadData, Unreachable, read_failure
 from python_ops.storage import remote
+from python_ops.storage.transports import Stamp
 
 _BLOCK = 256 * 1024
 _BLOCKS_KEPT = 8
@@ -45,14 +46,17 @@ class Extent:
 
 
 class LocalExtent(Extent):
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.start = file, 0
+    def __init__(self, file: BinaryIO, cache_dir: str | None = None) -> None:
+        """With `cache_dir`, the file is the cache's, and a failure to read it is the machine's."""
+        self._file, self.start, self._cache_dir = file, 0, cache_dir
         self.size = os.fstat(file.fileno()).st_size
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
-        with reading():
+        try:
             data = os.pread(self._file.fileno(), size, self.start + offset)
+        except OSError as error:
+            raise read_failure(error, self._cache_dir) from None
         if len(data) < size:
             if not data:
                 raise BadData("was cut off while it was being read")
@@ -61,8 +65,10 @@ class LocalExtent(Extent):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._check(offset, len(buffer))
-        with reading():
+        try:
             done = os.preadv(self._file.fileno(), [buffer], self.start + offset)
+        except OSError as error:
+            raise read_failure(error, self._cache_dir) from None
         if done < len(buffer):
             super().read_into(offset + done, buffer[done:])
 
@@ -95,11 +101,22 @@ class MemoryExtent(Extent):
 
 
 class RemoteExtent(Extent):
-    """Ranged requests. Small reads share a few remembered blocks."""
+    """Ranged requests for one version of a file. Small reads share a few remembered blocks."""
 
-    def __init__(self, url: str, size: int) -> None:
-        self._url, self._start, self.size = url, 0, size
+    def __init__(self, url: str, stamp: Stamp) -> None:
+        self._url, self._stamp, self._start, self.size = url, stamp, 0, stamp.size or 0
         self._blocks: dict[int, bytes] = {}
+        self._failure: Unreachable | OSError | None = None
+
+    def __exit__(self, *raised: object) -> None:
+        # A decoder may take a read that failed for the end of the file, or for damage.
+        failure, self._failure = self._failure, None
+        if (
+            failure
+            and (raised[1] is None or isinstance(raised[1], Exception))
+            and raised[1] is not failure
+        ):
+            raise failure from None
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
@@ -111,7 +128,13 @@ class RemoteExtent(Extent):
     def read_exactly(self, offset: int, size: int) -> bytes:
         """One request, with nothing read ahead."""
         self._check(offset, size)
-        return remote.read(self._url, self._start + offset, size)
+        if self._failure:
+            raise self._failure
+        try:
+            return remote.read(self._url, self._stamp, self._start + offset, size)
+        except (Unreachable, OSError) as error:
+            self._failure = error
+            raise
 
     def narrow(self, start: int, size: int) -> None:
         self._check(start, size)

@@ -1,24 +1,32 @@
 """One way to open a file, whether it is local or remote, plain or gzipped."""
 
+import hashlib
 import os
+import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import BinaryIO, TypeVar
 
 from isal import igzip, isal_zlib
 
-from python_ops.errors import BadData, Unreachable, blame, reading
+from python_ops.errors import BadData, Unreachable, blame, reading, redact
 from python_ops.storage import remote
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.paths import is_remote
+from python_ops.storage.transports import Stamp
 
 T = TypeVar("T")
 
-_CHUNK = 8 * 1024 * 1024
-_GZIP = b"\x1f\x8b"
+_CHUNK = 1024 * 1024
 _MOST_REMEMBERED = 100_000
+
+
+class _InPlace(Exception):
+    """A remote tar can be read in ranges, and needs no copy."""
 
 
 class Storage:
@@ -26,13 +34,16 @@ class Storage:
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
-        self._described: dict[str, tuple[int | None, str]] = {}
-        self._ranged: dict[str, bool] = {}
+        self._described: dict[str, tuple[Stamp, str]] = {}
+        self._in_place: set[str] = set()
+        """The versions of the remote tars that are read in ranges."""
+        self._own = os.urandom(8).hex()
+        """Goes into a version that no other loader may rely on."""
 
     def version(self, path: str) -> str:
         """A string that changes when the file does. A remote file is asked once."""
         if is_remote(path):
-            return repr(self._describe(path))
+            return self._describe(path)[1]
         with reading():
             return _version(os.stat(_checked(path)))
 
@@ -40,19 +51,21 @@ class Storage:
         """Each path with its version: a cache key for what is derived from these files."""
         return list(zip(paths, for_each_file(self.version, paths), strict=True))
 
-    def forget(self, path: str) -> None:
-        """Ask the server again next time."""
-        self._described.pop(path, None)
-        self._ranged.pop(path, None)
+    def refresh(self, path: str, is_shard: bool = False) -> None:
+        """Ask the server again about a file that may have been replaced."""
+        if known := self._described.pop(path, None):
+            self._in_place.discard(known[1])
+            self.cache.outdated.add(known[1])
+            if self._describe(path)[1] != known[1] and is_shard:
+                self.cache.warn_once(
+                    f"{redact(path)} was replaced while it was in use. Its members are now found "
+                    "by name in the new file, but the rows are those that the loader was built with"
+                )
 
     def open(self, path: str) -> LocalExtent:
         """A local file, or the cached copy of a remote one."""
         if is_remote(path):
-            version = self.version(path)
-            file = self.cache.open(
-                "download", (path, version), lambda out: self._download(path, out), must_fit=True
-            )
-            return LocalExtent(file)
+            return self._downloaded(path)
         with reading():
             # Non-blocking, so that a named pipe is refused and not waited for.
             descriptor = os.open(_checked(path), os.O_RDONLY | os.O_NONBLOCK)
@@ -63,33 +76,42 @@ class Storage:
         return LocalExtent(open(descriptor, "rb", buffering=0))
 
     def open_archive(self, path: str) -> Extent:
-        """A tar's plain bytes: in place where ranges can be read, else inflated in the cache."""
-        if is_remote(path) and self._serves_plain_ranges(path):
-            return RemoteExtent(path, self._describe(path)[0] or 0)
-        version = self.version(path)
-        if not is_remote(path):
-            extent = self.open(path)
+        """A tar's plain bytes: in place where ranges can be read, else a copy in the cache.
+
+        Raises:
+            remote.Changed: The server no longer has the file's `version`. So may any read.
+        """
+        if is_remote(path):
+            stamp, version = self._describe(path)
+            if version not in self._in_place:
+                with suppress(_InPlace):
+                    return self._copy(
+                        "inflated", path, version, partial(self._fetch_archive, path, stamp)
+                    )
+                self._in_place.add(version)
+            return RemoteExtent(path, stamp)
+        extent = self.open(path)
+        try:
             if not _is_gzip(extent):
                 return extent
+        except BaseException:
             extent.close()
+            raise
+        with extent:
+            version = _version(os.fstat(extent.fileno()))
+            return self._copy("inflated", path, version, partial(self._inflate, path, extent))
 
-        def inflate(out: BinaryIO) -> None:
-            for chunk in self.chunks(path):
-                out.write(chunk)
-                self.cache.check_fits(out.tell())
-            self.cache.discard("download", (path, version))
-
-        return LocalExtent(self.cache.open("inflated", (path, version), inflate))
+    def discard_archive(self, path: str) -> bool:
+        """Drop the cache's copy of a tar, which a power cut may have torn. False if it has none."""
+        key = (path, self.version(path))
+        if found := self.cache.has("inflated", key):
+            self.cache.discard("inflated", key)
+        return found
 
     def chunks(self, path: str) -> Iterator[bytes]:
         """A file's content from start to end, inflated if it is gzip."""
-        with self.open(path) as extent, extent.file() as raw:
-            try:
-                file = igzip.IGzipFile(fileobj=raw) if _is_gzip(extent) else raw
-                while chunk := file.read(_CHUNK // 8):
-                    yield chunk
-            except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]
-                raise BadData(f"is a cut-off or damaged gzip file: {error}") from None
+        with self.open(path) as extent:
+            yield from _chunks(extent)
 
     def list_files(self, folder: str) -> list[str]:
         """Every file under a folder, sorted; empty if it is no folder. Hidden ones are left out."""
@@ -97,37 +119,70 @@ class Storage:
             return [url for url in remote.list_files(folder) if "/." not in url[len(folder) - 1 :]]
         return list(_walk(folder, frozenset())) if os.path.isdir(folder) else []
 
-    def _describe(self, url: str) -> tuple[int | None, str]:
+    def _describe(self, url: str) -> tuple[Stamp, str]:
+        """What the server tells of a file, and its `version`."""
         if (known := self._described.get(url)) is None:
             if len(self._described) >= _MOST_REMEMBERED:
                 self._described.clear()
-            known = self._described[url] = remote.describe(url)
+                self._in_place.clear()
+            stamp = remote.describe(url)
+            # Without these a copy cannot be proven whole or current, so it is not handed on.
+            provable = stamp.size is not None or (stamp.framed and stamp.dated)
+            if not provable:
+                self.cache.warn_once(
+                    "a server gives no Content-Length, so its files are downloaded again for each "
+                    "loader, and twice where nothing else shows that they came whole"
+                )
+            facts = ascii((url, *stamp[:3], provable or self._own)).encode()
+            known = self._described[url] = stamp, hashlib.sha256(facts).hexdigest()[:32]
+            self.cache.outdated.discard(known[1])
         return known
 
-    def _serves_plain_ranges(self, url: str) -> bool:
-        if (known := self._ranged.get(url)) is None:
-            try:
-                known = (self._describe(url)[0] or 0) > 2 and remote.read(url, 0, 2) != _GZIP
-            except remote.RangesIgnored:
-                known = False
-            self._ranged[url] = known
-        return known
+    def _copy(
+        self, kind: str, path: str, version: str, write: Callable[[BinaryIO], object]
+    ) -> LocalExtent:
+        return LocalExtent(self.cache.open(kind, (path, version), write), self.cache.folder)
 
-    def _download(self, url: str, out: BinaryIO) -> None:
-        size = self._describe(url)[0]
-        self.cache.check_fits(size or 0)
-        if size is not None and size > _CHUNK:
+    def _downloaded(self, url: str) -> LocalExtent:
+        for _ in range(2):
+            stamp, version = self._describe(url)
             try:
-                for start in range(0, size, _CHUNK):
-                    out.write(remote.read(url, start, min(_CHUNK, size - start)))
-            except remote.RangesIgnored:
+                extent = self._copy("download", url, version, partial(self._fetch, url, stamp))
+            except remote.Changed:
+                self.refresh(url)
+                continue
+            if stamp.size in (None, extent.size):
+                return extent
+            extent.close()
+            self.cache.discard("download", (url, version))  # torn by a power cut
+        # Some servers call every reply a new version. One whole reply is still one file.
+        self.cache.outdated.add(self.version(url))
+        with self.cache.writing(), self.cache.temporary() as file:
+            self._fetch(url, Stamp(self._describe(url)[0].size), file)
+            file.flush()
+            return LocalExtent(open(os.dup(file.fileno()), "rb", buffering=0), self.cache.folder)
+
+    def _fetch(self, url: str, stamp: Stamp, out: BinaryIO, unless_in_place: bool = False) -> bool:
+        fits = partial(self.cache.check_fits, url)
+        return remote.Download(url, stamp, out, fits).run(unless_in_place)
+
+    def _fetch_archive(self, url: str, stamp: Stamp, out: BinaryIO) -> None:
+        if not self._fetch(url, stamp, out, unless_in_place=True):
+            raise _InPlace
+        out.seek(0)
+        if out.read(2) == remote.GZIP:
+            with self.cache.temporary() as packed:
                 out.seek(0)
-            else:
-                if remote.describe(url) != self._describe(url):
-                    self.forget(url)
-                    raise Unreachable("changed while it was being downloaded")
-                return
-        out.write(remote.read_all(url))
+                shutil.copyfileobj(out, packed, _CHUNK)
+                packed.flush()
+                out.seek(0)
+                out.truncate()
+                self._inflate(url, LocalExtent(packed, self.cache.folder), out)
+
+    def _inflate(self, path: str, packed: Extent, out: BinaryIO) -> None:
+        for chunk in _chunks(packed):
+            self.cache.check_fits(path, out.tell() + len(chunk))
+            out.write(chunk)
 
 
 def default_storage() -> Storage:
@@ -146,6 +201,16 @@ def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:
         return [named(path) for path in paths]
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(named, paths))
+
+
+def _chunks(extent: Extent) -> Iterator[bytes]:
+    with extent.file() as raw:
+        try:
+            file = igzip.IGzipFile(fileobj=raw) if _is_gzip(extent) else raw
+            while chunk := file.read(_CHUNK):
+                yield chunk
+        except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]
+            raise BadData(f"is a cut-off or damaged gzip file: {error}") from None
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
@@ -174,4 +239,4 @@ def _version(status: os.stat_result) -> str:
 
 
 def _is_gzip(extent: Extent) -> bool:
-    return extent.size >= 2 and extent.read(0, 2) == _GZIP
+    return extent.size >= 2 and extent.read(0, 2) == remote.GZIP

@@ -1,46 +1,133 @@
-"""Requests through fsspec, with time-outs and retries."""
+"""Reading one version of a remote file, whole, with time-outs and retries."""
 
-import asyncio
+import errno
 import random
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
-from python_ops.errors import NotPortable, Unreachable, redact
+from python_ops.errors import NotPortable, Unreachable, raise_machine_fault, redact
+from python_ops.storage.transports import Reply, Stamp, Transport, transport_for
 from python_ops.workers import inherit
 
+T = TypeVar("T")
+
 TIMEOUT_SECONDS = 60.0
+"""How long a server may send nothing."""
 BACKOFF_SECONDS = (0.1, 0.3, 0.9, 2.7, 6.0)
-_VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created")
+GZIP = b"\x1f\x8b"
+_PIECE = 1024 * 1024
 _jitter = random.SystemRandom()
+
+
+class Changed(Unreachable):
+    """The file is no longer the version that was asked for."""
+
+    def __init__(self, cause: str = "was replaced while it was being read") -> None:
+        super().__init__(cause)
 
 
 class RangesIgnored(Unreachable):
     """The server answered a request for a range with the whole file."""
 
 
-def describe(url: str) -> tuple[int | None, str]:
-    """A file's size, if the server tells it, and a string that changes when the file does."""
-    info = _request(url, "info")
-    if info.get("type") == "directory":
-        raise Unreachable("cannot be read: it is a folder")
-    return info.get("size"), repr([info.get(field) for field in _VERSION_FIELDS])
+class _Local(Exception):
+    """Carries a failure on our side of a transfer, which is not to be tried again."""
 
 
-def read(url: str, start: int, size: int) -> bytes:
-    """Exactly `size` bytes from `start`."""
+def describe(url: str) -> Stamp:
+    return _with_retries(url, lambda transport: transport.describe())
 
-    def whole(data: bytes) -> None:
-        if len(data) > size:
-            raise RangesIgnored("the server does not answer requests for byte ranges")
+
+def read(url: str, stamp: Stamp, start: int, size: int) -> bytes:
+    """Exactly `size` bytes from `start`, of the version that `stamp` describes."""
+
+    def attempt(transport: Transport) -> bytes:
+        with _get(transport, stamp, start, start + size) as reply:
+            if reply.start is None and size != stamp.size:
+                raise RangesIgnored("the server has stopped answering requests for byte ranges")
+            data = reply.read(size)
+        if len(data) < size or (stamp.dated and not reply.stamp.dated):
+            _confirm(transport, stamp)
         if len(data) < size:
             raise ConnectionError(f"received {len(data)} of {size} bytes")
+        return data
 
-    return _request(url, "cat_file", whole, start=start, end=start + size) if size else b""
+    return _with_retries(url, attempt) if size else b""
 
 
-def read_all(url: str) -> bytes:
-    return _request(url, "cat_file")
+class Download:
+    """Streams the version that `stamp` describes into `out`. `fits` is told how large it gets."""
+
+    def __init__(self, url: str, stamp: Stamp, out: BinaryIO, fits: Callable[[int], None]) -> None:
+        self._url, self._stamp, self._out, self._fits = url, stamp, out, fits
+        self._written = self._furthest = 0
+        self._longest = -1
+        """The longest body so far that ended without proof of being whole."""
+        self._probing = False
+
+    def run(self, unless_in_place: bool = False) -> bool:
+        """With `unless_in_place`, False for a file that is not gzip and can be read in ranges.
+
+        If the server ignores the range that finds this out, its reply is the download.
+        """
+        self._probing = unless_in_place and (self._stamp.size or 0) > 2
+        return _with_retries(self._url, self._attempt, lambda: self._furthest)
+
+    def _attempt(self, transport: Transport) -> bool:
+        if self._probing:
+            with _get(transport, self._stamp, 0, 2) as reply:
+                if reply.start is None:
+                    self._probing = False
+                    self._receive(transport, reply)
+                    return True
+                if len(first := reply.read(3)) < 2:
+                    raise ConnectionError(f"received {len(first)} of 2 bytes")
+            if first[:2] != GZIP:
+                return False
+            self._probing = False
+        # A body that only the connection's end delimits is whole if a second one is as long.
+        if not (self._fetch(transport) or self._fetch(transport)):
+            raise ConnectionError("the server gives no length, and two downloads differ in theirs")
+        return True
+
+    def _fetch(self, transport: Transport) -> bool:
+        size = self._stamp.size
+        self._locally(self._fits, size or 0)
+        resumable = self._stamp.dated and self._written < (size or 0)
+        start = self._written if resumable else 0
+        with _get(transport, self._stamp, start, size, whole=not start) as reply:
+            return self._receive(transport, reply)
+
+    def _receive(self, transport: Transport, reply: Reply) -> bool:
+        """Whether `out` is now known to hold the whole file."""
+        size = reply.stamp.size if self._stamp.size is None else self._stamp.size
+        self._locally(self._fits, size or 0)
+        self._written = reply.start or 0
+        self._locally(self._out.seek, self._written)
+        self._locally(self._out.truncate, self._written)
+        while piece := reply.read(_PIECE):
+            self._locally(self._fits, self._written + len(piece))
+            self._written += self._locally(self._out.write, piece)
+            self._furthest = max(self._furthest, self._written)
+        whole = size in (None, self._written)
+        # A long transfer leaves time for the file to be overwritten in place.
+        if not whole or self._written > _PIECE or (self._stamp.dated and not reply.stamp.dated):
+            _confirm(transport, self._stamp)
+        if not whole:
+            raise ConnectionError(f"received {self._written} of {size} bytes")
+        if size is not None or reply.stamp.framed or self._written == self._longest:
+            return True
+        self._longest = max(self._longest, self._written)
+        return False
+
+    @staticmethod
+    def _locally(action: Callable[[Any], T], argument: object) -> T:
+        try:
+            return action(argument)
+        except Exception as error:
+            raise _Local(error) from None
 
 
 def list_files(url: str) -> list[str]:
@@ -48,8 +135,36 @@ def list_files(url: str) -> list[str]:
     if url.startswith(("http://", "https://")) and not url.endswith("/"):
         return []  # Listing would download the file to look for links in it.
     root = _filesystem(url)[1].rstrip("/") + "/"
-    below = [found[len(root) :] for found in _request(url, "find") if found.startswith(root)]
+    paths = _with_retries(url, lambda transport: transport.find())
+    below = [found[len(root) :] for found in paths if found.startswith(root)]
     return [f"{url.rstrip('/')}/{name}" for name in sorted(below) if name]
+
+
+def _get(
+    transport: Transport, stamp: Stamp, start: int, stop: int | None, whole: bool = False
+) -> Reply:
+    """A reply of the version `stamp`, which begins at `start` or is the whole file."""
+    try:
+        reply = transport.get(start, stop, whole)
+    except Exception as error:
+        # A file that has become shorter no longer has the range.
+        if getattr(error, "status", None) == 416 or getattr(error, "errno", None) == errno.EINVAL:
+            _confirm(transport, stamp)
+        raise
+    if stamp.contradicts(reply.stamp):
+        reply.close()
+        raise Changed
+    if reply.start not in (None, start):
+        reply.close()
+        raise ConnectionError(
+            f"asked for the bytes from {start}, received those from {reply.start}"
+        )
+    return reply
+
+
+def _confirm(transport: Transport, stamp: Stamp) -> None:
+    if stamp.contradicts(transport.describe()):
+        raise Changed
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
@@ -65,36 +180,29 @@ def _filesystem(url: str) -> tuple[Any, str]:
         raise ValueError(redact(f"{url} cannot be opened: {error}")) from None
 
 
-def _request(
-    url: str, method: str, check: Callable[[Any], None] | None = None, **kwargs: Any
-) -> Any:
-    from fsspec.asyn import sync
-
-    filesystem, path = _filesystem(url)
-
-    async def timed() -> Any:
-        call = getattr(filesystem, f"_{method}")(path, **kwargs)
-        return await asyncio.wait_for(call, TIMEOUT_SECONDS)
-
-    for attempt, pause in enumerate((*BACKOFF_SECONDS, None), 1):
+def _with_retries(
+    url: str, attempt: Callable[[Transport], T], progress: Callable[[], int] = int
+) -> T:
+    """An attempt that takes `progress` further than before starts the count of tries again."""
+    transport = transport_for(*_filesystem(url), TIMEOUT_SECONDS)
+    outer, tries = sys.exc_info()[1], 0
+    while True:
+        before = progress()
         try:
-            if filesystem.async_impl:
-                result = sync(filesystem.loop, timed)
-            else:
-                result = getattr(filesystem, method)(path, **kwargs)
-            if check:
-                check(result)
-            return result
+            return attempt(transport)
         except (Unreachable, MemoryError):
             raise
+        except _Local as carrier:
+            raise carrier.args[0] from None
         except Exception as error:  # Each file system has exception types of its own.
+            raise_machine_fault(error, outer)
             reason, lasting = _diagnose(error)
-            if lasting or pause is None:
-                tries = f" (tried {attempt} times)" if attempt > 1 else ""
+            tries = 1 if progress() > before else tries + 1
+            if lasting or tries > len(BACKOFF_SECONDS):
+                count = f" (tried {tries} times)" if tries > 1 else ""
                 # Unchained: the library's message may hold the URL with its credentials.
-                raise Unreachable(f"cannot be read: {reason}{tries}") from None
-            time.sleep(pause * _jitter.uniform(0.5, 1.0))
-    raise AssertionError("unreachable")
+                raise Unreachable(f"cannot be read: {reason}{count}") from None
+        time.sleep(BACKOFF_SECONDS[tries - 1] * _jitter.uniform(0.5, 1.0))
 
 
 def _diagnose(error: BaseException) -> tuple[str, bool]:

@@ -5,6 +5,7 @@ are mapped, so the ranks of a machine share one copy; a record is read when it i
 """
 
 import mmap
+import os
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -13,13 +14,13 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData
+from python_ops.errors import BadData, reading
 from python_ops.storage.cache import Cache
 from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 _SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
 
-_RULES = 2
+_RULES = 3
 """Raise it when the same files give another table, so that cached ones are not trusted."""
 
 
@@ -54,8 +55,11 @@ class TableWriter:
 
 
 class Table:
-    def __init__(self, source: BinaryIO | bytes) -> None:
-        extent = MemoryExtent(source) if isinstance(source, bytes) else LocalExtent(source)
+    def __init__(self, source: BinaryIO | bytes, cache_dir: str = "") -> None:
+        self.cache_dir = cache_dir
+        extent = (
+            MemoryExtent(source) if isinstance(source, bytes) else LocalExtent(source, cache_dir)
+        )
         weakref.finalize(self, extent.close)
         length = int.from_bytes(extent.read(extent.size - 8, 8), "little")
         places, self.notes = msgspec.json.decode(
@@ -64,7 +68,8 @@ class Table:
         )
         self._extent: Extent = extent
         if isinstance(extent, LocalExtent) and extent.size > _SMALL:
-            content: Any = mmap.mmap(extent.fileno(), 0, access=mmap.ACCESS_READ)
+            with reading(cache_dir):
+                content: Any = mmap.mmap(extent.fileno(), 0, access=mmap.ACCESS_READ)
         else:
             content = extent.read(0, extent.size)
             self._extent = MemoryExtent(content)
@@ -73,9 +78,9 @@ class Table:
         self._ends = self.columns.pop("ends")
 
     @classmethod
-    def inherited(cls, descriptor: int) -> "Table":
+    def inherited(cls, descriptor: int, cache_dir: str) -> "Table":
         """In a worker process, the table whose `descriptor` it was started with."""
-        return cls(open(descriptor, "rb", buffering=0))
+        return cls(open(descriptor, "rb", buffering=0), cache_dir)
 
     @property
     def descriptor(self) -> int | None:
@@ -107,14 +112,15 @@ def cached_table(
         writer.finish()
 
     if key is None:
-        write(file := cache.temporary())
-        file.flush()
-        return Table(file)
+        with cache.writing(), cache.temporary() as file:
+            write(file)
+            file.flush()
+            return Table(open(os.dup(file.fileno()), "rb", buffering=0), cache.folder)
     key = (_RULES, key)
     file = cache.open(kind, key, write)
     try:
-        return Table(file)
+        return Table(file, cache.folder)
     except (BadData, ValueError, msgspec.DecodeError):  # torn by a power cut
         file.close()
         cache.discard(kind, key)
-        return Table(cache.open(kind, key, write))
+        return Table(cache.open(kind, key, write), cache.folder)

@@ -1,5 +1,6 @@
 """The member index of tar shards, for video, LiDAR and Shar alike."""
 
+import sys
 import tarfile
 import unicodedata
 import zlib
@@ -7,20 +8,45 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from python_ops.errors import BadData, Unreachable
+from python_ops.errors import (
+    BadData,
+    CacheError,
+    CacheTooSmall,
+    Unreachable,
+    raise_machine_fault,
+    reading,
+)
 from python_ops.storage.extents import Extent, MemoryExtent, RemoteExtent
 from python_ops.storage.files import Storage
+from python_ops.storage.lines import MOST_LINE_BYTES
+from python_ops.storage.remote import Changed, RangesIgnored
 
 _ONE_REQUEST = 2 * 1024 * 1024  # Larger remote members are read in ranges, as far as needed.
 
+_RULES = 2
+"""Raise it when cached indexes are not to be trusted any longer."""
 
-class Member(msgspec.Struct, array_like=True, frozen=True):
+
+class Sidecar(msgspec.Struct, array_like=True, frozen=True):
+    """A member whose content was copied into an index, such as a video's text."""
+
+    name: str
+    header: int
+    crc: int
+
+
+class Member(
+    msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, repr_omit_defaults=True
+):
     name: str
     header: int
     start: int
     size: int
     header_crc: int
     """Tells, at each read, whether the shard still has this member here."""
+    sidecars: tuple[Sidecar, ...] = ()
+    version: str = ""
+    """Of the shard, when the sidecars were read. In any other they must be checked."""
 
 
 class TarIndex(msgspec.Struct):
@@ -53,36 +79,78 @@ def clean_name(name: str) -> str:
 
 def tar_index(storage: Storage, path: str) -> TarIndex:
     """A shard's regular files in order. Each version of a shard is scanned once per machine."""
-    key = (path, storage.version(path))
-
-    def write(out: BinaryIO) -> None:
-        out.write(msgspec.msgpack.encode(_scan(storage, path)))
-
-    for _ in range(2):
-        with storage.cache.open("tar", key, write) as file:
-            try:
-                return msgspec.msgpack.decode(file.read(), type=TarIndex)
-            except msgspec.DecodeError:  # torn by a power cut
-                storage.cache.discard("tar", key)
-    raise OSError(f"the index of {path} cannot be read back from cache_dir")
+    try:
+        return _cached_index(storage, path)
+    except (Changed, RangesIgnored):
+        storage.refresh(path)
+        return _cached_index(storage, path)
 
 
 def open_member(storage: Storage, path: str, member: Member) -> Extent:
     """A member's bytes. If the shard was rewritten, they are found through a fresh index."""
     try:
-        if extent := _open_if_unmoved(storage, path, member):
-            return extent
-    except Unreachable:
-        before = storage.version(path)
-        storage.forget(path)
-        if storage.version(path) == before:
-            raise
-    storage.forget(path)
+        extent = _open_if_unmoved(storage, path, member)
+    except (Changed, RangesIgnored):
+        extent = None
+    extent = extent or _open_moved(storage, path, member)
+    try:
+        if member.sidecars and storage.version(path) != member.version:
+            _check_sidecars(storage, path, member)
+    except BaseException:
+        extent.close()
+        raise
+    return extent
+
+
+def _cached_index(storage: Storage, path: str) -> TarIndex:
+    cache, key = storage.cache, (_RULES, path, storage.version(path))
+
+    def write(out: BinaryIO) -> None:
+        index = _scan(storage, path)
+        if index.damage and storage.discard_archive(path):  # The damage may be the copy's alone.
+            index = _scan(storage, path)
+        out.write(msgspec.msgpack.encode(index))
+
+    for _ in range(2):
+        with cache.open("tar", key, write) as file, reading(cache.folder):
+            try:
+                return msgspec.msgpack.decode(file.read(), type=TarIndex)
+            except msgspec.DecodeError:  # torn by a power cut
+                cache.discard("tar", key)
+    raise CacheError.of(cache.folder, OSError("an index cannot be read back from it"))
+
+
+def _open_moved(storage: Storage, path: str, member: Member) -> Extent:
+    storage.refresh(path, is_shard=True)
     index = tar_index(storage, path)
     moved = [found for found in index.members if found.name == member.name]
-    if len(moved) == 1 and (extent := _open_if_unmoved(storage, path, moved[0])):
-        return extent
+    moved = [
+        found
+        for found in moved
+        if found.header == member.header and found.header_crc == member.header_crc
+    ] or moved
+    if len(moved) == 1:
+        if extent := _open_if_unmoved(storage, path, moved[0]):
+            return extent
+        if storage.discard_archive(path) and (extent := _open_if_unmoved(storage, path, moved[0])):
+            return extent
     raise BadData(index.damage or f"the shard has changed, and has no one member {member.name}")
+
+
+def _check_sidecars(storage: Storage, path: str, member: Member) -> None:
+    """A new video must not be given the text of the one that it has replaced."""
+    members = tar_index(storage, path).members
+    for sidecar in member.sidecars:
+        named = [found for found in members if found.name == sidecar.name]
+        named = [found for found in named if found.header == sidecar.header] or named
+        if len(named) == 1 and named[0].size <= MOST_LINE_BYTES:
+            with open_member(storage, path, named[0]) as extent:
+                if zlib.crc32(extent.read(0, extent.size)) == sidecar.crc:
+                    continue
+        raise BadData(
+            f"the shard was replaced after it was indexed, and {sidecar.name} is no longer the "
+            "same: build the loader again"
+        )
 
 
 def _open_if_unmoved(storage: Storage, path: str, member: Member) -> Extent | None:
@@ -110,16 +178,20 @@ def _open_if_unmoved(storage: Storage, path: str, member: Member) -> Extent | No
 
 
 def _scan(storage: Storage, path: str) -> TarIndex:
+    """The index is stored, so only what the shard's own bytes show may count as its damage."""
     members: dict[int, Member] = {}
+    outer = sys.exc_info()[1]
     try:
         with storage.open_archive(path) as extent, extent.file() as file:
             _list_members(extent, file, members)
-    except Unreachable:
+    except (Unreachable, CacheTooSmall):
         raise
-    except BadData as error:
-        return TarIndex(list(members.values()), f"the shard {error}")
-    except (tarfile.TarError, ValueError, OverflowError, RecursionError, OSError) as error:
-        return TarIndex(list(members.values()), f"the shard is cut off or not a tar: {error}")
+    except (BadData, tarfile.TarError, ValueError, OverflowError, RecursionError, OSError) as error:
+        if isinstance(error, OSError) and (error.errno or isinstance(error, CacheError)):
+            raise
+        raise_machine_fault(error, outer)
+        verdict = "" if isinstance(error, BadData) else "is cut off or not a tar: "
+        return TarIndex(list(members.values()), f"the shard {verdict}{error}")
     return TarIndex(list(members.values()))
 
 

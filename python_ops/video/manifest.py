@@ -92,7 +92,7 @@ class RowDigest:
 
 
 def index_manifests(storage: Storage, paths: list[str]) -> tuple[Table, object]:
-    """The manifests' lines with their `duration` and `line`, and the key they are cached under.
+    """The manifests' lines with their `duration` and `line`, and a cache key that stands for them.
 
     The table holds its own copy of the lines, so rewriting a manifest cannot shift a running job's
     rows. Its notes give the `digest`, and where each manifest `starts`.
@@ -113,4 +113,5 @@ def index_manifests(storage: Storage, paths: list[str]) -> tuple[Table, object]:
         table.notes.update(digest=str(digest), starts=starts)
 
     key = storage.versions(paths)
-    return cached_table(storage.cache, "video-rows", key, fill), key
+    table = cached_table(storage.cache, "video-rows", key, fill)
+    return table, (key, storage.versions(paths))  # They differ if one was replaced meanwhile.

@@ -2,17 +2,19 @@
 
 import math
 import posixpath
+import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from python_ops.errors import BadData, Unreachable, blame
+from python_ops.errors import BadData, Unreachable, blame, raise_machine_fault
 from python_ops.storage.files import Storage, for_each_file
-from python_ops.storage.lines import decode_text, parse_object
+from python_ops.storage.lines import decode_text, parse_object, read_small
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, TarIndex, open_member, tar_index
+from python_ops.storage.tars import Member, Sidecar, TarIndex, open_member, tar_index
 from python_ops.video.container import declared_seconds, open_video
 from python_ops.video.manifest import Row, RowDigest, parse_lines, parse_row
 
@@ -74,25 +76,30 @@ def index_samples(storage: Storage, shards: list[str], measure: bool) -> Table:
     With `measure`, a video whose JSON gives no duration is opened to find it.
     """
 
+    versions = storage.versions(shards)
+
     def fill(table: TableWriter) -> None:
         numbers, durations = table.column("shard", "i"), table.column("duration", "d")
         digest = RowDigest()
         indexes = for_each_file(lambda shard: tar_index(storage, shard), shards)
-        for shard, (path, index) in enumerate(zip(shards, indexes, strict=True)):
+        for shard, ((path, version), index) in enumerate(zip(versions, indexes, strict=True)):
             with blame(path):
-                for placing, row, seconds in _samples(storage, path, shard, index, measure):
+                for placing, row, seconds in _samples(
+                    storage, path, version, shard, index, measure
+                ):
                     table.add([msgspec.msgpack.encode(placing)])
                     numbers.append(shard)
                     durations.append(seconds)
                     digest.add([row])
         table.notes["digest"] = str(digest)
 
-    return cached_table(storage.cache, "video-samples", (storage.versions(shards), measure), fill)
+    return cached_table(storage.cache, "video-samples", (versions, measure), fill)
 
 
 def _samples(
-    storage: Storage, path: str, shard: int, index: TarIndex, measure: bool
+    storage: Storage, path: str, version: str, shard: int, index: TarIndex, measure: bool
 ) -> Iterator[tuple[Placing, Row | None, float]]:
+    outer = sys.exc_info()[1]
     by_name: dict[str, list[Member]] = {}
     for member in index.members:
         by_name.setdefault(_group(member.name), []).append(member)
@@ -101,17 +108,20 @@ def _samples(
             continue
         try:
             found = []
-            for fields in _sidecar_rows(storage, path, member, by_name):
+            rows, sidecars = _sidecar_rows(storage, path, member, by_name)
+            described = msgspec.structs.replace(member, sidecars=sidecars, version=version)
+            for fields in rows:
                 row = parse_row(fields, needs_duration=False)
                 seconds = math.nan if row.duration is None else row.duration
                 if row.duration is None and measure:
                     with open_member(storage, path, member) as extent, open_video(extent) as video:
                         seconds = (declared_seconds(*video) or math.nan) - (row.offset or 0)
-                found.append((Placing(shard, member, fields=fields), row, seconds))
+                found.append((Placing(shard, described, fields=fields), row, seconds))
             yield from found
         except Unreachable:
             raise
         except BadData as error:
+            raise_machine_fault(error, outer)  # The problem is stored, so it must be the data's.
             yield Placing(shard, member, str(error)), None, math.nan
     if index.damage:
         yield Placing(shard, problem=index.damage), None, math.nan
@@ -138,16 +148,19 @@ def _paired(video: Member, namesakes: list[Member], sidecars: list[Member]) -> M
 
 def _sidecar_rows(
     storage: Storage, path: str, video: Member, by_name: dict[str, list[Member]]
-) -> list[dict[str, Any]]:
+) -> tuple[list[dict[str, Any]], tuple[Sidecar, ...]]:
+    """A video's rows, and the members that they were read from."""
     folder, base = posixpath.split(video.name)
     # WebDataset's key ends at the first dot, but names with dots of their own are common.
     keys = posixpath.splitext(video.name)[0], posixpath.join(folder, base.partition(".")[0])
     fields: dict[str, Any] = {}
+    read = []
     for suffix in ".json", ".txt":
         if sidecars := by_name.get(keys[0] + suffix) or by_name.get(keys[1] + suffix):
             sidecar = _paired(video, by_name[_group(video.name)], sidecars)
             with open_member(storage, path, sidecar) as extent:
-                content = extent.read(0, extent.size)
+                content = read_small(extent)
+            read.append(Sidecar(sidecar.name, sidecar.header, zlib.crc32(content)))
             try:
                 if suffix == ".json":
                     fields = parse_object(content)
@@ -158,4 +171,4 @@ def _sidecar_rows(
     rows = fields.get("manifest_rows", [fields])  # several segments, as `pack video` writes them
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise BadData("manifest_rows in its JSON must be a list of objects")
-    return [{**row, "video_filepath": video.name} for row in rows]
+    return [{**row, "video_filepath": video.name} for row in rows], tuple(read)

@@ -75,7 +75,7 @@ class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Table) and (descriptor := value.descriptor) is not None:
             self._parcel.descriptors.append(descriptor)
-            return Table.inherited, (descriptor,)
+            return Table.inherited, (descriptor, value.cache_dir)
         if isinstance(value, Part):  # Only the plan needs these columns.
             return dataclasses.replace(value, durations=None, groups=None, shards=None).__reduce__()
         if isinstance(value, np.memmap) and (place := self._place_in_file(value)):

@@ -2,53 +2,18 @@
 
 import gzip
 import itertools
-import json
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 
 from dali_pipelines import DataError, Source
 from python_ops.storage import remote
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS
-from tests.support.servers import serve
+from tests.support.servers import relocated
 from tests.support.video import row, write_manifest
 
 VIDEO = KINDS["video"]
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "BACKOFF_SECONDS", (0.001,) * 5)
-
-
-@pytest.fixture
-def server(tmp_path):
-    with serve(tmp_path) as running:
-        yield running
-
-
-@pytest.fixture(scope="session")
-def s3():
-    from moto.server import ThreadedMotoServer
-
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    with pytest.MonkeyPatch.context() as patch:
-        endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setitem(
-            fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "k", "secret": "s"}
-        )
-        filesystem = fsspec.filesystem("s3")
-        filesystem.mkdir("bucket")
-        yield filesystem
-    moto.stop()
-
-
-def relocated(data, folder, url):
-    return json.loads(json.dumps(data, default=str).replace(str(folder), url))
 
 
 @pytest.mark.parametrize("tarred", [False, True])
@@ -115,7 +80,10 @@ def test_a_plain_tar_is_read_in_ranges_and_never_cached(tmp_path, server):
 def test_downloads_stay_within_cache_max_bytes(tmp_path, server):
     VIDEO.write(tmp_path, 20)
     limit, cache = 4 * (tmp_path / VIDEO.file(0)).stat().st_size, tmp_path / "cache"
-    with VIDEO.open(f"{server.url}/rows.jsonl", cache_dir=cache, cache_max_bytes=limit) as loader:
+    with (
+        pytest.warns(UserWarning, match="too small"),
+        VIDEO.open(f"{server.url}/rows.jsonl", cache_dir=cache, cache_max_bytes=limit) as loader,
+    ):
         assert len(list(loader)) == 20
     assert 0 < sum(path.stat().st_size for path in cache.glob("*/entries/*")) <= limit
     with pytest.raises(DataError, match="cache_max_bytes is 10"):
