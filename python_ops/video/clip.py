@@ -1,13 +1,12 @@
 """A segment's compressed frames, with all that a decoder needs and no open file."""
 
-from collections.abc import Iterator
 from typing import cast
 
 import av
 import msgspec
 from av.video.codeccontext import VideoCodecContext
 
-PADDING = bytes(64)
+_PADDING = bytes(64)
 """FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
 
 
@@ -53,31 +52,24 @@ class Clip(msgspec.Struct):
     """Packets in decoding order, from a keyframe to the last one that the segment needs."""
 
     picture: Picture
-    data: bytes
-    """The packets, each followed by PADDING."""
-    sizes: list[int]
+    packets: list[av.Packet]
+    """As they were read, with their flags and side data."""
     ranks: list[int]
     """Each packet's place in display order."""
-    keyframes: list[int]
     wanted: list[int]
     """The ranks of the segment's frames."""
     seconds: float
     regular: bool
     """Whether each packet is one frame, and the packets had timestamps of their own."""
 
-    def packets(self) -> Iterator[av.Packet]:
-        """Each with its rank as its timestamp."""
-        view, start = memoryview(self.data), 0
-        for size, rank in zip(self.sizes, self.ranks, strict=True):
-            packet: av.Packet = av.Packet(view[start : start + size])
-            packet.pts = rank
-            yield packet
-            start += size + len(PADDING)
 
-
-def padded_copy(packet: av.Packet) -> av.Packet:
-    """The same data without timestamps, or an edit list's flag to discard its frame."""
-    return av.Packet(memoryview(PADDING.join([packet, b""]))[: packet.size])
+def numbered_copy(packet: av.Packet, number: int) -> av.Packet:
+    """With `number` as its timestamp, and without an edit list's flag to discard its frame."""
+    copy: av.Packet = av.Packet(memoryview(_PADDING.join([packet, b""]))[: packet.size])
+    copy.pts, copy.is_keyframe = number, packet.is_keyframe
+    for data in packet.iter_sidedata():
+        copy.set_sidedata(data)
+    return copy
 
 
 def open_decoder(picture: Picture) -> VideoCodecContext:
@@ -91,4 +83,8 @@ def open_decoder(picture: Picture) -> VideoCodecContext:
         decoder.codec_tag = picture.codec_tag
     if picture.codec == "hevc":  # The others mark a frame that they had to patch up.
         decoder.options = {"err_detect": "explode"}
+    elif picture.codec == "h264":
+        # Where a stream does not say how far it reorders frames, FFmpeg would guess, and drop one
+        # whenever it has guessed too little.
+        decoder.options = {"strict": "strict"}
     return decoder

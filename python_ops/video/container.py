@@ -7,20 +7,24 @@ from typing import Any
 
 import av
 from av.container import InputContainer
+from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
-from python_ops.storage.media import ffmpeg_errors, open_media
-from python_ops.video.clip import Picture, padded_copy
+from python_ops.storage.media import PYAV_MAJOR, ffmpeg_errors, open_media
+from python_ops.video import layout
+from python_ops.video.clip import Picture, numbered_copy
+from python_ops.video.colour import check_matrix
 
 _INDEXED = ("mov,", "matroska,")
+_UNREADABLE = "cannot be read as video (is it cut off?)"
 
 
 @contextmanager
 def open_video(extent: Extent) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The container and FFmpeg's best video stream in it."""
-    with ffmpeg_errors("cannot be read as video (is it cut off?)"):
+    with ffmpeg_errors(_UNREADABLE):
         # With no decoder allowed, opening does not decode a frame that would be thrown away.
         container = open_media(extent, codec_whitelist="none", fpsprobesize="0")
         if not container.format.name.startswith(_INDEXED) or len(container.streams.video) != 1:
@@ -31,13 +35,27 @@ def open_video(extent: Extent) -> Iterator[tuple[InputContainer, VideoStream]]:
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
                 raise BadData("has no video stream")
             if stream.codec_context is None:
-                raise BadData("has a video codec that FFmpeg cannot decode")
+                name = layout.codec_name(extent)
+                codec = f"the video codec {name!r}" if name else "a video codec"
+                raise BadData(f"has {codec}, which is unsupported: FFmpeg has no decoder for it")
             stream.codec_context.thread_count = 1
-            for other in container.streams:
-                if other is not stream:
-                    other.discard = av.stream.Discard.all
-            _refuse_cut_off(container, stream)
-            yield container, stream
+            if PYAV_MAJOR >= 17:  # Else the other streams' packets are read and dropped.
+                for other in container.streams:
+                    if other is not stream:
+                        other.discard = av.stream.Discard.all
+            with ffmpeg_errors(_UNREADABLE, stream.codec_context.codec.canonical_name):
+                yield container, stream
+
+
+def has_one_index(extent: Extent, container: InputContainer, stream: VideoStream) -> bool:
+    """Whether a seek is sure to find the packets that reading on would find, just as they are."""
+    name = container.format.name
+    if name.startswith("mov,"):
+        return layout.mp4_has_one_index(extent)
+    if name.startswith("matroska,"):
+        return layout.matroska_has_one_index(extent)
+    # AVI's index leaves out changes of palette.
+    return name == "avi" and stream.codec_context.pix_fmt != "pal8"
 
 
 def declared_seconds(container: InputContainer, stream: VideoStream) -> float | None:
@@ -46,16 +64,18 @@ def declared_seconds(container: InputContainer, stream: VideoStream) -> float | 
     return container.duration / av.time_base if container.duration else None
 
 
-def describe(stream: VideoStream, keyframe: av.Packet) -> Picture | None:
-    """The stream's picture, from a keyframe; None if that does not decode on its own."""
+def describe(stream: VideoStream, keyframe: av.Packet, whole: bool = False) -> Picture | None:
+    """The stream's picture, from a keyframe. None if that does not decode on its own; or, with
+    `whole`, unless the decoder agrees that it needs no other frame."""
     decoder = stream.codec_context
     if not decoder.is_open:
         decoder.options = {"skip_loop_filter": "all", "skip_idct": "all"}
-    frames = decoder.decode(padded_copy(keyframe)) or decoder.decode(None)
+    frames = decoder.decode(numbered_copy(keyframe, 0)) or decoder.decode(None)
     decoder.flush_buffers()
-    if not frames:
+    if not frames or (whole and not (frames[0].key_frame or frames[0].pict_type == PictureType.I)):
         return None
     frame = frames[0]
+    check_matrix(frame.colorspace)
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
     transposed = abs(b) > abs(a)
@@ -67,7 +87,7 @@ def describe(stream: VideoStream, keyframe: av.Packet) -> Picture | None:
         codec=decoder.codec.canonical_name,
         decoder=decoder.codec.name,
         extradata=decoder.extradata,
-        codec_tag=tag if len(tag) == 4 and tag.isprintable() else None,
+        codec_tag=tag if len(tag) == 4 else None,
         coded_bits=decoder.bits_per_coded_sample,
         width=frame.width,
         height=frame.height,
@@ -79,13 +99,3 @@ def describe(stream: VideoStream, keyframe: av.Packet) -> Picture | None:
         flip_x=(c if transposed else a) < 0,
         flip_y=(b if transposed else d) < 0,
     )
-
-
-def _refuse_cut_off(container: InputContainer, stream: VideoStream) -> None:
-    if container.format.name.startswith("mov,") and len(stream.index_entries):
-        last = stream.index_entries[len(stream.index_entries) - 1]
-        if container.size and last.pos + last.size > container.size:
-            raise BadData(
-                f"is cut off: it has {container.size} bytes, "
-                f"but its index lists frames up to byte {last.pos + last.size}"
-            )

@@ -5,41 +5,75 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
+import msgspec
 import numpy as np
 from av.video.plane import VideoPlane
-from av.video.reformatter import VideoReformatter
 
 from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
-from python_ops.video import direct
+from python_ops.video import swscale
 from python_ops.video.augment import Crop
 from python_ops.video.clip import Clip, Picture, open_decoder
+from python_ops.video.colour import Scaler, check_matrix
 
 _CHUNK_BYTES = 128 * 1024  # Frames are stretched a few at a time, while they are in cache.
 _LUMA_FIRST = {"gray", *(f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444))}
+_KIND = "height", "width", "pixel_format", "colorspace", "color_range"
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
-_BILINEAR_FULL_COLOUR = 0x2 | 0x2000 | 0x4000  # swscale's flags; by default it halves the chroma
+
+
+class Misordered(BadData):
+    """The decoder gave frames in another order than their timestamps do."""
 
 
 def decode_into(clip: Clip, resize: tuple[int, int] | None, crop: Crop, out: np.ndarray) -> None:
     """Fill `out`, (T, H, W, 1 or 3). `crop` is of the upright frame after `resize`."""
-    picture, gray = clip.picture, out.shape[-1] == 1
-    if not (gray or resize) and direct.decode_into(clip, crop, out):
-        return
+    size, done = (clip.picture.height, clip.picture.width), 0
+    with ffmpeg_errors("is damaged", clip.picture.codec):
+        for kind, frames in itertools.groupby(_in_runs(clip), _kind):
+            picture = msgspec.structs.replace(clip.picture, **dict(zip(_KIND, kind, strict=True)))
+            check_matrix(picture.colorspace)
+            if not resize and (picture.height, picture.width) != size:
+                raise BadData(
+                    "changes size from {}x{} to {}x{} within the segment: ".format(*size, *kind)
+                    + "give a VideoTransform with resize"
+                )
+            done += _convert(frames, picture, resize, crop, out[done:])
+
+
+def _kind(frame: av.VideoFrame) -> tuple:
+    """What may change within a stream."""
+    return frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
+
+
+def _convert(
+    frames: Iterator[av.VideoFrame],
+    picture: Picture,
+    resize: tuple[int, int] | None,
+    crop: Crop,
+    out: np.ndarray,
+) -> int:
+    """Write frames of one kind to the start of `out`, and count them."""
+    if not (resize or crop.flip) and (count := swscale.convert_into(frames, picture, out)):
+        return count
+    gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
-    images = _images(clip, Crop(0, 0, *picture.upright_size) if resize else crop, luma)
+    images = _images(frames, picture, Crop(0, 0, *picture.upright_size) if resize else crop, luma)
     if resize:
-        images = map(crop.of, _resized(images, *resize))
+        scaler = Scaler()
+        images = (crop.of(scaler.resize(image, *resize)) for image in images)
     if gray and not luma:
         images = (np.rint(image @ _BT601)[..., None] for image in images)
-    step = max(1, _CHUNK_BYTES // out[0].size)
-    with ffmpeg_errors("is damaged"):
-        for start in range(0, len(out), step):
-            frames = out[start : start + step]
-            for frame, image in zip(frames, images, strict=False):
-                frame[:] = image
-            if luma and not picture.full_range:
-                _stretch(frames)
+    step, done = max(1, _CHUNK_BYTES // out[0].size), 0
+    while True:
+        start = done
+        for image in itertools.islice(images, step):
+            out[done] = image
+            done += 1
+        if done == start:
+            return done
+        if luma and not picture.full_range:
+            _stretch(out[start:done])
 
 
 def _stretch(luma: np.ndarray) -> None:
@@ -52,40 +86,25 @@ def _stretch(luma: np.ndarray) -> None:
     luma += extra.astype(np.uint8)
 
 
-def _resized(images: Iterator[np.ndarray], height: int, width: int) -> Iterator[np.ndarray]:
-    """Bilinear, and antialiased where it shrinks."""
-    scaler: Any = VideoReformatter()
-    for image in images:
-        gray = image.shape[-1] == 1
-        pixels = np.ascontiguousarray(image[..., 0] if gray else image)
-        frame = av.VideoFrame.from_numpy_buffer(pixels, "gray" if gray else "rgb24")
-        frame = scaler.reformat(
-            frame, width, height, interpolation=_BILINEAR_FULL_COLOUR, threads=1
-        )
-        yield frame.to_ndarray().reshape(height, width, -1)
-
-
 def _frames(clip: Clip) -> Iterator[av.VideoFrame]:
-    """Exactly the wanted frames, each whole and of the same size."""
-    picture, wanted, keyframe = clip.picture, clip.wanted, clip.ranks[0]
-    decoder, done = open_decoder(picture), 0
-    for packet in [*clip.packets(), None]:
-        for frame in decoder.decode(packet):
-            rank = frame.pts
-            if frame.is_corrupt and rank is not None and rank >= keyframe:
-                raise BadData(f"is damaged near frame {done} of the segment")
-            if rank != wanted[done]:
-                continue
-            if frame.width != picture.width or frame.height != picture.height:
-                raise BadData(
-                    f"changes size from {picture.height}x{picture.width} "
-                    f"to {frame.height}x{frame.width} within the segment"
-                )
-            yield frame
+    """Exactly the wanted frames, each whole."""
+    wanted, keyframe = clip.wanted, clip.ranks[0]
+    decoder, done, previous = open_decoder(clip.picture), 0, -1
+    for packet, rank in zip(clip.packets, clip.ranks, strict=True):
+        packet.pts, packet.dts = rank, None
+    for frame in itertools.chain.from_iterable(map(decoder.decode, [*clip.packets, None])):
+        if (place := frame.pts) is None:
+            continue
+        if frame.is_corrupt and place >= keyframe and done < len(wanted):
+            raise BadData(f"is damaged near frame {done} of the segment")
+        if place < previous:
+            raise Misordered(f"is damaged: its frames are out of order near frame {done}")
+        previous = place
+        if done < len(wanted) and place == wanted[done]:
             done += 1
-            if done == len(wanted):
-                return
-    raise BadData(f"is damaged: frame {done} of the segment's {len(wanted)} does not decode")
+            yield frame
+    if done < len(wanted):
+        raise BadData(f"is damaged: frame {done} of the segment's {len(wanted)} does not decode")
 
 
 def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
@@ -95,21 +114,17 @@ def _in_runs(clip: Clip) -> Iterator[av.VideoFrame]:
         del run
 
 
-def _images(clip: Clip, crop: Crop, luma: bool) -> Iterator[np.ndarray]:
+def _images(
+    frames: Iterator[av.VideoFrame], picture: Picture, crop: Crop, luma: bool
+) -> Iterator[np.ndarray]:
     """The crop of each frame, as a view of its luma plane or of its RGB conversion."""
-    scaler = VideoReformatter()
-    rgb: Any = av.VideoFormat("rgb24")
     shape = (crop.height, crop.width, 1 if luma else 3)
     line_size, offset, strides = 0, 0, (0, 0, 0)
-    for frame in _in_runs(clip):
-        if not luma:
-            frame = scaler.reformat(frame, format=rgb, src_color_range=frame.color_range, threads=1)
-        elif frame.format.name != clip.picture.pixel_format:
-            raise BadData("changes its pixel format within the segment")
+    for frame in frames if luma else map(Scaler().to_rgb, frames):
         plane: Any = VideoPlane(frame, 0)
         if plane.line_size != line_size:
             line_size = plane.line_size
-            offset, strides = _geometry(clip.picture, crop, line_size, shape[2])
+            offset, strides = _geometry(picture, crop, line_size, shape[2])
         yield np.ndarray(shape, np.uint8, plane, offset, strides)
 
 

@@ -6,7 +6,7 @@ the batch's graph, so here they return what that graph must be fed.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import av
@@ -22,8 +22,8 @@ from python_ops.storage.paths import is_remote
 from python_ops.storage.tars import Place
 from python_ops.video.augment import Crop, draw_crop
 from python_ops.video.clip import Clip
-from python_ops.video.decode import decode_into
-from python_ops.video.demux import check_size, cut_clip, open_timeline
+from python_ops.video.decode import Misordered, decode_into
+from python_ops.video.demux import check_size, cut_clip, is_seekable, open_timeline
 from python_ops.video.fragment import Survey, clip_obstacle, fragment_of, survey
 from python_ops.video.timing import Segment, select_frames
 from python_ops.video.transform import FrameTransform
@@ -31,6 +31,8 @@ from python_ops.video.transform import FrameTransform
 DecoderName = Literal["auto", "dali_reader", "dali_decoder", "pyav"]
 NVDEC_FROM_SIDE = 720
 """Under "auto". NVDEC has a fixed cost for each frame, which small frames do not earn back."""
+_RULES = 2
+"""Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
 
 class Route(NamedTuple):
@@ -104,23 +106,28 @@ class Decoding:
         key = self._cache_key() if use_cache else None
         if key and (found := decoded.load(self.storage.cache, key)):
             return self._from_cache(found[0], *found[1]["facts"])
-        return self._from_packets(None if self.storage.cache.full else key)
+        key = None if self.storage.cache.full else key
+        try:
+            return self._from_packets(key, doubtful=False)
+        except Misordered:
+            return self._from_packets(key, doubtful=True)
 
-    def _from_packets(self, cache_key: Any) -> tuple[np.ndarray, Video]:
+    def _from_packets(self, cache_key: Any, doubtful: bool) -> tuple[np.ndarray, Video]:
+        seekable = partial(is_seekable, self.storage, self.place)
         with (
             self.place.open(self.storage) as extent,
-            open_timeline(extent, self.segment, self.max_bytes) as line,
+            open_timeline(extent, self.segment, self.max_bytes, seekable, doubtful) as line,
         ):
             clip = cut_clip(line, self.segment, self.max_bytes)
             decoder, reason = choose_decoder(self.route, clip)
             fragment = fragment_of(clip, line) if decoder == "dali_decoder" else None
+            obstacle = clip_obstacle(clip, gpu=True) if self.thorough else None
         self.demuxed()
         if decoder == "dali_decoder" and fragment is None:
             decoder, reason = "pyav", "cannot be repacked"
         size = clip.picture.upright_size
         video = self._video(decoder, reason, len(clip.wanted), size, clip.seconds)
-        video.codec, video.cache_key = clip.picture.codec, cache_key
-        video.nvdec_obstacle = clip_obstacle(clip, gpu=True) if self.thorough else None
+        video.codec, video.cache_key, video.nvdec_obstacle = clip.picture.codec, cache_key, obstacle
         if fragment is None:
             return self._on_host(clip, video), video
         video.first_frame = fragment.start_frame
@@ -158,7 +165,7 @@ class Decoding:
         decoder = self.route.decoder, self.route.gpu and self.route.decoder != "pyav"
         shrinking = self.transform.gray, self.transform.resize
         source = self.place.identity(self.storage)
-        return "video", source, self.segment, shrinking, decoder, av.__version__
+        return "video", _RULES, source, self.segment, shrinking, decoder, av.__version__
 
     def _from_cache(self, frames: np.ndarray, *facts: Any) -> tuple[np.ndarray, Video]:
         """DALI's frames were stored as it decoded them, so that its graph can do the same again."""

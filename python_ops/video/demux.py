@@ -1,13 +1,20 @@
 """From a file and a segment to the packets that it needs, at the cost of one seek."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import BinaryIO
+
+import av
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
-from python_ops.video.clip import PADDING, Clip
-from python_ops.video.container import open_video
-from python_ops.video.timeline import Approach, Timeline, TimelineReader
+from python_ops.storage.files import Storage
+from python_ops.storage.tars import Place
+from python_ops.video import layout
+from python_ops.video.clip import Clip
+from python_ops.video.container import has_one_index, open_video
+from python_ops.video.packets import Packets
+from python_ops.video.timeline import NEAR_SECONDS, Approach, Timeline, TimelineReader
 from python_ops.video.timing import Segment, select_frames
 
 
@@ -16,23 +23,40 @@ def cut_clip(line: Timeline, segment: Segment, max_bytes: int) -> Clip:
     frames = select_frames(line.times, line.end if line.complete else None, segment)
     check_size(len(frames), line.picture.height, line.picture.width, max_bytes)
     chosen = line.shown[frames.start : frames.stop]
-    packets = line.packets[: max(chosen) + 1]
-    if any(packet.is_corrupt for packet in packets):
-        raise BadData("is cut off or damaged: a frame is incomplete")
-    ranks = [0] * len(packets)
-    for rank, index in enumerate(index for index in line.order if index < len(packets)):
+    ranks = [0] * len(line.packets)
+    for rank, index in enumerate(line.order):
         ranks[index] = rank
+    # With the B-frames that come before the last frame decoded, so that their order can be checked.
+    count = max(chosen) + 1
+    latest = max(ranks[:count])
+    while count < len(ranks) and ranks[count] < latest:
+        count += 1
+    if line.incomplete is not None and line.incomplete <= max(chosen):
+        raise BadData("is cut off or damaged: a frame is incomplete")
     stop = line.times[frames.stop] if frames.stop < len(line.times) else line.end
     return Clip(
         picture=line.picture,
-        data=PADDING.join([*packets, b""]),
-        sizes=[packet.size for packet in packets],
-        ranks=ranks,
-        keyframes=[index for index, packet in enumerate(packets) if packet.is_keyframe],
+        packets=line.packets[:count],
+        ranks=ranks[:count],
         wanted=[ranks[index] for index in chosen],
         seconds=stop - line.times[frames.start],
         regular=line.regular,
     )
+
+
+def _first_incomplete(extent: Extent, packets: list[av.Packet]) -> int | None:
+    marked = (index for index, packet in enumerate(packets) if packet.is_corrupt)
+    return next((i for i in marked if not _is_join(extent, packets[i : i + 3])), None)
+
+
+def _is_join(extent: Extent, packets: list[av.Packet]) -> bool:
+    """Where transport streams were joined, FFmpeg takes the jump in their packet counter for a
+    loss, and marks one of the two frames before. A join has one jump, right at a keyframe."""
+    stream, start, stop = packets[0].stream, packets[0].pos, packets[-1].pos
+    if stream.container.format.name != "mpegts" or start is None or stop is None:
+        return False
+    jumps = layout.counter_jumps(extent, stream.id, start, stop)
+    return any(jumps == [packet.pos] for packet in packets[1:] if packet.is_keyframe)
 
 
 def check_size(frames: int, height: int, width: int, max_bytes: int, depth: int = 3) -> None:
@@ -44,12 +68,43 @@ def check_size(frames: int, height: int, width: int, max_bytes: int, depth: int 
 
 
 @contextmanager
-def open_timeline(extent: Extent, segment: Segment, max_bytes: int) -> Iterator[Timeline]:
-    """The frames around a segment, from a keyframe before it."""
+def open_timeline(
+    extent: Extent,
+    segment: Segment,
+    max_bytes: int,
+    seekable: Callable[[Extent], bool] = lambda _: False,
+    doubtful: bool = False,
+) -> Iterator[Timeline]:
+    """The frames around a segment, from a keyframe before it.
+
+    `seekable` is asked about a file that has no index to be trusted. In a `doubtful` file the order
+    of the frames is found by decoding them.
+    """
     for approach in Approach:
         with open_video(extent) as (container, stream):
             check_size(1, stream.codec_context.height, stream.codec_context.width, max_bytes)
-            if line := TimelineReader(container, stream, approach).read(segment):
-                yield line
+            indexed = has_one_index(extent, container, stream)
+            seeks = approach is Approach.SEEK and segment.offset > NEAR_SECONDS
+            if seeks and not (indexed or seekable(extent)):
+                continue
+            if line := TimelineReader(container, stream, approach, indexed, doubtful).read(segment):
+                yield line._replace(incomplete=_first_incomplete(extent, line.packets))
                 return
     raise BadData("has no frame that can be decoded")
+
+
+def is_seekable(storage: Storage, place: Place, extent: Extent) -> bool:
+    """Whether a file keeps one clock, palette and codec header. Only reading all its packets can
+    tell, so the answer is kept in the cache."""
+
+    def write(file: BinaryIO) -> None:
+        with open_video(extent) as (container, stream):
+            packets = Packets(container, stream, indexed=False)
+            try:
+                steady = not any(packets.changed for _ in packets)
+            except av.InvalidDataError:  # Rows that end before the damage can still be read.
+                steady = False
+        file.write(b"yes" if steady else b"no")
+
+    with storage.cache.open("seekable", place.identity(storage), write) as answer:
+        return answer.read() == b"yes"

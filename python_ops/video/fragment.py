@@ -7,12 +7,15 @@ that starts at a keyframe, with timestamps from 0 and no edit list.
 import io
 import sys
 from fractions import Fraction
+from typing import Any
 
 import av
 import msgspec
 
 from python_ops.storage.extents import Extent
-from python_ops.video.clip import Clip, Picture
+from python_ops.video import headers
+from python_ops.video.clip import Clip, Picture, numbered_copy
+from python_ops.video.container import describe
 from python_ops.video.demux import open_timeline
 from python_ops.video.timeline import Timeline
 from python_ops.video.timing import Segment
@@ -30,6 +33,7 @@ _CPU_CODECS = ("vp8", "vp9", "mjpeg")
 # is coded alike. So of each set of sides that round up to one multiple of 16, only one is decoded.
 _USUAL_SIDES = {368: 360, 544: 540, 1088: 1080}
 _TICK = Fraction(1, 25)
+_CHANGES = "size, colours or codec header that change"
 
 
 class Fragment(msgspec.Struct):
@@ -82,7 +86,21 @@ def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
         return "open GOP"
     if clip.picture.codec in ("h264", "hevc", "mpeg4") and not clip.picture.extradata:
         return "no codec header"
+    if any(packet.is_corrupt for packet in clip.packets):
+        return "a join between transport streams"
+    if _changes(clip.picture, clip.packets):
+        return _CHANGES
     return _nvdec_obstacle(clip) if gpu else None
+
+
+def _changes(picture: Picture, packets: list[av.Packet]) -> bool:
+    """DALI sets its decoder up once, from the container's header. The container must be open."""
+    keyframes = [packet for packet in packets if packet.is_keyframe]
+    if any(packet.has_sidedata("new_extradata") for packet in keyframes):
+        return True
+    stream: Any = packets[0].stream
+    doubted = (key for key in keyframes[1:] if headers.may_change_picture(picture, key))
+    return any(describe(stream, key) not in (picture, None) for key in doubted)
 
 
 def _nvdec_obstacle(clip: Clip) -> str | None:
@@ -92,23 +110,11 @@ def _nvdec_obstacle(clip: Clip) -> str | None:
         coded = -(-side // 16) * 16
         if side != _USUAL_SIDES.get(coded, coded):
             return "size that NVDEC's decoder pool confuses with another"
-    if picture.codec == "h264" and not _is_idr(clip.data[: clip.sizes[0]], picture.extradata):
+    if picture.codec == "h264" and not headers.is_idr(picture, clip.packets[0]):
         return "open GOP"
-    if picture.codec == "vp9" and any(memoryview(p)[0] & 0xF8 == 0x88 for p in clip.packets()):
+    if picture.codec == "vp9" and any(memoryview(p)[0] & 0xF8 == 0x88 for p in clip.packets):
         return "a VP9 frame shown twice"
     return None
-
-
-def _is_idr(packet: bytes, header: bytes | None) -> bool:
-    """Whether an H.264 keyframe resets the decoder. A recovery point does not."""
-    if not header or header[0] != 1 or len(header) < 5:  # Start codes separate the units.
-        return any(unit and unit[0] & 31 == 5 for unit in packet.split(b"\0\0\1")[1:])
-    place, width = 0, (header[4] & 3) + 1
-    while place + width < len(packet):
-        if packet[place + width] & 31 == 5:
-            return True
-        place += width + int.from_bytes(packet[place : place + width], "big")
-    return False
 
 
 def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
@@ -116,28 +122,30 @@ def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
 
     The clip's `line` must still be open. None if FFmpeg refuses the packets.
     """
-    first, keyframes = clip.ranks[0], set(clip.keyframes)
-    kept = [(i, packet) for i, packet in enumerate(clip.packets()) if clip.ranks[i] >= first]
-    delay = max(place - (clip.ranks[index] - first) for place, (index, _) in enumerate(kept))
+    # A fragment's frames are numbered without gaps, which ranks leave for packets not in the clip.
+    kept = [i for i, rank in enumerate(clip.ranks) if rank >= clip.ranks[0]]
+    numbers = {rank: n for n, rank in enumerate(sorted(clip.ranks[index] for index in kept))}
+    delay = max(place - numbers[clip.ranks[index]] for place, index in enumerate(kept))
     file = io.BytesIO()
     options = {"avoid_negative_ts": "disabled", "fflags": "+bitexact"}
     try:
         with av.open(file, "w", "matroska", container_options=options) as container:
             stream = container.add_stream_from_template(line.packets[0].stream, opaque=True)
-            for place, (index, packet) in enumerate(kept):
-                packet.pts, packet.dts = clip.ranks[index] - first, place - delay
-                packet.stream, packet.time_base, packet.duration = stream, _TICK, 1
-                packet.is_keyframe = index in keyframes
+            for place, index in enumerate(kept):
+                packet = numbered_copy(clip.packets[index], numbers[clip.ranks[index]])
+                packet.stream, packet.time_base = stream, _TICK
+                packet.dts, packet.duration = place - delay, 1
                 container.mux_one(packet)
     except av.FFmpegError:
         return None
-    return Fragment(file.getvalue(), clip.wanted[0] - first)
+    return Fragment(file.getvalue(), numbers[clip.wanted[0]])
 
 
 def survey(extent: Extent, gpu: bool) -> Survey:
     with open_timeline(extent, Segment(), sys.maxsize) as line:
         first = line.packets[0]
         damaged = any(packet.is_corrupt for packet in line.packets)
+        changes = _changes(line.picture, line.packets)
         # The GPU reader turns frame numbers into times by the declared rate.
         declared = (first.duration or 0) * first.time_base * (first.stream.average_rate or 0)
     gaps = [later - earlier for earlier, later in zip(line.times, line.times[1:], strict=False)]
@@ -146,6 +154,8 @@ def survey(extent: Extent, gpu: bool) -> Survey:
         "edit list": len(line.shown) != len(line.packets),
         "variable frame rate": bool(gaps) and max(gaps) - min(gaps) > 0.0011,
         "a damaged frame": damaged,
+        _CHANGES: changes,
+        "timestamps that start afresh": line.joined,
         "frames that disagree with the declared rate": gpu and declared != 1,
         "first timestamp other than 0": gpu and line.origin != 0,
     }

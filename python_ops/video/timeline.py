@@ -1,22 +1,23 @@
 """When each frame of a stream is shown, in containers that say so well or badly."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
 
 from python_ops.errors import BadData
-from python_ops.video.clip import Picture, open_decoder, padded_copy
+from python_ops.video import headers
+from python_ops.video.clip import Picture, numbered_copy, open_decoder
 from python_ops.video.container import describe
+from python_ops.video.packets import REORDER, Packets, frame_ticks
 from python_ops.video.timing import Segment
 
-_REORDER = 17
-"""No codec decodes this many frames before one that is shown earlier than all of them."""
-_NEAR_SECONDS = 2.0  # Reading on to here is cheaper than seeking.
+NEAR_SECONDS = 2.0
+"""Reading on to here is cheaper than seeking."""
 
 
 class Timeline(NamedTuple):
@@ -35,6 +36,10 @@ class Timeline(NamedTuple):
     """Whether the stream ends at `end`."""
     regular: bool
     origin: float
+    joined: bool
+    """Whether the timestamps had to be shifted, or a codec header or palette carried over."""
+    incomplete: int | None = None
+    """The index of the first packet of which a part is missing."""
 
 
 class Approach(Enum):
@@ -42,11 +47,16 @@ class Approach(Enum):
 
     SEEK = "seek to its keyframe"
     SCAN = "pass over the packets before its keyframe"
-    DECODE = "decode from the start"
+    DECODE = "decode from the first keyframe"
+    UNMARKED = "decode from the first packet, where none is marked as a keyframe"
 
 
 class TimelineReader:
-    def __init__(self, container: Any, stream: Any, approach: Approach) -> None:
+    def __init__(
+        self, container: Any, stream: Any, approach: Approach, indexed: bool, doubtful: bool
+    ) -> None:
+        """The timestamps of a `doubtful` stream are known not to give the order of its frames."""
+        self._packets, self._doubtful = Packets(container, stream, indexed), doubtful
         self._container, self._stream, self._approach = container, stream, approach
         self._tick = float(stream.time_base or 0) or 1.0
         self._format = container.format.name
@@ -58,7 +68,9 @@ class TimelineReader:
 
     def read(self, segment: Segment) -> Timeline | None:
         """None if this approach does not reach the segment."""
-        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._demux())
+        packets = self._demux()
+        if self._approach is not Approach.UNMARKED:
+            packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
         head = self._head(packets)
         picture = describe(self._stream, head[0]) if head and self._stamped(head[:1]) else None
         opening = self._timeline(picture, head, None, False) if picture else None
@@ -66,26 +78,40 @@ class TimelineReader:
             return None
         origin = opening.origin
         start, stop = (origin + s / self._tick for s in (segment.first_by, segment.last_before))
-        if self._approach is Approach.SEEK and segment.offset > _NEAR_SECONDS:
+        if self._approach is Approach.SEEK and segment.offset > NEAR_SECONDS:
             run = self._seek(origin, start, stop)
         else:
-            latest = -math.inf if self._approach is Approach.DECODE else start
+            latest = start if self._approach in (Approach.SEEK, Approach.SCAN) else -math.inf
             run = self._collect(itertools.chain(head, packets), latest, stop)
         if run is None or not self._stamped(run[0]):
             return None
         if run[0][0] is not head[0]:
-            # A keyframe of a gradual refresh shows nothing on its own; the start always does.
-            picture = describe(self._stream, run[0][0])
+            # A keyframe of a gradual refresh shows nothing on its own, and some files mark every
+            # frame as a keyframe. The start can always be decoded from.
+            all_marked = all(packet.is_keyframe for packet in run[0])
+            picture = describe(self._stream, run[0][0], whole=all_marked)
         line = self._timeline(picture, run[0], origin, run[1]) if picture else None
-        return line if line and line.times[0] <= segment.first_by else None
+        if line is None or line.times[0] > segment.first_by:
+            return None
+        return self._with_picture_at(line, segment.first_by)
+
+    def _with_picture_at(self, line: Timeline, seconds: float) -> Timeline:
+        """The packets may begin some GOPs early, where the frames had another size."""
+        earlier = line.shown[: bisect.bisect_right(line.times, seconds)]
+        index = max((i for i in earlier if line.packets[i].is_keyframe), default=0)
+        if index and headers.may_change_picture(line.picture, line.packets[index]):
+            return line._replace(
+                picture=describe(self._stream, line.packets[index]) or line.picture
+            )
+        return line
 
     def _demux(self) -> Iterator[av.Packet]:
-        packets = (packet for packet in self._container.demux(self._stream) if packet.size)
+        packets = iter(self._packets)
         return self._count(packets) if self._counted else packets
 
     def _count(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
         """Number the packets. A block's timestamp may land a frame off, so only a gap counts."""
-        step, clock = self._frame_ticks(), None
+        step, clock = frame_ticks(self._stream), None
         doubt = step * (3.5 if self._stream.codec_context.has_b_frames else 1.5)
         for packet in packets:
             if clock is None or (packet.pos and packet.dts and packet.dts - clock > doubt):
@@ -110,7 +136,7 @@ class TimelineReader:
         for packet in packets:
             head.append(packet)
             shown += not packet.is_discard
-            if shown == _REORDER:
+            if shown == REORDER:
                 break
         return head
 
@@ -139,7 +165,7 @@ class TimelineReader:
         run: list[av.Packet] = []
         beyond, showing = 0, False
         # A numbered keyframe may be shown some frames after its number.
-        latest = start - _REORDER * self._frame_ticks() if self._numbered else start
+        latest = start - REORDER * frame_ticks(self._stream) if self._numbered else start
         for packet in packets:
             stamp = self._stamp(packet)
             early = packet.is_keyframe and stamp is not None and stamp <= latest
@@ -154,7 +180,7 @@ class TimelineReader:
                 return run, False
             showing = showing or not packet.is_discard
             beyond += stamp is not None and stamp >= stop and not packet.is_discard
-            if beyond >= _REORDER * (1 + self._numbered):
+            if beyond >= REORDER * (1 + self._numbered):
                 return run, False
         return (run, True) if run else None
 
@@ -170,7 +196,8 @@ class TimelineReader:
         regular = regular and len(set(stamps)) == len(stamps)
         if picture.codec == "vp8" and not all(memoryview(p)[0] & 0x10 for p in packets):
             regular = False  # It keeps frames that are never shown in packets of their own.
-        if regular and (origin is not None or min(stamps) == stamps[0]):
+        trusted = regular and not self._doubtful and not self._in_decoding_order(picture, packets)
+        if trusted and (origin is not None or min(stamps) == stamps[0]):
             order = sorted(range(len(packets)), key=stamps.__getitem__)
             shown = [index for index in order if index not in hidden]
             ticks = [stamps[index] for index in shown]
@@ -184,35 +211,47 @@ class TimelineReader:
             order = sorted(set(range(len(packets))).difference(decoded)) + decoded
             shown = [index for index in decoded if index not in hidden]
             ticks = self._estimate(packets, shown, stamps)
+            regular = regular and _rising([stamps[index] for index in decoded])
         if not shown:
             return None
         origin = ticks[0] if origin is None else origin
         times = [(tick - origin) * self._tick for tick in ticks]
-        usual = ticks[-1] - ticks[-2] if len(ticks) > 1 else self._frame_ticks()
+        usual = ticks[-1] - ticks[-2] if len(ticks) > 1 else frame_ticks(self._stream)
         end = times[-1] + (packets[shown[-1]].duration or usual) * self._tick
         if complete:
             self._refuse_early_end(end + origin * self._tick)
-        return Timeline(picture, packets, order, shown, times, end, complete, regular, origin)
+        facts = regular, origin, self._packets.changed
+        return Timeline(picture, packets, order, shown, times, end, complete, *facts)
+
+    def _in_decoding_order(self, picture: Picture, packets: list[av.Packet]) -> bool:
+        """Whether the timestamps may only count the packets, as they do where B-frames were
+        copied out of AVI or a raw stream. A B-frame is shown before one that is decoded earlier."""
+        stamps: list[Any] = [self._stamp(packet) for packet in packets]
+        if picture.codec not in headers.TELLS_B_FRAMES:
+            return self._stream.codec_context.has_b_frames and _rising(stamps)
+        latest = itertools.accumulate(stamps, max)
+        return any(
+            stamp > before and headers.is_b_frame(picture, packet)
+            for packet, stamp, before in zip(packets[1:], stamps[1:], latest, strict=False)
+        )
 
     def _estimate(
         self, packets: Sequence[av.Packet], shown: list[int], stamps: list
     ) -> list[float]:
         """Timestamps for frames in display order, where the container has too few."""
-        if self._numbered and self._stream.codec_context.has_b_frames and None not in stamps:
-            return sorted(stamps)[len(stamps) - len(shown) :]  # Only leading frames get lost.
+        if None not in stamps:
+            counting = self._numbered and self._stream.codec_context.has_b_frames
+            if counting or not _rising([stamps[index] for index in shown]):
+                return _in_turn(packets, shown, stamps)
         known: list[Any] = [stamps[i] if self._numbered else packets[i].pts for i in shown]
         first = next((place for place, tick in enumerate(known) if tick is not None), None)
-        step = self._frame_ticks()
+        step = frame_ticks(self._stream)
         previous = -step if first is None else known[first] - step * (first + 1)
         ticks = []
         for tick in known:
             previous = previous + step if tick is None else max(previous, tick)
             ticks.append(previous)
         return ticks
-
-    def _frame_ticks(self) -> float:
-        rate = self._stream.guessed_rate or self._stream.average_rate or Fraction(25)
-        return 1 / (float(rate) * self._tick)
 
     def _refuse_early_end(self, end: float) -> None:
         """Matroska has no index of every frame, but says how long its video is."""
@@ -227,12 +266,25 @@ class TimelineReader:
             )
 
 
+def _rising(stamps: list) -> bool:
+    return all(earlier <= later for earlier, later in itertools.pairwise(stamps))
+
+
+def _in_turn(packets: Sequence[av.Packet], shown: list[int], stamps: list) -> list[float]:
+    """The timestamps in rising order, one for each frame shown."""
+    # Packets right after the keyframe may lean on the GOP before it, and make no frame here. They
+    # would have come first. Any later packet that makes no frame just leaves a gap.
+    made = set(shown)
+    second = min(made - {0}, default=len(packets))
+    kept = (i for i, p in enumerate(packets) if i in made or (i < second and not p.is_discard))
+    ticks = sorted(stamps[index] for index in kept)
+    return ticks[len(ticks) - len(shown) :]
+
+
 def _display_order(picture: Picture, packets: Sequence[av.Packet]) -> list[int]:
     """Which packets make a frame, and in what order, found by decoding them."""
     decoder, order = open_decoder(picture), []
-    for index, original in enumerate(packets):
-        packet = padded_copy(original)
-        packet.pts = index
-        order += [frame.pts for frame in decoder.decode(packet)]
+    for index, packet in enumerate(packets):
+        order += [frame.pts for frame in decoder.decode(numbered_copy(packet, index))]
     order += [frame.pts for frame in decoder.decode(None)]
     return [index for index in dict.fromkeys(order) if index is not None]

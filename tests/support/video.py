@@ -1,13 +1,17 @@
 """Videos with the frame number painted into each picture, and the rule for choosing frames."""
 
 import json
+import struct
 from fractions import Fraction
 
 import av
 import numpy as np
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 from dali_pipelines import VideoTextLoader
+from python_ops.storage.media import PYAV_MAJOR
 
+ONE_THREAD = {"threads": 1} if PYAV_MAJOR >= 17 else {}
 LABELS = list("abcdefghijklmnopqrstuvwxyz '")
 QUIET = {
     "libx265": {"x265-params": "log-level=none:pools=none", "preset": "ultrafast"},
@@ -47,17 +51,71 @@ def write_video(
             stream.colorspace = {"ITU709": 1, "ITU601": 6}[colorspace]
         if color_range:
             stream.color_range = color_range
-        if rotation is not None:
-            stream.set_display_rotation(rotation, hflip=mirror)
         for tick, image in zip(ticks, images, strict=False):
             frame = av.VideoFrame.from_ndarray(image, format="rgb24").reformat(
                 format=pix_fmt, dst_colorspace=colorspace, dst_color_range=color_range or 0,
-                threads=1,
+                **ONE_THREAD,
             )  # fmt: skip
             frame.pts, frame.time_base = tick, 1 / Fraction(rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if rotation is not None:
+        _rotate(path, rotation, mirror)
     return path
+
+
+def _rotate(path, degrees, mirror):
+    """Have an MP4 shown turned anticlockwise, and then mirrored."""
+    cos, sin = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
+    sign, content = -1 if mirror else 1, bytearray(path.read_bytes())
+    matrix = sign * cos, -sin, 0, sign * sin, cos, 0, 0, 0, 1 << 30
+    struct.pack_into(">9i", content, content.rindex(b"tkhd") + 44, *matrix)
+    path.write_bytes(content)
+
+
+def remux(path, sources, restamp=None, muxer=None):
+    """Copy the packets of files of 25 fps one after the other, as `ffmpeg -c copy` does.
+
+    `restamp(pts, dts)`, in frames, gives each packet its timestamps. A later file's codec header
+    goes with its first packet.
+    """
+    with av.open(str(path), "w", container_options=muxer or {}) as new:
+        stream, count = None, 0
+        for source in sources:
+            with av.open(str(source)) as old:
+                stream = stream or new.add_stream_from_template(old.streams.video[0], opaque=True)
+                packets = [packet for packet in old.demux(video=0) if packet.size]
+                if count and (header := old.streams.video[0].codec_context.extradata):
+                    data = PacketSideData(
+                        packet_sidedata_type_from_literal("new_extradata"), len(header)
+                    )
+                    data.update(header)
+                    packets[0].set_sidedata(data)
+            ranks = np.argsort(np.argsort([packet.pts for packet in packets])).tolist()
+            for number, (packet, rank) in enumerate(zip(packets, ranks, strict=True), count):
+                stamps = (
+                    (count + rank, number - 2) if not restamp else restamp(count + rank, number)
+                )
+                packet.stream, packet.time_base, packet.duration = stream, Fraction(1, 25), 1
+                packet.pts, packet.dts = stamps
+                new.mux(packet)
+            count += len(packets)
+    return path
+
+
+def rgb(frame):
+    """PyAV 16 applies the colour tags only if it is asked for other ones."""
+    if PYAV_MAJOR < 17:
+        scale = 2 if frame.format.name.startswith(("yuvj", "gray")) else frame.color_range
+        return frame.to_ndarray(format="rgb24", src_color_range=scale, dst_colorspace=-1)
+    return frame.to_ndarray(format="rgb24", threads=1)
+
+
+def straight_frames(path):
+    """Every frame from the start, as RGB."""
+    with av.open(str(path)) as container:
+        container.streams.video[0].thread_count = 1
+        return [rgb(frame).copy() for frame in container.decode(video=0)]
 
 
 def straight_decode(path):
@@ -66,10 +124,7 @@ def straight_decode(path):
         stream = container.streams.best("video")
         stream.thread_count = 1
         frames = list(container.decode(stream))
-        images = [
-            np.rot90(f.to_ndarray(format="rgb24", threads=1), round(f.rotation / 90))
-            for f in frames
-        ]
+        images = [np.rot90(rgb(f), round(f.rotation / 90)) for f in frames]
         return np.stack(images), [float((f.pts - frames[0].pts) * f.time_base) for f in frames]
 
 

@@ -16,7 +16,7 @@ from python_ops.synthetic.video import write_videos
 from python_ops.video.demux import cut_clip, open_timeline
 from python_ops.video.fragment import clip_obstacle, fragment_of
 from python_ops.video.timing import Segment
-from tests.support.video import clips, loader_of, numbers, on_screen, row, write_video
+from tests.support.video import clips, loader_of, numbers, on_screen, rgb, row, write_video
 
 VP9 = {"codec": "libvpx-vp9", "options": {"g": "20"}}
 ROUTES = ["dali_decoder", "dali_reader"]
@@ -136,7 +136,7 @@ def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind
         assert [frame.pts for frame in frames[:end]] == [40 * n for n in range(end)]
         assert fragment.start_frame <= 30 and len(frames) <= end + 4
         wanted = frames[fragment.start_frame : end]
-        got = numbers([frame.to_ndarray(format="rgb24", threads=1) for frame in wanted])
+        got = numbers([rgb(frame) for frame in wanted])
         assert got == on_screen(np.arange(200) / 25, offset, 1)
 
 

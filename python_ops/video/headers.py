@@ -1,0 +1,59 @@
+"""What the first bytes of a compressed frame say about it, without decoding it."""
+
+import re
+from collections.abc import Iterator
+
+import av
+
+from python_ops.video.clip import Picture
+
+_START_CODE = re.compile(b"\0\0\1")
+_MPEG_B_FRAME = re.compile(b"\0\0\1\0.[\x18-\x1f\x58-\x5f\x98-\x9f\xd8-\xdf]", re.S)
+_B_FRAMES = {
+    "mpeg1video": _MPEG_B_FRAME,
+    "mpeg2video": _MPEG_B_FRAME,
+    "mpeg4": re.compile(b"\0\0\1\xb6[\x80-\xbf]"),
+}
+TELLS_B_FRAMES = {"h264", *_B_FRAMES}
+"""The codecs that `is_b_frame` knows."""
+
+_H264_SLICE, _H264_IDR, _H264_SPS, _HEVC_SPS = 1, 5, 7, 33
+# A slice begins with two Exp-Golomb numbers: its first block, here 0, and its type, 1 or 6 for B.
+_H264_B_SLICE = {*range(0b1_010_0000, 0b1_011_0000), *range(0b1_00111_00, 0b1_01000_00)}
+
+
+def is_b_frame(picture: Picture, packet: av.Packet) -> bool:
+    if picture.codec != "h264":
+        return bool(_B_FRAMES[picture.codec].search(memoryview(packet)))
+    for unit in _units(picture, packet):
+        if unit[0] & 31 == _H264_SLICE:
+            return unit[1] in _H264_B_SLICE
+    return False
+
+
+def is_idr(picture: Picture, packet: av.Packet) -> bool:
+    """Whether an H.264 keyframe resets the decoder. A recovery point does not."""
+    return any(unit[0] & 31 == _H264_IDR for unit in _units(picture, packet))
+
+
+def may_change_picture(picture: Picture, keyframe: av.Packet) -> bool:
+    """False where a keyframe is sure to have the size and colours of the frames before it."""
+    if picture.codec == "h264":
+        return any(unit[0] & 31 == _H264_SPS for unit in _units(picture, keyframe))
+    if picture.codec == "hevc":
+        return any(unit[0] >> 1 == _HEVC_SPS for unit in _units(picture, keyframe))
+    return True
+
+
+def _units(picture: Picture, packet: av.Packet) -> Iterator[memoryview]:
+    """The first two bytes of each NAL unit of an H.264 or HEVC packet."""
+    data, header = memoryview(packet), picture.extradata or b""
+    width_at = 4 if picture.codec == "h264" else 21
+    if len(header) <= width_at or header[0] != 1:  # Start codes separate the units.
+        for code in _START_CODE.finditer(data[:-2]):
+            yield data[code.end() : code.end() + 2]
+        return
+    place, width = 0, (header[width_at] & 3) + 1  # Each unit follows its length.
+    while place + width + 2 <= len(data):
+        yield data[place + width : place + width + 2]
+        place += width + int.from_bytes(data[place : place + width], "big")
