@@ -7,6 +7,7 @@ from dali_pipelines.cli.clean import CleanManifest
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json, show_table
 from dali_pipelines.cli.summary import Summary
+from dali_pipelines.cli.transcripts import Transcripts
 from python_ops.errors import DataError
 
 
@@ -15,6 +16,7 @@ def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
     loader._kind.dataset.thorough = True
     clean = CleanManifest(loader, clean_path) if clean_path else None
     summary, problems = Summary(loader._kind.dataset), []
+    transcripts = Transcripts(loader._kind.dataset)
     with loader:
         for row, outcome in enumerate(progress(loader._outcomes(), "Reading", len(loader.dataset))):
             if isinstance(outcome, DataError):
@@ -24,22 +26,26 @@ def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
                 raise outcome
             else:
                 summary.add(outcome)
+                transcripts.add(outcome)
             if clean:
                 clean.add(row, outcome)
     if clean:
         clean.write()
     facts = {"kind": loader._identity["loader"], "samples": len(loader.dataset), **summary.result()}
+    facts |= transcripts.result()
     if as_json:
         listed = [{"path": e.path, "location": e.location, "cause": e.cause} for e in problems]
-        show_json({**facts, "problems": listed})
+        show_json({**facts, "warnings": transcripts.warnings(), "problems": listed})
     else:
-        _show(facts, problems, dataset.tokenizer is None)
+        _show(facts, transcripts.warnings(), problems, dataset.tokenizer is None)
         if clean:
             say(f"Wrote the other rows to {clean_path}.")
     return not problems
 
 
-def _show(facts: dict[str, Any], problems: list[DataError], by_words: bool) -> None:
+def _show(
+    facts: dict[str, Any], warnings: list[str], problems: list[DataError], by_words: bool
+) -> None:
     refused = facts.pop("nvdec_would_refuse", None)
     rows = [(key.replace("_", " "), value) for key, value in facts.items()]
     for why, files in (refused or {}).items():
@@ -49,6 +55,8 @@ def _show(facts: dict[str, Any], problems: list[DataError], by_words: bool) -> N
         say("The sizes differ, so batches need a VideoTransform with resize or crop.", "yellow")
     if by_words and facts["kind"] == "duplex":
         say("Each word was counted as one token. Give --tokenizer for the true count.")
+    for warning in warnings:
+        say(f"warning: {warning}", "yellow")
     for problem in problems:
         say(str(problem), "red")
     say(f"{len(problems)} of {facts['samples']} samples have problems.", "bold")

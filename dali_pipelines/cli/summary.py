@@ -63,7 +63,7 @@ class Summary:
         self._kinds["frame_rates"][f"{video.frames / max(video.seconds, 1e-9):.0f}"] += 1
         self._totals["unknown_characters"] += unknown
         self._totals["rows_with_more_tokens_than_frames"] += tokens > video.frames
-        if text and tokens > self._longest_text[0]:
+        if tokens > self._longest_text[0]:
             self._longest_text = tokens, text[:200]
         if video.nvdec_obstacle:
             part, index = self._catalog.locate(sample.draw.row)

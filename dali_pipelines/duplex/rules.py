@@ -41,6 +41,7 @@ def rules_of(
         bos=adapted.bos,
         eos=adapted.eos,
         pad=pad or 0,
+        unk=adapted.unk,
         grid=grid,
         right_aligned=side == "right",
         prepend_space=cfg.flag("prepend_word_space"),

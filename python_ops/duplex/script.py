@@ -22,6 +22,7 @@ class Rules:
     bos: int
     eos: int
     pad: int
+    unk: int | None
     grid: Grid
     right_aligned: bool
     prepend_space: bool

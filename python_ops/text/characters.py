@@ -37,6 +37,10 @@ class CharacterParser:
         self._unk = arguments.integer("unk_index", unk_index, None)
         self._blank = arguments.integer("blank_index", blank_index, None)
 
+    @property
+    def drops_unknown(self) -> bool:
+        return self._unk == self._blank
+
     def encode(self, text: str) -> tuple[list[int], int]:
         """The indices, and how many characters were not among the labels."""
         if callable(self._parser):

@@ -3,11 +3,14 @@ import json
 import av
 import numpy as np
 import pytest
+from lhotse import CutSet
 
+from python_ops.synthetic.text import WORDS
 from tests.support.cli import command
+from tests.support.duplex import make_cut, speechlike
 from tests.support.kinds import KINDS
 from tests.support.lidar import small_clip
-from tests.support.video import row, write_manifest, write_video
+from tests.support.video import LABELS, row, write_manifest, write_video
 
 MARKUP = "[bold red]<script>alert(1)</script>[/x] \x1b[2J"
 
@@ -100,3 +103,48 @@ def test_a_mistake_is_one_message(tmp_path, name):
     manifest = KINDS["video"].write(tmp_path, 1)
     assert "batch_size" in command(name, manifest, "--set", "batch_size=-1", status=1)
     assert "colour" in command(name, manifest, "--set", "transform.colour=1", status=1)
+
+
+def checked_rows(folder, fields, *options):
+    write_video(folder / "a.mp4", 5)
+    manifest = write_manifest(folder / "m.jsonl", [row("a.mp4", 0.2, **each) for each in fields])
+    return command("check", manifest, *options)
+
+
+def test_mostly_empty_transcripts_are_warned_of(tmp_path):
+    fields = [{"caption": "a cat"}, {"caption": "a dog", "text": " "}, {"text": "a bird"}]
+    report = checked_rows(tmp_path, fields, "--json")
+    (warning,) = report["warnings"]
+    assert "2 of 3 transcripts are empty" in warning and "'caption'" in warning
+    assert warning in checked_rows(tmp_path, fields)
+    assert checked_rows(tmp_path, fields[1:], "--json")["warnings"] == []
+
+
+def test_token_labels_count_as_transcripts(tmp_path):
+    report = checked_rows(tmp_path, [{"token_labels": [5] * 9}, {"token_labels": [4]}], "--json")
+    assert (report["rows_with_token_labels"], report["empty_transcripts"]) == (2, 0)
+    assert (report["most_tokens"]["count"], report["warnings"]) == (11, [])
+    assert report["rows_with_more_tokens_than_frames"] == 1
+
+
+@pytest.mark.parametrize("encoder", ["tokenizer", "labels", "labels with an unknown one"])
+def test_the_wrong_letter_case_is_warned_of(tmp_path, bpe, encoder):
+    labels = ["--set", f"labels={json.dumps(LABELS)}", "--set", "normalize=false"]
+    options = {"tokenizer": ["--tokenizer", bpe], "labels": labels}.get(
+        encoder, [*labels, "--set", "unk_index=40"]
+    )
+    text = " ".join(WORDS[:6])
+    (warning,) = checked_rows(tmp_path, [{"text": text.upper()}], "--json", *options)["warnings"]
+    assert "100% of the tokens are unknown" in warning
+    report = checked_rows(tmp_path, [{"text": text + " Q"}], "--json", *options)
+    assert (report["unknown_tokens"], report["warnings"]) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "warned"), [(WORDS[0], ""), (WORDS[0].upper(), "unknown"), ("", "empty")]
+)
+def test_the_texts_of_turns_are_judged_too(tmp_path, bpe, text, warned):
+    turns = [("user", 0, 0.5, text), ("agent", 0.5, 0.5, text)]
+    CutSet([make_cut(tmp_path / "a.wav", speechlike(2), turns)]).to_file(tmp_path / "cuts.jsonl")
+    report = command("check", tmp_path / "cuts.jsonl", "--tokenizer", bpe, "--json")
+    assert [warned in warning for warning in report["warnings"]] == [True] * bool(warned)
