@@ -19,7 +19,7 @@ from python_ops.errors import Unreachable
 
 _RANGE = re.compile(r"bytes[ =]*(\d+)-\d+/(\d+|\*)")
 _MODIFIED = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
-_PIECE = 8 * 1024 * 1024
+_SHORT, _PIECE = 3 * 2**20, 8 * 2**20
 
 
 class Stamp(NamedTuple):
@@ -128,7 +128,7 @@ class Transport:
         self, stamp: Stamp, start: int | None, stop: int | None, stream: Any, close: Callable
     ) -> Reply:
         # A short range is read at once: every further call into fsspec's thread takes time.
-        if start is not None and stop is not None and 0 < stop - start <= _PIECE:
+        if start is not None and stop is not None and 0 < stop - start <= _SHORT:
             try:  # Asking for one more byte reaches the end, which frees the connection for reuse.
                 body = io.BytesIO(await self._gather(stream, stop - start + 1))
             finally:
@@ -188,6 +188,18 @@ class Http(Transport):
 
     def get(self, start: int, stop: int | None, whole: bool = False) -> Reply:
         return self._ask("GET") if whole else self._ask("GET", stop, Range=_range(start, stop))
+
+    def find(self) -> list[str]:
+        """fsspec's own `find` takes a folder whose connection broke for an empty one."""
+        files, folders = list[str](), [self._path]
+        while folders:
+            folder = folders.pop()
+            with suppress(FileNotFoundError):
+                for link in self._filesystem.ls(folder, detail=True):
+                    name = link["name"].rstrip("/")
+                    if name != folder.rstrip("/"):
+                        (folders if link["type"] == "directory" else files).append(name)
+        return files
 
     def _ask(self, method: str, stop: int | None = None, **headers: str) -> Reply:
         from aiohttp import ClientTimeout

@@ -11,6 +11,8 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+_RESET = struct.pack("ii", 1, 0)  # Lingering for no time makes a close a reset.
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -27,6 +29,9 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(1)
         if self.command == "HEAD" and not server.head:
             fault = 403
+        if path.is_dir() and not isinstance(fault, int):
+            self._list(path, fault)
+            return
         if isinstance(fault, int) or not path.is_file():
             self.send_error(fault if isinstance(fault, int) else 404)
             return
@@ -59,6 +64,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.asked.append((self.command, self.path))
         self.send_error(403)
 
+    def _list(self, folder, fault):
+        if fault == "drop":  # before any answer
+            self.close_connection = True
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+            self.connection.close()
+            return
+        links = (f'<a href="{each.name}{"/" * each.is_dir()}">' for each in folder.iterdir())
+        page = "".join(links).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(page)))
+        self.end_headers()
+        self.wfile.write(page * (self.command == "GET"))
+
     def _describe(self, status, length):
         framing = {
             "length": ("Content-Length", str(length)),
@@ -87,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
         self.close_connection |= cut
         if fault == "reset":
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             self.connection.close()
 
     def handle(self):

@@ -81,6 +81,15 @@ def test_a_server_that_always_ends_early_poisons_nothing(tmp_path, server, layou
     assert epoch(VIDEO.open(**far)) == epoch(VIDEO.open(**data))
 
 
+def test_a_folder_whose_listing_breaks_off_is_not_taken_for_empty(tmp_path, server):
+    lidar = KINDS["lidar"]
+    lidar.write(tmp_path / "clips", 1)
+    lidar.write(tmp_path / "clips/more", 2, first=1)
+    server.faults = iter([None, "drop", "drop"])
+    loader = lidar.open(f"{server.url}/clips/", train=False)
+    assert lidar.epoch_ids(loader) == lidar.epoch_ids(lidar.open(tmp_path / "clips", train=False))
+
+
 def test_a_server_that_gives_no_length_is_warned_of_once(tmp_path, server):
     VIDEO.write(tmp_path, 3)
     server.ranges, server.framing = False, "close"
@@ -272,6 +281,22 @@ def test_https_proxy_is_obeyed_and_its_password_is_not_shown(server, proxy, monk
         VIDEO.open(f"{server.url}/rows.jsonl".replace("http:", "https:"))
     assert set(proxy.asked) == {("CONNECT", f"127.0.0.1:{server.server_port}")}
     assert "hunter2" not in str(caught.value)
+
+
+def test_s3_obeys_the_proxy_and_has_no_time_out_for_a_slow_transfer(
+    tmp_path, server, proxy, monkeypatch
+):
+    """Plain HTTP servers are enough to stand in for a bucket that is only read."""
+    VIDEO.write(tmp_path / "bucket", 3)
+    settings = {"endpoint_url": server.url, "key": "k", "secret": "s"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    remote.describe("s3://bucket/rows.jsonl")  # The first request also makes the client.
+    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.7)
+    proxy.body_faults = itertools.chain(["drop"], itertools.repeat("trickle"))
+    assert len(VIDEO.open("s3://bucket/rows.jsonl")) == 3
+    assert proxy.asked and not server.asked
 
 
 def test_fsspecs_settings_for_http_are_used(tmp_path, server, monkeypatch):
