@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from python_ops import arguments
-from python_ops.audio.decode import Stretch, decode
+from python_ops.audio.compressed import CompressedReader
+from python_ops.audio.decode import decode
 from python_ops.audio.mono import resample, to_float
+from python_ops.audio.stretch import Stretch
 from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import absolute
@@ -25,6 +27,7 @@ class Bank:
         self._storage, self._max_sample_bytes = storage, max_sample_bytes
         self._sounds: OrderedDict[tuple, np.ndarray] = OrderedDict()
         self._bytes, self._lock = 0, Lock()
+        self._compressed = CompressedReader(storage.cache)
 
     def __reduce__(self) -> tuple:
         return Bank, (self._storage, self._max_sample_bytes)  # A copy starts empty.
@@ -64,7 +67,8 @@ class Bank:
 
     def _decode(self, path: str, seconds: float | None) -> tuple[np.ndarray, int]:
         with blame(path), self._storage.open(path) as extent:
-            samples, rate, _ = decode(extent, Stretch(0, seconds, self._max_sample_bytes))
+            stretch = Stretch(0, seconds, self._max_sample_bytes)
+            samples, rate, _ = decode(extent, stretch, self._compressed, lambda: None)
             if not len(samples):
                 raise BadData("holds no samples")
         return samples, rate

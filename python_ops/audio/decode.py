@@ -1,79 +1,59 @@
-"""A stretch of an audio file at its own rate: plain WAV directly, else libsndfile, else FFmpeg."""
+"""A stretch of an audio file at its own rate, as a straight decode from the start gives it.
+
+Plain WAV is read directly. libsndfile reads the other formats in which its seek is exact: PCM, and
+FLAC whose frame numbers are right. FFmpeg decodes the rest.
+"""
 
 import io
 import os
-import struct
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import miniaudio
 import numpy as np
 import soundfile
 
-from python_ops.audio.mono import planar
-from python_ops.audio.timing import sample_count
+from python_ops.audio import flac
+from python_ops.audio.compressed import CompressedReader, Identity
+from python_ops.audio.stream import AudioFile
+from python_ops.audio.stretch import Decoded, Stretch
+from python_ops.audio.wav import outgrew_header, read_plain, wav_header
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent, LocalExtent
-from python_ops.storage.media import ffmpeg_errors, open_media
 
-_WAV_TYPES = {(1, 16): "<i2", (3, 32): "<f4"}
-_PREROLL_SECONDS = 1.0  # after a seek, for a lossy decoder to settle
-
-
-class Decoded(NamedTuple):
-    samples: np.ndarray
-    """(time, channels), int16 or float32."""
-    rate: int
-    file_seconds: float | None
-    """None where finding it would take decoding the rest of the file."""
-
-
-class Stretch(NamedTuple):
-    offset: float
-    seconds: float | None
-    max_bytes: int
-
-    def bounds(self, rate: int, channels: int, available: int) -> tuple[int, int]:
-        """The first sample and the count, within the `available` samples of a file."""
-        start = min(available, sample_count(self.offset, rate))
-        count = available - start
-        if self.seconds is not None:
-            count = min(count, sample_count(self.seconds, rate))
-        check_size(count * channels, self.max_bytes)
-        return start, count
+# MPEG audio, Ogg, MP4, Matroska, ASF, AC-3, MPEG streams and FLV. libsndfile must not even open
+# MPEG audio: its libmpg123 prints to stderr.
+_FOR_FFMPEG = re.compile(
+    rb"ID3|\xff[\xe0-\xff]|OggS|.{4}ftyp|\x1aE\xdf\xa3|0&\xb2u|\x0bw|G.{187}G|\0\0\x01\xba|FLV"
+    rb"|RIF[FX].{4}WAVE.*?fmt .{4}(U\0|\0U)",
+    re.DOTALL,
+)
+_PLAIN = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+_RARE = ("G72", "NMS_", "DWVW", "DPCM")  # FFmpeg lacks these, or takes them for others.
+_RARE_WAV_TAGS = (0x38, 0x40)  # NMS ADPCM and G.721
 
 
-def check_size(samples: int, max_bytes: int) -> None:
-    if 4 * samples > max_bytes:
-        raise BadData(f"would decode to {4 * samples} bytes, but max_sample_bytes is {max_bytes}")
+class _Bytes(io.BytesIO):
+    """A damaged header makes libsndfile seek before the start, and soundfile prints that error."""
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.tell() if offset < 0 and not whence else super().seek(offset, whence)
 
 
-def decode(extent: Extent, stretch: Stretch) -> Decoded:
+def decode(
+    extent: Extent, stretch: Stretch, compressed: CompressedReader, identity: Identity
+) -> Decoded:
     """As much of the stretch as the file holds."""
-    return _plain_wav(extent, stretch) or _libsndfile(extent, stretch) or _ffmpeg(extent, stretch)
-
-
-def _plain_wav(extent: Extent, stretch: Stretch) -> Decoded | None:
-    """libsndfile converts samples one by one, several times slower than reading them."""
-    head = extent.read(0, min(extent.size, 4096))
-    if head[:4] != b"RIFF" or head[8:12] != b"WAVE":
-        return None
-    place, dtype, channels, rate = 12, None, 0, 0
-    while place + 8 <= len(head):
-        name, size = struct.unpack_from("<4sI", head, place)
-        place += 8
-        if name == b"fmt " and place + 16 <= len(head):
-            tag, channels, rate, _, block, bits = struct.unpack_from("<HHIIHH", head, place)
-            dtype = _WAV_TYPES.get((tag, bits)) if block * 8 == channels * bits else None
-        elif name == b"data" and dtype and channels and rate:
-            # A file written to a pipe declares no data, or far too much.
-            size = min(size or extent.size, extent.size - place)
-            width = channels * np.dtype(dtype).itemsize
-            start, count = stretch.bounds(rate, channels, size // width)
-            samples = np.empty((count, channels), dtype)
-            extent.read_into(place + start * width, samples.reshape(-1).view(np.uint8).data)
-            return Decoded(samples, rate, size // width / rate)
-        place += size + size % 2
-    return None
+    head, options, decoded = extent.read(0, min(extent.size, 4096)), {}, None
+    if wav := wav_header(extent, head):
+        if plain := read_plain(extent, wav, stretch):
+            return plain
+        if wav.tag in (1, *_RARE_WAV_TAGS):
+            decoded = _libsndfile(extent, stretch)
+        options = {"ignore_length": "1"} if outgrew_header(extent, wav) else {}
+    elif not _FOR_FFMPEG.match(head):
+        decoded = _libsndfile(extent, stretch)
+    return decoded or compressed.read(AudioFile(extent, options), stretch, identity)
 
 
 def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
@@ -82,29 +62,37 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
         source = extent.path
     else:  # Its callbacks would swallow a failed read.
-        source = io.BytesIO(data := extent.read(0, extent.size))
+        source = _Bytes(data := extent.read(0, extent.size))
     try:
         file = soundfile.SoundFile(source)
     except soundfile.LibsndfileError:
         return None
     with file:
-        # An MP3 without a length tag, or a FLAC from a pipe, only has a guess at its length.
-        if not 0 < file.frames < 2**40 or (file.format == "MP3" and not _has_length_tag(extent)):
+        rate, frames, subtype = file.samplerate, file.frames, file.subtype
+        # A file from a pipe does not know its length.
+        if not 0 < frames < 2**40 or not subtype.startswith(_PLAIN + _RARE):
             return None
-        start, count = stretch.bounds(file.samplerate, file.channels, file.frames)
-        seconds = file.frames / file.samplerate
-        if (file.format, file.subtype) == ("FLAC", "PCM_16") and count > 0.75 * file.frames:
-            whole = _whole_flac(data or extent.read(0, extent.size), file.frames, file.channels)
-            if whole is not None:
-                return Decoded(whole[start : start + count], file.samplerate, seconds)
+        if file.format == "FLAC":
+            start, stop = stretch.span(rate)
+            is_most = min(stop, frames) - start > 0.75 * frames
+            if subtype == "PCM_16" and is_most and 4 * frames * file.channels <= stretch.max_bytes:
+                whole = _whole_flac(data or extent.read(0, extent.size), frames, file.channels)
+                if whole is not None:
+                    return Decoded(whole[start:stop], rate, frames / rate)
+            if flac.is_misnumbered(extent, frames):
+                return None
+        start, count = stretch.bounds(rate, file.channels, frames)
+        dtype: Any = "int16" if subtype == "PCM_16" else "float32"
         try:
-            if start:
+            if start and subtype.startswith(_PLAIN):
                 file.seek(start)
-            dtype: Any = "int16" if file.subtype == "PCM_16" else "float32"
+            else:
+                for done in range(0, start, 2**16):
+                    file.read(min(2**16, start - done), dtype)
             samples = file.read(count, dtype, always_2d=True)
         except soundfile.LibsndfileError as error:
             raise BadData(f"is cut off or damaged: {error.error_string}") from None
-        return Decoded(samples, file.samplerate, seconds)
+        return Decoded(samples, rate, frames / rate)
 
 
 def _whole_flac(data: bytes, frames: int, channels: int) -> np.ndarray | None:
@@ -118,49 +106,11 @@ def _whole_flac(data: bytes, frames: int, channels: int) -> np.ndarray | None:
     if data[:4] != b"fLaC" or data[4] & 127 or (data[20] >> 1 & 7) + 1 != channels:
         return None
     samples = np.empty((frames + 1, channels), np.int16)
-    if not (flac := lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)):
+    if not (decoder := lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)):
         return None
     try:
         out = ffi.from_buffer("short[]", samples)
-        found = lib.ma_dr_flac_read_pcm_frames_s16(flac, len(samples), out)
+        found = lib.ma_dr_flac_read_pcm_frames_s16(decoder, len(samples), out)
     finally:
-        lib.ma_dr_flac_close(flac)
+        lib.ma_dr_flac_close(decoder)
     return samples[:frames] if found == frames else None
-
-
-def _has_length_tag(extent: Extent) -> bool:
-    head = extent.read(0, min(extent.size, 16384))
-    return b"Xing" in head or b"Info" in head
-
-
-def _ffmpeg(extent: Extent, stretch: Stretch) -> Decoded:
-    with ffmpeg_errors("cannot be read as audio"), open_media(extent) as file:
-        stream: Any = file.streams.best("audio")
-        if stream is None or stream.codec_context is None or not stream.rate:
-            raise BadData("has no audio stream")
-        stream.codec_context.thread_count = 1
-        rate, channels, origin = stream.rate, stream.channels, stream.start_time or 0
-        first, count = sample_count(stretch.offset, rate), 2**62
-        if stretch.seconds is not None:
-            count = stretch.bounds(rate, channels, 2**62)[1]
-        # Only where timestamps are exact to the sample.
-        seeks = stretch.offset > 2 * _PREROLL_SECONDS and file.format.name.startswith("mov,")
-        if seeks:
-            file.seek(
-                origin + int((stretch.offset - _PREROLL_SECONDS) / stream.time_base), stream=stream
-            )
-        pieces, place, ended = [], None, True
-        for frame in file.decode(stream):
-            if place is None:
-                place = round((frame.pts - origin) * stream.time_base * rate) if seeks else 0
-            if (frame.sample_rate, frame.layout.nb_channels) != (rate, channels):
-                raise BadData("changes its rate or channels midway")
-            if place >= first + count + rate:
-                ended = False
-                break
-            if place + frame.samples > first and place < first + count:
-                pieces.append(planar(frame)[:, max(0, first - place) :])
-                check_size((place - first) * channels, stretch.max_bytes)
-            place += frame.samples
-    joined = np.concatenate(pieces, axis=1) if pieces else np.empty((channels, 0), np.float32)
-    return Decoded(joined.T[:count], rate, (place or 0) / rate if ended else None)

@@ -1,25 +1,66 @@
 """Decoded audio as one float32 channel of an exact length."""
 
+from typing import Any
+
 import av
 import numpy as np
 import soxr
+from av.audio.plane import AudioPlane
 
 from python_ops.errors import BadData
 
 TOLERANCE_SECONDS = 0.5
+_MOST_UNCONVERTED = 2**16
+_SAMPLE_TYPES = {
+    name: np.dtype(code)
+    for name, code in zip(("u8", "s16", "s32", "s64", "flt", "dbl"), "Bhiqfd", strict=True)
+}
 
 
 def planar(frame: av.AudioFrame) -> np.ndarray:
     """(channels, time) float32. PyAV's resampler would start threads that a fork cannot survive."""
-    if frame.format.name.startswith("s64"):
-        raise BadData("has 64-bit integer samples")
-    samples = frame.to_ndarray()
-    if not frame.format.is_planar:
-        samples = samples.reshape(frame.samples, -1).T
-    if samples.dtype.kind == "f":
+    name, count, channels = frame.format.name, frame.samples, frame.layout.nb_channels
+    dtype = _SAMPLE_TYPES[name.removesuffix("p")]
+    plane: Any = AudioPlane  # Its stubs do not say that it is a buffer.
+    if channels == 1 or not name.endswith("p"):
+        samples = np.frombuffer(plane(frame, 0), dtype, count * channels)
+        samples = samples.reshape(count, channels).T
+    else:
+        samples = np.empty((channels, count), dtype)
+        for channel in range(channels):
+            samples[channel] = np.frombuffer(plane(frame, channel), dtype, count)
+    if dtype.kind == "f":
         return samples.astype(np.float32, copy=False)
-    scaled = samples.astype(np.float32) / np.float32(2 ** (frame.format.bits - 1))
-    return scaled - 1 if samples.dtype.kind == "u" else scaled
+    scaled = samples.astype(np.float32) / np.float32(2 ** (8 * dtype.itemsize - 1))
+    return scaled - 1 if dtype.kind == "u" else scaled
+
+
+class Gatherer:
+    """Joins frames into (channels, time) float32. Converting each would cost more than decoding."""
+
+    def __init__(self) -> None:
+        self._fifo, self._parts = av.AudioFifo(), list[np.ndarray]()
+
+    def add(self, frames: list[av.AudioFrame]) -> None:
+        for frame in frames:
+            frame.pts = None
+            try:
+                self._fifo.write(frame)
+            except ValueError:  # Its sample format is another, as where 24 bits follow 16.
+                self._convert()
+                self._fifo = av.AudioFifo()
+                self._fifo.write(frame)
+        if self._fifo.samples > _MOST_UNCONVERTED:
+            self._convert()
+
+    def take(self, channels: int) -> np.ndarray:
+        self._convert()
+        parts, self._parts = self._parts or [np.empty((channels, 0), np.float32)], []
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _convert(self) -> None:
+        if frame := self._fifo.read():
+            self._parts.append(planar(frame))
 
 
 def to_float(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -49,15 +90,19 @@ def fit(audio: np.ndarray, out: np.ndarray) -> None:
     out[:count], out[count:] = audio[:count], 0
 
 
-def render(samples: np.ndarray, rate: int, out: np.ndarray, out_rate: int) -> None:
-    """(time, channels) samples into `out`, which may be a little longer or shorter."""
-    if len(samples) / rate < len(out) / out_rate - TOLERANCE_SECONDS - 1 / rate or (
-        len(out) > out_rate / rate and not len(samples)
+def check_length(count: int, rate: int, out_count: int, out_rate: int) -> None:
+    """Refuse `count` samples that are too few to stand for `out_count`."""
+    if count / rate < out_count / out_rate - TOLERANCE_SECONDS - 1 / rate or (
+        out_count > out_rate / rate and not count
     ):
         raise BadData(
-            f"holds {len(samples) / rate:g} s of the {len(out) / out_rate:g} s declared: "
+            f"holds {count / rate:g} s of the {out_count / out_rate:g} s declared: "
             "it is cut off, or the duration is wrong"
         )
+
+
+def render(samples: np.ndarray, rate: int, out: np.ndarray, out_rate: int) -> None:
+    """(time, channels) samples into `out`, which may be a little longer or shorter."""
     if rate == out_rate:
         count = min(len(samples), len(out))
         to_float(samples[:count], out[:count])

@@ -49,8 +49,7 @@ class Aligner:
             return {}
 
         def write(file: BinaryIO) -> None:
-            audio = np.empty(self._reader.length(talk, _RATE), np.float32)
-            self._reader.read_into(talk, audio, _RATE)
+            audio = self._reader.read(talk, self._reader.length(talk, _RATE), _RATE)
             with self._lock:
                 self._load(device)
                 texts = {number: self._align(audio, turn) for number, turn in turns.items()}

@@ -1,115 +1,132 @@
 """A conversation's audio."""
 
-import copy
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from python_ops.audio.decode import Stretch, check_size, decode
-from python_ops.audio.mono import TOLERANCE_SECONDS, render, to_float
+from python_ops.audio.compressed import CompressedReader
+from python_ops.audio.decode import decode
+from python_ops.audio.mono import TOLERANCE_SECONDS, check_length, render, to_float
+from python_ops.audio.stretch import Decoded, Stretch, check_size
 from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData, blame
-from python_ops.storage.extents import Extent, MemoryExtent
+from python_ops.samples.sample import Empty
+from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import Place
 from python_ops.workers import inherit
 
-
-class _Wish(NamedTuple):
-    stretch: Stretch
-    declared_seconds: float | None
-    channel: int | None
-    is_target: bool
-    rate: int
+# A file may be that much longer than its recording says, and a cut that much longer again.
+_MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
 
 
 class AudioReader:
     def __init__(self, storage: Storage, channel: int | None, max_bytes: int) -> None:
         """`channel` None averages the channels."""
         self.storage, self.channel, self.max_bytes = storage, channel, max_bytes
+        self._compressed = CompressedReader(storage.cache)
 
     def length(self, talk: Conversation, rate: int) -> int:
-        length = sample_count(talk.duration, rate)
+        """In samples. A duration that cannot be right is refused here, with no file opened."""
+        length, audio = sample_count(talk.duration, rate), talk.audio
         with blame(talk.file, f"cut {talk.id}"):
+            if audio.seconds and audio.declared_seconds:
+                _check_within(audio.offset + audio.seconds, audio.declared_seconds)
+            elif audio.cut and not audio.field:
+                _check_tracks_within(audio.cut)
             check_size(length, self.max_bytes)
         return length
 
-    def read_into(self, talk: Conversation, out: np.ndarray, rate: int) -> None:
-        """Fill `out`, which has the conversation's `length`."""
+    def read(
+        self, talk: Conversation, length: int, rate: int, empty: Empty = np.empty
+    ) -> np.ndarray:
+        """The conversation's `length` samples. Their memory is taken once the file has shown
+        that it holds them."""
         audio, where = talk.audio, f"cut {talk.id}"
-        heard = min(len(out), sample_count(audio.seconds, rate))
-        out[heard:] = 0
-        stretch = Stretch(audio.offset, audio.seconds, self.max_bytes)
-        wish = _Wish(stretch, audio.declared_seconds, self.channel, audio.is_target, rate)
-        if heard and len(audio.tracks) == 1:
-            (track,) = audio.tracks
-            with blame(track.path, where), self._open(track) as extent:
-                _render(*_decode(extent, track.columns, wish), wish, out[:heard])
-        elif heard:
+        heard = min(length, sample_count(audio.seconds, rate))
+        if heard:
             parts = []
             for track in audio.tracks:
-                with blame(track.path, where), self._open(track) as extent:
-                    parts.append(_decode(extent, track.columns, wish))
+                with blame(track.path, where):
+                    parts.append(self._decode(track, audio))
             with blame(audio.tracks[0].path if parts else talk.file, where):
-                decoded = _side_by_side(parts) if parts else self._through_lhotse(audio)
-                _render(*decoded, wish, out[:heard])
+                samples, own_rate = _side_by_side(parts) if parts else self._through_lhotse(talk)
+                samples = self._wanted_channels(samples, audio.is_target)
+                check_length(len(samples), own_rate, heard, rate)
+                out = empty((length,), np.float32)
+                render(samples, own_rate, out[:heard], rate)
+        else:
+            out = empty((length,), np.float32)
+        out[heard:] = 0
         if audio.only is not None:
             quiet_from = 0
             for start, end in sorted(audio.only):
                 out[quiet_from : max(0, sample_count(start, rate))] = 0
                 quiet_from = max(quiet_from, sample_count(end, rate))
             out[quiet_from:] = 0
+        return out
 
-    def _open(self, track: Track) -> Extent:
-        if track.data is not None:
-            return MemoryExtent(track.data)
-        return Place(track.path, track.member).open(self.storage)
+    def _decode_file(self, track: Track, stretch: Stretch) -> Decoded:
+        place, held = Place(track.path, track.member), track.data
 
-    def _through_lhotse(self, audio: Audio) -> tuple[np.ndarray, int]:
-        """Mixed cuts, padding, transforms, and sources that are no file."""
-        from lhotse.cut.set import deserialize_cut
+        def identity() -> object:
+            return place.identity(self.storage) if held is None else None
 
-        inherit.adopt("lhotse")
-        try:
-            cut = deserialize_cut(copy.deepcopy(audio.cut))
-            rate = getattr(cut, audio.field).sampling_rate if audio.field else cut.sampling_rate
-            check_size(sample_count(cut.duration, rate), self.max_bytes)
-            loaded = cut.load_custom(audio.field) if audio.field else cut.load_audio()
-            samples = np.atleast_2d(loaded).astype(np.float32, copy=False)
-        except (BadData, MemoryError, ImportError):
-            raise
-        except Exception as error:  # Lhotse reports bad data with every type, asserts included.
-            reason = " ".join(str(error).split())[:600]
-            raise BadData(f"Lhotse cannot load it: {type(error).__name__}: {reason}") from None
-        return samples.T[sample_count(audio.offset, rate) :][
-            : sample_count(audio.seconds, rate)
-        ], rate
+        with place.open(self.storage) if held is None else MemoryExtent(held) as extent:
+            return decode(extent, stretch, self._compressed, identity)
 
+    def _decode(self, track: Track, audio: Audio) -> tuple[np.ndarray, int]:
+        declared, columns = audio.declared_seconds, track.columns
+        stretch = Stretch(audio.offset, audio.seconds, self.max_bytes, declared)
+        samples, rate, seconds = self._decode_file(track, stretch)
+        # Past its end a file is not decoded in full, so None also means that it is too long.
+        is_longer = declared and (seconds is None or seconds > declared + TOLERANCE_SECONDS)
+        if is_longer and stretch.reaches_declared_end:
+            found = "is longer" if seconds is None else f"holds {seconds:g} s"
+            raise BadData(f"{found}, but its recording declares {declared:g} s")
+        if columns and max(columns) >= samples.shape[1]:
+            raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
+        return (samples[:, columns] if columns else samples), rate
 
-def _decode(extent: Extent, columns: list[int] | None, wish: _Wish) -> tuple[np.ndarray, int]:
-    samples, rate, seconds = decode(extent, wish.stretch)
-    declared, end = wish.declared_seconds, wish.stretch.offset + (wish.stretch.seconds or 0)
-    # Past its end a file is not decoded in full, so None also means that it is too long.
-    reaches_end = declared is not None and end > declared - 0.01
-    if declared and reaches_end and (seconds is None or seconds > declared + TOLERANCE_SECONDS):
-        found = "is longer" if seconds is None else f"holds {seconds:g} s"
-        raise BadData(f"{found}, but its recording declares {declared:g} s")
-    if columns and max(columns) >= samples.shape[1]:
-        raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
-    return (samples[:, columns] if columns else samples), rate
-
-
-def _render(samples: np.ndarray, rate: int, wish: _Wish, out: np.ndarray) -> None:
-    channel, channels = wish.channel, samples.shape[1]
-    if channel is not None and not (wish.is_target and channels == 1):
+    def _wanted_channels(self, samples: np.ndarray, is_target: bool) -> np.ndarray:
+        channel, channels = self.channel, samples.shape[1]
+        if channel is None or (is_target and channels == 1):
+            return samples
         if channel >= channels:
             raise BadData(f"has {channels} channels, but channel={channel} is wanted")
-        samples = samples[:, channel : channel + 1]
-    render(samples, rate, out, wish.rate)
+        return samples[:, channel : channel + 1]
+
+    def _through_lhotse(self, talk: Conversation) -> tuple[np.ndarray, int]:
+        """Mixed cuts, padding, transforms, and sources that are no file."""
+        from python_ops.duplex.lhotse_audio import LhotseCut
+
+        inherit.adopt("lhotse")
+        return LhotseCut(talk, self._decode_file, self.max_bytes).load()
+
+
+def _check_within(end: float, declared: float) -> None:
+    if end > declared + _MOST_SECONDS_PAST:
+        raise BadData(
+            f"ends at {end:g} s, but its recording declares {declared:g} s, and a cut may go at "
+            f"most {_MOST_SECONDS_PAST:g} s past that: are its start and duration in seconds?"
+        )
+
+
+def _check_tracks_within(cut: dict[str, Any]) -> None:
+    """The same for a cut that Lhotse loads, which would pad it to any length."""
+    for track in cut.get("tracks", ()):
+        _check_tracks_within(track["cut"])
+    # Lhotse reports a field that is missing or no number.
+    with suppress(KeyError, TypeError, ValueError):
+        end = float(cut["start"]) + float(cut["duration"])
+        _check_within(end, float(cut["recording"]["duration"]))
 
 
 def _side_by_side(parts: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
+    if len(parts) == 1:
+        return parts[0]
     if len({rate for _, rate in parts}) > 1:
         raise BadData("its channels are in files of different rates")
     length = min(len(samples) for samples, _ in parts)

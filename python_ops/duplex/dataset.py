@@ -91,8 +91,7 @@ class DuplexDataset(Dataset):
     def _audio(
         self, talk: Conversation, length: int, deleted: tuple[int, int] | None, empty: Empty
     ) -> np.ndarray:
-        whole = (np.empty if deleted else empty)((length,), np.float32)
-        self.reader.read_into(talk, whole, self.rules.grid.rate)
+        whole = self.reader.read(talk, length, self.rules.grid.rate, np.empty if deleted else empty)
         if not deleted:
             return whole
         start, stop = deleted
