@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 import soundfile
-from lhotse import AudioSource, Recording
+from lhotse import AudioSource, MonoCut, Recording
 
 from dali_pipelines import DataError
 from tests.support.audio import (
@@ -18,7 +18,7 @@ from tests.support.audio import (
     straight,
     voice,
 )
-from tests.support.duplex import make_cut, rows
+from tests.support.duplex import make_cut, rows, speechlike
 
 SECONDS = 13  # Cuts in the first 10 s need no seek.
 SETTLED = 5e-5  # what is left of a decoder's state after the pre-roll
@@ -103,21 +103,15 @@ LHOTSE_STEPS = {
 
 
 @pytest.mark.parametrize("step", LHOTSE_STEPS)
-@pytest.mark.parametrize(
-    ("codec", "container", "options"), [("MPEG_LAYER_III", "MP3", VBR), ("libopus", "ogg", {})]
-)
-def test_cuts_that_lhotse_mixes_or_transforms_are_as_right(
-    tmp_path, step, codec, container, options
-):
-    """The oracle is Lhotse itself, on a WAV of the straight decode."""
-    data = encoded(np.stack([voice(SECONDS, 48000), voice(SECONDS, 48000, 1)]), 48000, codec,
-                   container, **options)  # fmt: skip
-    (path := tmp_path / "audio").write_bytes(data)
+def test_cuts_that_lhotse_mixes_or_transforms_are_as_right(tmp_path, step):
+    """The oracle is Lhotse itself, on a WAV of the straight decode. At so low a bit rate a frame
+    begins far back in those before it, which libsndfile's seek does not read."""
+    data = encoded(voice(SECONDS, 24000), 24000, "libmp3lame", "mp3", bit_rate=8000)
+    (path := tmp_path / "a.mp3").write_bytes(data)
     whole, rate = straight(data)
     plain = make_cut(tmp_path / "straight.wav", whole, rate=rate, subtype="FLOAT")
-    source = AudioSource("file", [0, 1], str(path))
-    recording = Recording("r", [source], rate, len(whole), len(whole) / rate)
-    lossy = recording.to_cut()
+    source = AudioSource("file", [0], str(path))
+    lossy = Recording("r", [source], rate, len(whole), len(whole) / rate).to_cut()
     cuts, wanted = [], []
     for start in np.linspace(0.5, SECONDS - 1, 12).round(2).tolist():
         cut, twin = (each.truncate(offset=start, duration=0.5) for each in (lossy, plain))
@@ -127,7 +121,18 @@ def test_cuts_that_lhotse_mixes_or_transforms_are_as_right(
     for row, audio in zip(
         rows(cuts, source_sample_rate=cuts[0].sampling_rate), wanted, strict=True
     ):
-        np.testing.assert_allclose(row["audio"], audio, rtol=0, atol=2 * SETTLED)
+        np.testing.assert_allclose(row["audio"], audio, rtol=0, atol=1e-6)
+
+
+def test_lhotse_gets_opus_at_the_rate_that_its_recording_declares(tmp_path):
+    """FFmpeg gives 48 kHz whatever was encoded."""
+    sound = np.stack([speechlike(2), speechlike(2, seed=1)])
+    (path := tmp_path / "a.ogg").write_bytes(encoded(sound, 16000, "libopus", "ogg", 128000))
+    recording = Recording("r", [AudioSource("file", [0, 1], str(path))], 16000, 32000, 2.0)
+    turns = make_cut(tmp_path / "turns.wav", sound[0]).supervisions
+    cut = MonoCut("c", 0.5, 1.0, 1, turns, recording=recording).perturb_volume(0.5)
+    (row,) = rows([cut])
+    assert np.std(row["audio"] - 0.5 * sound[1, 8000:24000]) < 0.1 * np.std(sound[1])
 
 
 def test_a_bad_file_in_a_padded_cut_is_named(tmp_path):
