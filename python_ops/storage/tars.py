@@ -132,7 +132,8 @@ def _open_moved(storage: Storage, path: str, member: Member) -> Extent:
     if len(moved) == 1:
         if extent := _open_if_unmoved(storage, path, moved[0]):
             return extent
-        if storage.discard_archive(path) and (extent := _open_if_unmoved(storage, path, moved[0])):
+        storage.discard_archive(path)  # It may be torn. Another worker may have dropped it already.
+        if extent := _open_if_unmoved(storage, path, moved[0]):
             return extent
     raise BadData(index.damage or f"the shard has changed, and has no one member {member.name}")
 
