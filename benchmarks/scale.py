@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks import data, harness
 from benchmarks.harness import Contender
+from benchmarks.late_cuts import late_cuts
 from benchmarks.throughput import CORES, noise_and_room
 
 _GPT2 = "openai-community/gpt2"
@@ -105,5 +106,6 @@ def gil() -> dict[str, Any]:
 
 
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
-    part.__name__: part for part in (seek, overlap, growth, catalog, planning, remote, gil)
+    part.__name__: part
+    for part in (seek, late_cuts, overlap, growth, catalog, planning, remote, gil)
 }

@@ -75,6 +75,9 @@ def scale(results: dict[str, Any]) -> Iterator[Row]:
         yield _at_most(f"Waiting for data, {kind}", found["waiting"], 0.02, "{:.1%}")
     what = "2 s from the end of a ten-minute video, against its start"
     yield _at_most(what, results["seek"]["end / start"], 2)
+    for name, found in results["late_cuts"].items():
+        what = f"5 s from the end of an hour of {name}, against its start"
+        yield _at_most(f"{what} (first use: {found['first_s']:.0f} s)", found["ratio"], 2)
     for key in "memory", "threads", "files":
         worst = max(found[key] for found in results["growth"].values())
         yield _at_most(f"Growth in {key} from epoch 10 to 200, worst loader", worst, 0.05, "{:.1%}")
