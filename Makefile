@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 NEMO ?= .venv-nemo
+FLOORS ?= .venv-floors
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-versions
+.PHONY: demo test test-floors lint bench bench-versions
 
 demo: $(VENV)/.base
 	$(BIN)/dali-pipelines demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-floors: $(FLOORS)/.done
+	$(FLOORS)/bin/pytest -q --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,6 +34,17 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# Each "name>=version" of the project's dependencies is pinned to that version. pip would
+# search for many minutes for tools that fit them, and uv takes seconds.
+$(FLOORS)/.done: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	sed '1,/^\[project\]/d' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
+		> $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet uv
+	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS) --constraint $(FLOORS)/floors.txt \
+		--editable '.[dev]'
 	touch $@
 
 # NeMo is only a peer, and its pins conflict with ours.

@@ -1,7 +1,7 @@
 """`python -m benchmarks.gpu`, on DALI's CPU backend. Its CUDA graphs are only serialized."""
 
-import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -19,8 +19,9 @@ from benchmarks.gpu.contenders import Contender
 from benchmarks.gpu.isolation import isolated
 from benchmarks.gpu.report import Report
 
-# pytest's process has threads, and the benchmark forks.
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
+# The benchmark forks a clean process. A fork of pytest's could hang on what earlier tests left.
+CLEAN_FORK = "forkserver"
+multiprocessing.set_forkserver_preload(["benchmarks.gpu.schedule"])
 
 DECODERS = "auto", "pyav", "dali_decoder", "dali_reader"
 VIDEO = [*(f"ours, {decoder}" for decoder in DECODERS), "PyAV DataLoader", "plain DALI"]
@@ -45,7 +46,7 @@ def small_setup(folder, name):
 
 
 def reference_of(setup):
-    list(isolated(partial(datasets.prepare, setup), 60, "fork"))
+    list(isolated(partial(datasets.prepare, setup), 60, CLEAN_FORK))
     return check.load_reference(setup.folder)
 
 
@@ -78,25 +79,37 @@ def test_past_the_deadline_rows_are_skipped_and_the_run_fails(tmp_path):
     assert all("deadline" in row["error"] and row["rate"] is None for row in result["rows"])
 
 
-def test_a_wrong_crashed_or_hung_contender_costs_only_its_own_rows(tmp_path, monkeypatch):
-    def a_frame_late(setup):
-        batches = torch_peers.video(setup).batches
-        return Feed(batch | {"video": batch["video"].roll(1, 1)} for batch in batches)
+def a_frame_late(setup):
+    batches = torch_peers.video(setup).batches
+    return Feed(batch | {"video": batch["video"].roll(1, 1)} for batch in batches)
 
+
+def crash(setup):
+    os._exit(7)
+
+
+def hang(setup):
+    time.sleep(600)
+
+
+def already_prepared(setup):
+    yield 3
+
+
+def test_a_wrong_crashed_or_hung_contender_costs_only_its_own_rows(tmp_path, monkeypatch):
     contenders = [
         Contender("late", a_frame_late),
-        Contender("crashed", lambda setup: os._exit(7)),
+        Contender("crashed", crash),
         Contender("right", torch_peers.video),
     ]
-    hung = [Contender("hung", lambda setup: time.sleep(600))]
+    hung = [Contender("hung", hang)]
     report = Report(path := tmp_path / "result.json", {"device": "cpu"}, time.monotonic())
     setup = small_setup(tmp_path, "96x96")
-    gc.collect()  # Earlier tests' garbage may own threads, which a fork that freed it would lack.
     monkeypatch.setitem(schedule.CONTENDERS, "video", contenders)
-    schedule.run_all([setup], schedule.Budget(time.monotonic() + 200, 60, "fork"), report)
+    schedule.run_all([setup], schedule.Budget(time.monotonic() + 200, 60, CLEAN_FORK), report)
     monkeypatch.setitem(schedule.CONTENDERS, "video", hung)
-    monkeypatch.setattr(datasets, "prepare", lambda setup: iter([3]))  # The files are there.
-    schedule.run_all([setup], schedule.Budget(time.monotonic() + 200, 1.5, "fork"), report)
+    monkeypatch.setattr(datasets, "prepare", already_prepared)
+    schedule.run_all([setup], schedule.Budget(time.monotonic() + 200, 3, CLEAN_FORK), report)
 
     result = json.loads(path.read_text())
     assert not result["finished"] and len(result["rows"]) == 8

@@ -17,6 +17,7 @@ from sentencepiece import SentencePieceProcessor
 from benchmarks import lidar_peers, peers
 from benchmarks.gpu.cases import BATCHES, Batch, Feed, Setup
 from python_ops.synthetic.duplex import RATE
+from python_ops.video.colour import ONE_THREAD
 
 _PAD_ID = 3
 _TOKEN_SAMPLES = 1280  # 80 ms
@@ -83,7 +84,7 @@ def _decode(path: str, out: np.ndarray) -> None:
     with av.open(path) as container:
         container.streams.video[0].thread_count = 1  # Each core has a worker already.
         for place, frame in zip(out, container.decode(video=0), strict=True):
-            place[:] = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+            place[:] = scaler.reformat(frame, width, height, "rgb24", **ONE_THREAD).to_ndarray()
 
 
 def padded(samples: list[Batch]) -> Batch:

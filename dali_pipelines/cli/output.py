@@ -40,9 +40,9 @@ def show_json(result: Any) -> None:
 
 def progress(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
     console = Console(stderr=True)
-    return track(
-        items, doing, total, console=console, transient=True, disable=not console.is_terminal
-    )
+    if not console.is_terminal:  # Rich 13 prints an empty line even for a disabled bar.
+        return items
+    return track(items, doing, total, console=console, transient=True)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ _OTHER_MATRICES = {
 _RGB, _UNTAGGED, _RESERVED, _FULL_RANGE = 0, 2, 3, 2
 _BILINEAR_FULL_COLOUR = 0x2 | 0x2000 | 0x4000  # swscale's flags; by default it halves the chroma
 # PyAV 17 and later would start a thread for each core.
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if PYAV_MAJOR >= 17 else {}
+ONE_THREAD: dict[str, Any] = {"threads": 1} if PYAV_MAJOR >= 17 else {}
 
 
 def check_matrix(matrix: int) -> None:
@@ -39,7 +39,7 @@ class Scaler:
 
     def __init__(self) -> None:
         self._reformat: Any = VideoReformatter().reformat
-        self._rgb: dict[str, Any] = {"format": av.VideoFormat("rgb24"), **_ONE_THREAD}
+        self._rgb: dict[str, Any] = {"format": av.VideoFormat("rgb24"), **ONE_THREAD}
 
     def to_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
         matrix, scale = frame.colorspace, frame.color_range
@@ -56,6 +56,6 @@ class Scaler:
         gray = image.shape[-1] == 1
         pixels = np.ascontiguousarray(image[..., 0] if gray else image)
         frame = av.VideoFrame.from_numpy_buffer(pixels, "gray" if gray else "rgb24")
-        options = {"interpolation": _BILINEAR_FULL_COLOUR, **_ONE_THREAD}
+        options = {"interpolation": _BILINEAR_FULL_COLOUR, **ONE_THREAD}
         scaled = self._reformat(frame, width, height, **options)
         return scaled.to_ndarray().reshape(height, width, -1)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dali_pipelines import DataError
+from python_ops.workers.lock import Lock
 
 
 def seconds(number):
@@ -14,6 +15,10 @@ class Words:
 
     def text_to_ids(self, text):
         return [2 + len(word) for word in text.split()]
+
+
+# NumPy reads a header with ast, which threads cannot share in Python 3.11.5 to 3.11.7.
+_ONE_PARSER = Lock()
 
 
 class Files:
@@ -29,7 +34,8 @@ class Files:
     def __getitem__(self, index):
         number, path = self.numbers[index], self.paths[index]
         try:
-            signal = np.load(path)
+            with _ONE_PARSER:
+                signal = np.load(path)
         except ValueError:
             raise DataError(path, "", "is no NPY file") from None
         return {"signal": signal[: round(seconds(number) * len(signal))], "number": number}

@@ -1,6 +1,7 @@
 """One rank of test_torchrun.py. It all-reduces at every step, so uneven steps would hang."""
 
 import datetime
+import faulthandler
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from tests.support.kinds import KINDS
 
+faulthandler.dump_traceback_later(120, exit=True)  # A hang then says where it is.
 folder = Path(sys.argv[1])
 cases = json.loads((folder / "cases.json").read_text())
 loaders = {name: KINDS[name.split()[0]].open(**case) for name, case in cases.items()}

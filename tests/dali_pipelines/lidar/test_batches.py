@@ -36,9 +36,9 @@ def assert_batch_follows_the_files(batch, root, frames, mode):
         assert batch["clip_name"][n] == batch["__key__"][n] == (root / name).stem
         assert batch["data_type"][n] == "lidar"
         for key, value in expected.items():
-            np.testing.assert_allclose(
-                batch[key][n].numpy(), value, 0, 1e-6, err_msg=key, strict=True
-            )
+            got, value = batch[key][n].numpy(), np.asarray(value)
+            assert (got.shape, got.dtype) == (value.shape, value.dtype), key
+            np.testing.assert_allclose(got, value, 0, 1e-6, err_msg=key)
 
 
 @pytest.mark.parametrize("rehearse", [False, True])
