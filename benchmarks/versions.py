@@ -21,7 +21,6 @@ LEAST_OF_RELEASE, LEAST_GAIN = 0.85, 1.1
 _FOLDERS = "benchmarks", "dali_pipelines", "python_ops"
 # By case: the shortcut, the file that holds it, and the one function that is its way in.
 _SHORTCUTS = {
-    "Video 224x224, RGB": ("swscale through ctypes", "video/swscale.py", "convert_into"),
     "Duplex, FLAC": ("miniaudio", "audio/decode.py", "_whole_flac"),
     "LiDAR tokenizer, 8 of 21": ("Restarts", "lidar/seeking.py", "read_with_restarts"),
 }

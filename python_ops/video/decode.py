@@ -11,7 +11,6 @@ from av.video.plane import VideoPlane
 
 from python_ops.errors import BadData
 from python_ops.storage.media import ffmpeg_errors
-from python_ops.video import swscale
 from python_ops.video.augment import Crop
 from python_ops.video.clip import Clip, Picture, open_decoder
 from python_ops.video.colour import Scaler, check_matrix
@@ -54,8 +53,6 @@ def _convert(
     out: np.ndarray,
 ) -> int:
     """Write frames of one kind to the start of `out`, and count them."""
-    if not (resize or crop.flip) and (count := swscale.convert_into(frames, picture, out)):
-        return count
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in _LUMA_FIRST
     images = _images(frames, picture, Crop(0, 0, *picture.upright_size) if resize else crop, luma)
