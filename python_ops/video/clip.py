@@ -36,8 +36,9 @@ class Picture(msgspec.Struct, frozen=True):
     @property
     def run(self) -> int:
         """Frames to decode at a time. The decoder and the code that takes its frames drive each
-        other out of the instruction cache, which costs small frames a tenth of their time."""
-        return min(32, 1 + 300_000 // (self.width * self.height))
+        other out of the instruction cache, which costs small frames a tenth of their time. Larger
+        ones gain more from being taken while they are in the data cache."""
+        return 32 if self.width * self.height <= 128 * 128 else 1
 
     @property
     def bt601(self) -> bool:

@@ -25,6 +25,8 @@ from python_ops.workers.parcel import Parcel
 ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     "TOKENIZERS_PARALLELISM": "false",
+    # Else glibc gives a decoder's memory back after each sample, and faults it in for the next.
+    **dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(32 * 2**20)),
 }
 # In a process group of its own, as Ctrl-C is the training process's to handle.
 _BOOT = (
