@@ -9,6 +9,7 @@ import pytest
 
 import dali_pipelines
 import python_ops
+from tests.support.kinds import KINDS
 
 
 def test_python_ops_imports_neither_dali_nor_the_loaders():
@@ -29,6 +30,14 @@ def test_import_and_help_load_neither_torch_nor_dali(arguments):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
     assert "dali_pipelines" in loaded and not loaded & {"torch", "nvidia"}
+
+
+def test_duplex_without_augmentation_does_not_load_scipy(tmp_path, bpe):
+    program = """import sys, dali_pipelines
+loader = dali_pipelines.DuplexLoader(sys.argv[1], tokenizer=sys.argv[2], device="cpu")
+print(len(list(loader)), "scipy" in sys.modules)"""
+    command = [sys.executable, "-c", program, KINDS["duplex"].write(tmp_path, 1), bpe]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "1 False\n"
 
 
 def test_the_public_names():

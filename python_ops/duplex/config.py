@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from python_ops.audio.noise import Noise
     from python_ops.audio.response import Response
 
+    _Stage = tuple[str, Noise | Response]
+
 DATA_DEFAULTS = {
     "word_align_position": "left",
     "prepend_word_space": True,
@@ -97,19 +99,18 @@ class Settings:
 class Degradation:
     """The audio stages, in the order in which they run."""
 
-    stages: "tuple[tuple[str, Noise | Response], ...]" = ()
+    stages: "tuple[_Stage, ...]" = ()
     codecs: tuple[Codec, ...] = ()
     codec_probability: float = 0.0
     on_every_task: bool = False
 
     @classmethod
     def of(cls, cfg: Settings, bank: Bank, rate: int) -> "Degradation":
-        # Here, so that a worker process with no use for them need not import SciPy for a second.
-        from python_ops.audio.noise import Noise
-        from python_ops.audio.response import Response
-
-        stages: list[tuple[str, Noise | Response]] = []
+        # A stage is imported only if it is switched on, as SciPy takes a second and 70 MB.
+        stages: list[_Stage] = []
         if probability := cfg.stage("use_noise_aug", "noise_prob"):
+            from python_ops.audio.noise import Noise
+
             noise = Noise(
                 bank.files("noise_aug_path", cfg["noise_aug_path"]),
                 probability,
@@ -123,6 +124,8 @@ class Degradation:
             stages.append(("noise", noise))
         for name in "room", "mic":
             if probability := cfg.stage(f"use_{name}_ir_aug", f"{name}ir_prob"):
+                from python_ops.audio.response import Response
+
                 files = bank.files(f"{name}ir_aug_path", cfg[f"{name}ir_aug_path"])
                 loudness = cfg.flag(f"{name}ir_use_loudness_norm")
                 stages.append((name, Response(name, files, probability, loudness)))
