@@ -11,6 +11,7 @@ from python_ops.errors import printable, redact
 
 STALL_SECONDS = 60.0
 """A wait of this length is warned of."""
+_HEAD_START_SECONDS = 0.001
 _MOST_NAMED = 10
 
 
@@ -41,6 +42,10 @@ class Prefetcher:
             raise RuntimeError("the loader was closed")
         job, _ = self._queue.popleft()
         self._samples -= job.size or 1
+        if self._queue and self._queue[0][1].done.is_set:
+            # We are ahead, and the caller is about to drop its last batch. Each tensor of that
+            # would queue for the GIL, or for a core, behind the work that we now hand out.
+            job.pool.hold(_HEAD_START_SECONDS)
         self._fill()
         return job
 

@@ -37,8 +37,9 @@ class Cancelled(Exception):
 class Loading:
     """The future outcomes of some draws."""
 
-    def __init__(self, draws: Sequence[Draw], prepare: Prepare) -> None:
+    def __init__(self, draws: Sequence[Draw], prepare: Prepare, not_before: float) -> None:
         self.draws, self.prepare, self.cancelled = draws, prepare, False
+        self.not_before = not_before
         self._outcomes: dict[int, Outcome | Reply] = {}
         self._done = Latch()
         if not draws:
@@ -71,6 +72,7 @@ class Pool:
         self.loader, self.warn, self.stopped = loader, warn, False
         self.queue: SimpleQueue[tuple[Loading, int] | None] = SimpleQueue()
         self.parcel: Parcel | None = None
+        self._held_until = 0.0
         self.uses_processes, self.lock = processes, threading.Lock()
         try:
             self.parcel = Parcel(loader) if processes else None
@@ -81,12 +83,16 @@ class Pool:
             worker.start()
 
     def submit(self, draws: Sequence[Draw], prepare: Prepare) -> Loading:
-        loading = Loading(draws, prepare)
+        loading = Loading(draws, prepare, self._held_until)
         for index in range(len(draws)):
             self.queue.put((loading, index))
         if self.stopped:
             loading.cancel()
         return loading
+
+    def hold(self, seconds: float) -> None:
+        """What is submitted from now on does not begin before this much time has passed."""
+        self._held_until = time.monotonic() + seconds
 
     def in_progress(self) -> list[tuple[Loading, Draw]]:
         """What the workers are loading at this moment."""
@@ -154,6 +160,8 @@ class _Worker(threading.Thread):
         if self.task is None:
             return False
         loading, index = self.task
+        if (early := loading.not_before - time.monotonic()) > 0:
+            time.sleep(early)
         if self._pool.stopped:
             loading.cancel()
         if not loading.cancelled:
