@@ -68,6 +68,14 @@ def test_a_batch_in_a_forked_child_stays_as_it_was(worked, eleven, ending):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.fixture
+def interruptible():
+    """A test run that a shell started in the background would ignore SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def logging(kind, path):
     """A `map` that notes each call in a file, and a function that counts them."""
 
@@ -89,6 +97,7 @@ def test_loading_goes_on_by_itself_but_only_prefetch_batches_ahead(worked, eleve
 
 
 @WORKER_TYPES
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("ending", ["close", "collection", "interrupt"])
 def test_nothing_is_left_behind(kind, eleven, worker_type, ending):
     epoch(kind.open(eleven))  # Libraries open what they keep on first use.
