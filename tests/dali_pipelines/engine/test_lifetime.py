@@ -99,23 +99,28 @@ def test_loading_goes_on_by_itself_but_only_prefetch_batches_ahead(worked, eleve
 @WORKER_TYPES
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("ending", ["close", "collection", "interrupt"])
-def test_nothing_is_left_behind(kind, eleven, worker_type, ending):
+def test_nothing_is_left_behind(kind, eleven, worker_type, ending, tmp_path):
     epoch(kind.open(eleven))  # Libraries open what they keep on first use.
     gc.collect()
     before = held()
-    trainer = os.getpid()
+    trainer, waiting = os.getpid(), tmp_path / "waiting"
 
     def interrupt(number):
         if ending == "interrupt" and number == 3:
+            while not waiting.exists():  # The loader sees only a Ctrl-C that comes inside next().
+                time.sleep(0.01)
             time.sleep(0.05)
             os.kill(trainer, signal.SIGINT)
             time.sleep(0.3)
 
     options = {"worker_type": worker_type, "num_workers": 2, "map": kind.mapped(interrupt)}
-    loader = kind.open(eleven, train=False, **options)
+    loader = kind.open(eleven, train=False, batch_size=2, **options)
     if ending == "interrupt":
+        batches = iter(loader)
+        next(batches)
         with pytest.raises(KeyboardInterrupt):
-            epoch(loader)
+            waiting.touch()
+            next(batches)
     else:
         next(iter(loader))
         assert held() > before
@@ -163,8 +168,11 @@ def test_processes_are_chosen_where_they_pay(kind, eleven, workers, samples, sta
         assert bool(set(psutil.Process().children()) - before) == started
 
 
-@pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
-def test_worker_processes_end_with_the_program(tmp_path, end):
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [("pass", 0), ("raise KeyboardInterrupt", -2), ("os.kill(os.getpid(), 9)", -9)],
+)
+def test_worker_processes_end_with_the_program(tmp_path, end, status):
     program = f"""
 import os, pathlib, psutil, sys, time
 from tests.support.kinds import KINDS
@@ -181,8 +189,8 @@ print(*(child.pid for child in psutil.Process().children()), flush=True)
     done = subprocess.run(
         [sys.executable, "-c", program, tmp_path], capture_output=True, timeout=120, env=environment
     )
-    assert done.stdout.split() and done.returncode == (0 if end == "pass" else -9)
-    assert b"Traceback" not in done.stderr
+    assert done.stdout.split() and done.returncode == status
+    assert done.stderr.count(b"Traceback") == ("Interrupt" in end)
 
 
 def test_a_forked_child_may_drop_a_loader_whose_pipeline_it_inherited(kind, eleven):
