@@ -36,6 +36,8 @@ class VideoStats(Stats):
     fallback_reasons: Counter[str] = field(default_factory=Counter)
     """Why samples went through PyAV when a DALI decoder was asked for."""
     unknown_characters: int = 0
+    augmented: Counter[str] = field(default_factory=Counter)
+    """Samples by the stage of `audio_cfg` that ran on them."""
 
 
 class VideoBatch(TypedDict):
@@ -67,7 +69,10 @@ class VideoKind(Kind):
         tuple_keys: Sequence[str] | None,
     ) -> None:
         """Batches are tuples of the `tuple_keys`, or without them dicts."""
-        super().__init__(dataset, filters, {"tokens": Padding("token_lens", dataset.text.pad)})
+        padded = {"tokens": Padding("token_lens", dataset.text.pad)}
+        if dataset.sound:
+            padded["audio"] = Padding("audio_lens")
+        super().__init__(dataset, filters, padded)
         self._decoder, self._batch_size, self._tuple_keys = decoder, batch_size, tuple_keys
         self.in_order = decoder.startswith("dali")
         self._reader: Reader | None = None

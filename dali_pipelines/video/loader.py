@@ -15,30 +15,20 @@ from dali_pipelines.engine.options import (
     documents_common_options,
 )
 from dali_pipelines.engine.signatures import suggests_options
-from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
+from dali_pipelines.engine.source import Data, Source
 from dali_pipelines.video.kind import VideoKind, VideoStats
+from dali_pipelines.video.rows import video_catalog, video_sources
+from dali_pipelines.video.sound import sound_of
+from dali_pipelines.video.text import CHARACTER_DEFAULTS, text_encoder
 from dali_pipelines.video.transform import VideoTransform, resolved
 from python_ops import arguments
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
-from python_ops.storage.paths import expand
-from python_ops.text.characters import CharacterParser
-from python_ops.text.tokenizers import TokenizerLike, adapt
-from python_ops.video.catalog import VideoPart, index_video
+from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders import DecoderName
-from python_ops.video.transcripts import TranscriptEncoder
 
 _TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
-_CHARACTER_DEFAULTS = {
-    "parser": "en",
-    "normalize": True,
-    "unk_index": -1,
-    "blank_index": -1,
-    "bos_id": None,
-    "eos_id": None,
-    "pad_id": 0,
-}
 
 
 @documents_common_options
@@ -52,56 +42,70 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
     docs/video.md has the details.
 
     Args:
-        manifest_filepath: A path, a list, a comma-separated string, a brace pattern, or `Source`s.
-            None takes the samples of `tar_filepaths` as the rows.
-        tokenizer: A SentencePiece model or its path, a Hugging Face or NeMo tokenizer, or a dict
-            of language to tokenizer.
+        manifest_filepath: The rows: manifests in JSON lines, CSV or TSV, a list of dicts, video
+            files, WebDataset shards, or `Source`s. Paths may be a list, a comma-separated string,
+            a brace pattern or a glob. None takes the samples of `tar_filepaths` as the rows.
+        tokenizer: A SentencePiece model or its path, a Hugging Face tokenizer or its name or
+            folder, a NeMo tokenizer, or a dict of language to tokenizer. With neither this nor
+            `labels`, `return_dict` gives the raw `text`.
         labels: Characters, in place of a tokenizer.
+        text_field: The field of a row that holds its transcript.
+        max_tokens: Cut longer transcripts to this many tokens, start and end tokens included.
         tar_filepaths: Shards that hold the videos, as a list or a pattern.
         min_duration: The shortest row to keep, in seconds, inclusive.
         max_duration: The longest, likewise.
         max_utts: The most rows to keep after that; 0 for all.
         return_sample_id: Add the rows' numbers to a tuple batch.
         return_dict: Give dicts, which also have `text` and room for the user's own fields.
+        audio: Add the sound of the frames to a dict batch, from the row's `audio_filepath` or else
+            the video's own track.
+        sample_rate: With `audio`: its rate.
+        audio_cfg: With `audio`: the noise, room, microphone and codec keys of `DuplexLoader`'s cfg.
         transform: What to do to the frames.
         decoder: "pyav" decodes on the CPU, and "dali_decoder" and "dali_reader" on NVDEC. On a GPU,
             "auto" is "dali_decoder" for clips from 720p up that qualify, and else "pyav".
         include_end_frame: Add a frame that starts exactly at a row's end, as NeMo does.
-        use_start_end_token: Add the tokenizer's BOS and EOS.
+        use_start_end_token: Add the tokenizer's BOS and EOS. "tokenizer" applies a Hugging Face
+            tokenizer's own template, such as BERT's CLS and SEP.
         parser: With `labels`: how text is normalised, by language or by a function.
         normalize: With `labels`: False leaves the text as it is.
         unk_index: With `labels`: what an unknown character becomes.
         blank_index: With `labels`: an index that is then removed.
         bos_id: With `labels`: a token to begin with.
         eos_id: With `labels`: a token to end with.
-        pad_id: With `labels`: the token to pad with.
+        pad_id: The token to pad with. Left out, it is the tokenizer's own, or else 0.
         shuffle_n: Shuffle shards, then samples within a window this long. None shuffles all.
         shard_strategy: "scatter" splits the samples over ranks; "replicate" gives each rank all.
     """
 
     def __init__(
         self,
-        manifest_filepath: Data | None,
+        manifest_filepath: Data | Sequence[Mapping[str, Any]] | None,
         *,
         tokenizer: TokenizerLike | Mapping[str, TokenizerLike] | None = None,
         labels: Iterable[str] | None = None,
+        text_field: str = "text",
+        max_tokens: int | None = None,
         tar_filepaths: Path | Sequence[Path] | None = None,
         min_duration: float | None = None,
         max_duration: float | None = None,
         max_utts: int = 0,
         return_sample_id: bool = False,
         return_dict: bool = False,
+        audio: bool = False,
+        sample_rate: int = 16000,
+        audio_cfg: Mapping[str, Any] | None = None,
         transform: VideoTransform | None = None,
         decoder: DecoderName = "auto",
         include_end_frame: bool = False,
-        use_start_end_token: bool = True,
+        use_start_end_token: bool | Literal["tokenizer"] = True,
         parser: Literal["en", "base", "ru"] | Callable[[str], Any] = "en",
         normalize: bool = True,
         unk_index: int = -1,
         blank_index: int = -1,
         bos_id: int | None = None,
         eos_id: int | None = None,
-        pad_id: int = 0,
+        pad_id: int = CHARACTER_DEFAULTS["pad_id"],
         shuffle_n: int | None = None,
         shard_strategy: ShardStrategy = "scatter",
         batch_size: int | None = None,
@@ -141,35 +145,18 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         if not isinstance(transform, VideoTransform | None):
             arguments.refuse("transform", transform, "a VideoTransform")
         given = [parser, normalize, unk_index, blank_index, bos_id, eos_id, pad_id]
-        characters = dict(zip(_CHARACTER_DEFAULTS, given, strict=True))
-        text = _text_encoder(tokenizer, labels, use_start_end_token, characters)
-        sources = as_sources("manifest_filepath", manifest_filepath, tar_filepaths)
+        characters = dict(zip(CHARACTER_DEFAULTS, given, strict=True))
+        text = text_encoder(tokenizer, labels, use_start_end_token, max_tokens, as_dict, characters)
+        sound = sound_of(audio, sample_rate, audio_cfg, as_dict, settings, storage)
+        sources = video_sources(manifest_filepath, tar_filepaths)
         _check_decoder(decoder, sources, settings)
-        taken = 0
-
-        def index(source: Source) -> VideoPart:
-            nonlocal taken
-            part = index_video(
-                storage,
-                [] if source.path is None else expand("manifest_filepath", source.path),
-                []
-                if source.tar_filepaths is None
-                else expand("tar_filepaths", source.tar_filepaths),
-                dict(source.tags or {}),
-                bounds=bounds,
-                most=max_utts - taken if max_utts else None,
-                needs_durations=settings.max_batch_duration is not None,
-            )
-            taken += part.count * (
-                source.weight is None
-            )  # In a mix, each source has its own limit.
-            return part
-
-        catalog = build_catalog(sources, index)
+        has_budget = settings.max_batch_duration is not None
+        catalog = video_catalog(sources, storage, bounds, max_utts, has_budget, text_field)
         dataset = VideoDataset(
             catalog,
             storage,
             text,
+            sound,
             resolved(transform or VideoTransform(), settings.train),
             settings.fields,
             settings.train,
@@ -190,30 +177,6 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             raise IndexError(f"sample id {int(sample_id)} is not below {len(self.dataset)}")
         part, index = self._kind.dataset.catalog.locate(int(sample_id))
         return part.fields(index)
-
-
-def _text_encoder(
-    tokenizer: Any, labels: Any, start_end: bool, characters: dict[str, Any]
-) -> TranscriptEncoder:
-    arguments.flag("use_start_end_token", start_end)
-    if tokenizer is not None:
-        if labels is not None:
-            arguments.refuse("labels", labels, "None when a tokenizer is given")
-        for name, default in _CHARACTER_DEFAULTS.items():
-            if characters[name] != default:
-                arguments.refuse(name, characters[name], "left out when a tokenizer is given")
-        adapted = adapt(tokenizer)
-        ends = (adapted.bos, adapted.eos) if start_end else (None, None)
-        return TranscriptEncoder(adapted, *ends, adapted.pad or 0)
-    bos, eos, pad = (characters.pop(name) for name in ("bos_id", "eos_id", "pad_id"))
-    if abs(arguments.integer("pad_id", pad, None)) >= 2**63:
-        arguments.refuse("pad_id", pad, "an integer that fits into 64 bits")
-    return TranscriptEncoder(
-        None if labels is None else CharacterParser(labels, **characters),
-        None if bos is None else arguments.integer("bos_id", bos),
-        None if eos is None else arguments.integer("eos_id", eos),
-        int(pad),
-    )
 
 
 def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> None:

@@ -28,6 +28,10 @@ class Entry:
     video: Place
     text_file: Place | None
     location: str
+    audio: Place | None = None
+    """The row's `audio_filepath`."""
+    hearsay: bool = False
+    """Whether the duration is only what another tool's sidecar says of the whole video."""
 
     def transcript(self, storage: Storage) -> Any:
         """A string, or a list of spans."""

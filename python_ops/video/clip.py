@@ -60,6 +60,8 @@ class Clip(msgspec.Struct):
     wanted: list[int]
     """The ranks of the segment's frames."""
     seconds: float
+    start: float
+    origin: float
     regular: bool
     """Whether each packet is one frame, and the packets had timestamps of their own."""
 

@@ -15,6 +15,7 @@ from python_ops.storage.files import Storage
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import VideoPart
 from python_ops.video.decoders import Decoding, ReaderRefusal, Route, Video
+from python_ops.video.sound import Sound
 from python_ops.video.timing import Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
@@ -27,6 +28,7 @@ class VideoDataset(Dataset):
     catalog: Catalog[VideoPart]
     storage: Storage
     text: TranscriptEncoder
+    sound: Sound | None
     transform: FrameTransform
     fields: Sequence[str]
     train: bool
@@ -77,17 +79,21 @@ class VideoDataset(Dataset):
                 raise reader_refusal(entry.video.path, entry.location, str(why)) from None
         sample.fields = {
             "video": pixels,
-            "tokens": np.array(tokens, np.int64),
+            **({} if tokens is None else {"tokens": np.array(tokens, np.int64)}),
             "sample_id": draw.row,
             "text": said if isinstance(said, str) else " ".join(span.text for span in said),
             **added,
         }
+        augmented: list[str] = []
+        if self.sound and video.span:
+            sample.fields["audio"], augmented = self.sound.load(entry, video.span, draw.rng, empty)
         sample.notes, sample.counts = (
             video,
             {
                 "decoded_by": ["cache" if video.cached else video.decoder],
                 "fallback_reasons": [video.fallback_reason] if video.fallback_reason else [],
                 "unknown_characters": unknown,
+                "augmented": augmented,
             },
         )
         return sample

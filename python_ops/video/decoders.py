@@ -25,7 +25,7 @@ from python_ops.video.clip import Clip
 from python_ops.video.decode import Misordered, decode_into
 from python_ops.video.demux import check_size, cut_clip, is_seekable, open_timeline
 from python_ops.video.fragment import Survey, clip_obstacle, fragment_of, survey
-from python_ops.video.timing import Segment, select_frames
+from python_ops.video.timing import Segment, Span, select_frames
 from python_ops.video.transform import FrameTransform
 
 DecoderName = Literal["auto", "dali_reader", "dali_decoder", "pyav"]
@@ -67,6 +67,7 @@ class Video(msgspec.Struct, array_like=True):
     masks: dict[str, np.ndarray] = {}
     nvdec_obstacle: str | None = None
     """Only for `check`."""
+    span: Span | None = None
 
 
 def choose_decoder(route: Route, clip: Clip) -> tuple[str, str | None]:
@@ -128,6 +129,7 @@ class Decoding:
         size = clip.picture.upright_size
         video = self._video(decoder, reason, len(clip.wanted), size, clip.seconds)
         video.codec, video.cache_key, video.nvdec_obstacle = clip.picture.codec, cache_key, obstacle
+        video.span = Span(clip.start, clip.seconds, clip.origin)
         if fragment is None:
             return self._on_host(clip, video), video
         video.first_frame = fragment.start_frame

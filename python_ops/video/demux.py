@@ -40,6 +40,8 @@ def cut_clip(line: Timeline, segment: Segment, max_bytes: int) -> Clip:
         ranks=ranks[:count],
         wanted=[ranks[index] for index in chosen],
         seconds=stop - line.times[frames.start],
+        start=line.times[frames.start],
+        origin=line.origin * float(line.packets[0].stream.time_base or 1),
         regular=line.regular,
     )
 

@@ -35,6 +35,16 @@ class Segment(msgspec.Struct, frozen=True):
         return max(end + reach, self.first_by)
 
 
+class Span(msgspec.Struct, frozen=True, array_like=True):
+    """The time that a sample's frames stand for."""
+
+    start: float
+    """In seconds from the video's first frame shown."""
+    seconds: float
+    origin: float
+    """The `Timeline.origin` of the video, in seconds."""
+
+
 def select_frames(times: Sequence[float], stream_end: float | None, segment: Segment) -> range:
     """Indices into `times`, the rising start times of consecutive frames.
 
