@@ -44,4 +44,5 @@ def text_encoder(
         None if bos is None else arguments.integer("bos_id", bos),
         None if eos is None else arguments.integer("eos_id", eos),
         int(pad),
+        raw=as_dict and labels is None,
     )

@@ -9,6 +9,7 @@ from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.tars import Member, clean_name, tar_index
 
 _SUB = re.compile(r"-sub\d+(?=(\.[^./]*)?$)")
+_NO_VIDEO = (".txt", ".json", ".cls", ".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 Found = tuple[int, Member]
 """A shard's number, and a member of it."""
 
@@ -34,7 +35,7 @@ class Members:
                 found = (shard, member)
                 self._tiers[0][member.name].append(found)
                 self._tiers[1][posixpath.basename(member.name)].append(found)
-                if not member.name.lower().endswith((".txt", ".json", ".cls")):
+                if not member.name.lower().endswith(_NO_VIDEO):
                     self._tiers[2][_stem(member.name)].append(found)
 
     def claim(self, path: str) -> None:

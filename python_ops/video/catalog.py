@@ -13,7 +13,7 @@ from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Part, within
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, parse_object, read_small
-from python_ops.storage.paths import resolve
+from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
 from python_ops.storage.tars import Place
 from python_ops.video.manifest import Row, index_manifests, parse_row
@@ -28,10 +28,17 @@ class Entry:
     video: Place
     text_file: Place | None
     location: str
-    audio: Place | None = None
-    """The row's `audio_filepath`."""
+    audio_file: Place | str | None = None
+    """Or what is wrong with it, which matters only to a loader that wants sound."""
     hearsay: bool = False
     """Whether the duration is only what another tool's sidecar says of the whole video."""
+
+    @property
+    def audio(self) -> Place | None:
+        """The row's `audio_filepath`, or the audio member of a WebDataset sample."""
+        if isinstance(self.audio_file, str):
+            raise DataError(self.video.path, self.location, self.audio_file)
+        return self.audio_file
 
     def transcript(self, storage: Storage) -> Any:
         """A string, or a list of spans."""
@@ -77,7 +84,8 @@ class VideoPart(Part):
             place = Place(self.tars[placing.shard], placing.member)
             with blame(place.path, fields["video_filepath"]):
                 row = parse_row(fields, needs_duration=False)
-            return Entry(row, place, None, row.video_filepath)
+            audio = self._audio(fields, placing, place.path)
+            return Entry(row, place, None, row.video_filepath, audio)
         manifest, number = self.line(index)
         with blame(manifest, f"line {number}"):
             row = parse_row(fields)
@@ -86,14 +94,30 @@ class VideoPart(Part):
             text_file = Place(resolve(row.text_filepath, manifest, self.working_dir))
         if self.placings is None:
             place = Place(resolve(row.video_filepath, manifest, self.working_dir))
-            return Entry(row, place, text_file, location)
+            return Entry(row, place, text_file, location, self._audio(fields, None, manifest))
         placing = self._placing(index)
         if placing.member is None:
             raise DataError(row.video_filepath, location, placing.problem)
         if text_file and placing.text:
             text_file = Place(self.tars[placing.text[0]], placing.text[1])
         place = Place(self.tars[placing.shard], placing.member)
-        return Entry(row, place, text_file, f"{placing.member.name}, {location}")
+        audio = self._audio(fields, placing, manifest)
+        return Entry(row, place, text_file, f"{placing.member.name}, {location}", audio)
+
+    def _audio(
+        self, fields: dict[str, Any], placing: Placing | None, beside: str
+    ) -> Place | str | None:
+        if placing and isinstance(placing.audio, tuple):
+            return Place(self.tars[placing.audio[0]], placing.audio[1])
+        path = fields.get("audio_filepath")
+        if path is None or path == "":
+            return placing.audio if placing and isinstance(placing.audio, str) else None
+        if not isinstance(path, str):
+            return f"audio_filepath is {path!r}, but a path is needed"
+        loose = resolve(path, beside, self.working_dir)
+        if placing and placing.audio and not (is_remote(loose) or os.path.exists(loose)):
+            return f"audio_filepath {path} is no loose file, and {placing.audio}"
+        return Place(loose)
 
     def _record(self, index: int) -> int:
         return index if self.kept is None else int(self.kept[index])

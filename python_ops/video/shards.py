@@ -14,13 +14,14 @@ from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.lines import decode_text, parse_object, read_small
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, Sidecar, TarIndex, open_member, tar_index
+from python_ops.storage.tars import Member, Sidecar, TarIndex, clean_name, open_member, tar_index
 from python_ops.video.container import declared_seconds, open_video
 from python_ops.video.manifest import Row, RowDigest, parse_lines, parse_row
 
 VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
 )  # fmt: skip
+AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".ogg", ".aac")
 
 
 class Placing(msgspec.Struct, array_like=True):
@@ -32,6 +33,8 @@ class Placing(msgspec.Struct, array_like=True):
     text: Found | None = None
     fields: dict[str, Any] | None = None
     """The row itself, where the shards are the manifest."""
+    audio: Found | str | None = None
+    """The member that holds the row's sound, or why none was found."""
 
 
 def match_members(storage: Storage, rows: Table, rows_key: object, shards: list[str]) -> Table:
@@ -39,25 +42,29 @@ def match_members(storage: Storage, rows: Table, rows_key: object, shards: list[
 
     def fill(table: TableWriter) -> None:
         members = Members(storage, shards)
-        for named in filter(None, _rows(rows)):
-            for path in filter(None, (named.video_filepath, named.text_filepath)):
+        for row, audio in _rows(rows):
+            paths = (row.video_filepath, row.text_filepath, audio) if row else ()
+            for path in filter(None, paths):
                 members.claim(path)
-        for row in _rows(rows):
-            placing = Placing(0) if row is None else _place(row, members)
+        for row, audio in _rows(rows):
+            placing = Placing(0) if row is None else _place(row, audio, members)
             table.add([msgspec.msgpack.encode(placing)])
             table.column("shard", "i").append(placing.shard)
 
     return cached_table(storage.cache, "video-members", (rows_key, storage.versions(shards)), fill)
 
 
-def _rows(table: Table) -> Iterator[Row | None]:
+def _rows(table: Table) -> Iterator[tuple[Row | None, str | None]]:
+    """Each row, with its `audio_filepath`."""
     for start in range(0, len(table), 4096):
-        yield from parse_lines(
-            [table.record(i) for i in range(start, min(len(table), start + 4096))]
-        )
+        lines = [table.record(i) for i in range(start, min(len(table), start + 4096))]
+        for row, line in zip(parse_lines(lines), lines, strict=True):
+            named = row and b"audio_filepath" in line
+            audio = parse_object(line).get("audio_filepath") if named else None
+            yield row, audio if isinstance(audio, str) else None
 
 
-def _place(row: Row, members: Members) -> Placing:
+def _place(row: Row, audio: str | None, members: Members) -> Placing:
     try:
         placing = Placing(*members.find(row.video_filepath, row.shard_id, True))
     except BadData as error:
@@ -67,6 +74,11 @@ def _place(row: Row, members: Members) -> Placing:
             placing.text = members.find(row.text_filepath, placing.shard, False)
         except BadData:
             placing.text = None  # It may be a loose file.
+    if audio:
+        try:
+            placing.audio = members.find(audio, placing.shard, False)
+        except BadData as error:
+            placing.audio = str(error)  # It may be a loose file too.
     return placing
 
 
@@ -116,7 +128,8 @@ def _samples(
                 if row.duration is None and measure:
                     with open_member(storage, path, member) as extent, open_video(extent) as video:
                         seconds = (declared_seconds(*video) or math.nan) - (row.offset or 0)
-                found.append((Placing(shard, described, fields=fields), row, seconds))
+                audio = _audio_member(shard, member, fields.get("audio_filepath"), by_name)
+                found.append((Placing(shard, described, fields=fields, audio=audio), row, seconds))
             yield from found
         except Unreachable:
             raise
@@ -146,18 +159,38 @@ def _paired(video: Member, namesakes: list[Member], sidecars: list[Member]) -> M
     return sidecars[namesakes.index(video)]
 
 
+def _with_key(video: Member, suffix: str, by_name: dict[str, list[Member]]) -> Member | None:
+    """The member of the video's sample that has this suffix."""
+    folder, base = posixpath.split(video.name)
+    # WebDataset's key ends at the first dot, but names with dots of their own are common.
+    for key in posixpath.splitext(video.name)[0], posixpath.join(folder, base.partition(".")[0]):
+        if sidecars := by_name.get(key + suffix):
+            return _paired(video, by_name[_group(video.name)], sidecars)
+    return None
+
+
+def _audio_member(
+    shard: int, video: Member, named: Any, by_name: dict[str, list[Member]]
+) -> Found | str | None:
+    """The member that the row has `named`, or else one with the video's key."""
+    namesakes = by_name.get(_group(clean_name(named)), []) if isinstance(named, str) else []
+    if len(exact := [member for member in namesakes if member.name == clean_name(named)]) == 1:
+        return shard, exact[0]
+    try:
+        found = (_with_key(video, suffix, by_name) for suffix in AUDIO_SUFFIXES)
+        return next(((shard, member) for member in found if member), None)
+    except BadData as error:
+        return str(error)
+
+
 def _sidecar_rows(
     storage: Storage, path: str, video: Member, by_name: dict[str, list[Member]]
 ) -> tuple[list[dict[str, Any]], tuple[Sidecar, ...]]:
     """A video's rows, and the members that they were read from."""
-    folder, base = posixpath.split(video.name)
-    # WebDataset's key ends at the first dot, but names with dots of their own are common.
-    keys = posixpath.splitext(video.name)[0], posixpath.join(folder, base.partition(".")[0])
     fields: dict[str, Any] = {}
     read = []
     for suffix in ".json", ".txt":
-        if sidecars := by_name.get(keys[0] + suffix) or by_name.get(keys[1] + suffix):
-            sidecar = _paired(video, by_name[_group(video.name)], sidecars)
+        if sidecar := _with_key(video, suffix, by_name):
             with open_member(storage, path, sidecar) as extent:
                 content = read_small(extent)
             read.append(Sidecar(sidecar.name, sidecar.header, zlib.crc32(content)))

@@ -16,11 +16,15 @@ class TranscriptEncoder:
     bos: int | None = None
     eos: int | None = None
     pad: int = 0
+    raw: bool = False
+    """Whether text stays text, so that only a row with `token_labels` has ids."""
 
-    def encode(self, row: Row, transcript: str | list[TextSpan]) -> tuple[list[int], int]:
+    def encode(self, row: Row, transcript: str | list[TextSpan]) -> tuple[list[int] | None, int]:
         """The ids, and how many characters had no label."""
         ids, unknown = row.token_labels, 0
         if ids is None:
+            if self.raw:
+                return None, 0
             ids, unknown = self._ids(row, transcript)
         return [token for token in (self.bos, *ids, self.eos) if token is not None], unknown
 
