@@ -44,6 +44,7 @@ Settings = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+_USUAL_GOP = 16
 
 
 @app.command()
@@ -166,13 +167,39 @@ def video(
         Path, typer.Argument(metavar="DST", help="A new folder.", file_okay=False)
     ],
     shard_mb: Annotated[float, typer.Option(min=0.001, help="The size of a shard.")] = 1000,
+    short_side: Annotated[
+        int | None,
+        typer.Option(min=2, help="Re-encode, shrinking each video's shorter side to this."),
+    ] = None,
+    gop: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Re-encode, with a keyframe every so many frames. "
+            f"With --short-side alone it is {_USUAL_GOP}.",
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many videos to re-encode at once. Default: one a core."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write WebDataset shards and their manifest. Videos are copied, not re-encoded."""
+    """Write WebDataset shards and their manifest.
+
+    Videos are copied, unless --short-side or --gop is given. Then they are encoded again, with
+    their timing and sound; the same command carries on after an interruption; and bad videos are
+    named and left out, with status 1.
+    """
     with reporting(as_json):
         from dali_pipelines.cli.pack_video import run
+        from python_ops.video.reencode import Encoding
 
-        run(manifest, destination, int(shard_mb * 1e6), as_json)
+        encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None
+        if workers and not encoding:
+            raise ValueError("--workers is for re-encoding: give --short-side or --gop as well")
+        if not run(manifest, destination, int(shard_mb * 1e6), encoding, workers, as_json):
+            raise typer.Exit(1)
 
 
 def main() -> None:

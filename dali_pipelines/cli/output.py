@@ -38,11 +38,19 @@ def show_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
 
 
-def progress(items: Iterable[T], doing: str, total: int) -> Iterable[T]:
+def progress(items: Iterable[T], doing: str, total: int, logged: bool = False) -> Iterable[T]:
+    """A bar on a terminal. Elsewhere, work that is `logged` prints a line at each hundredth."""
     console = Console(stderr=True)
     if not console.is_terminal:  # Rich 13 prints an empty line even for a disabled bar.
-        return items
+        return _logging(items, doing, total) if logged else items
     return track(items, doing, total, console=console, transient=True)
+
+
+def _logging(items: Iterable[T], doing: str, total: int) -> Iterator[T]:
+    for done, item in enumerate(items, 1):
+        yield item
+        if 100 * done // total > 100 * (done - 1) // total:
+            say(f"{doing}: {done} of {total}", aside=True)
 
 
 @contextmanager

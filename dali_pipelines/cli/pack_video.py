@@ -2,90 +2,143 @@
 
 import json
 import os
-import tempfile
+import shutil
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dali_pipelines.cli.encoded import encode_all, work_folder
 from dali_pipelines.cli.output import progress, say, show_json
-from python_ops.errors import DataError, blame
-from python_ops.storage.files import Storage, default_storage
-from python_ops.storage.paths import base_name, expand
-from python_ops.video.catalog import VideoPart, index_video
-from python_ops.video.shards import VIDEO_SUFFIXES
+from dali_pipelines.cli.shard_writer import ShardWriter, read_row
+from python_ops.errors import DataError, redact
+from python_ops.storage.files import default_storage
+from python_ops.storage.paths import expand
+from python_ops.storage.tars import Place
+from python_ops.video.catalog import index_video
+from python_ops.video.reencode import Encoding
 
-FORMAT_VERSION = 1
+_LEFT_OUT = "left-out.ndjson"
+"""Not ".jsonl", which `check` and `bench` would take for a second manifest of the folder."""
 
 
-def run(manifest: str, destination: Path, shard_bytes: int, as_json: bool) -> None:
+def run(
+    manifest: str,
+    destination: Path,
+    shard_bytes: int,
+    encoding: Encoding | None,
+    workers: int | None,
+    as_json: bool,
+) -> bool:
+    """With no `encoding`, videos are copied. False if some rows were left out."""
     if destination.exists() and any(destination.iterdir()):
         raise ValueError(f"{destination} is not empty: give a new folder")
-    storage = default_storage()
-    part = index_video(storage, expand("MANIFEST", manifest), [], {})
-    if not part.count:
-        raise DataError(manifest, "", "has no rows")
-    destination = destination.resolve()
+    if os.path.ismount(destination := destination.resolve()):
+        raise ValueError(f"{destination} is a mount point: give a new folder inside it")
+    packing = _Packing(manifest, lenient=encoding is not None)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    # The folder appears whole or not at all.
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=destination.parent) as hidden:
-        (folder := Path(hidden, "shards")).mkdir()
-        videos, shards = _write(storage, part, folder, shard_bytes)
+    with work_folder(destination) as work:
+        if encoding:
+            packing.encode(encoding, work, workers)
+        # The folder appears whole or not at all.
+        shutil.rmtree(folder := work / "shards", ignore_errors=True)
+        folder.mkdir()
+        result: dict[str, Any] = packing.write(folder, shard_bytes)
         os.replace(folder, destination)
-    tars = f"{destination}/shard-{{000000..{shards - 1:06}}}.tar"
-    result = {"rows": part.count, "videos": videos, "shards": shards}
+    result["manifest"] = f"{destination}/manifest.jsonl"
+    result["tar_filepaths"] = f"{destination}/shard-{{000000..{result['shards'] - 1:06}}}.tar"
+    if encoding:
+        left_out = f"{destination}/{_LEFT_OUT}" if packing.left_out else None
+        result |= {"reused": packing.reused, "problems": packing.problems, "left_out": left_out}
     if as_json:
-        show_json({**result, "manifest": f"{destination}/manifest.jsonl", "tar_filepaths": tars})
+        show_json(result)
     else:
-        say(
-            "Wrote {rows} rows of {videos} videos in {shards} shards. Load them with".format(
-                **result
+        _show(result, packing.part.count)
+    return not packing.problems
+
+
+def _show(result: dict[str, Any], rows: int) -> None:
+    if result.get("reused"):
+        say(f"Reused {result['reused']} videos that an earlier run had encoded.")
+    say("Wrote {rows} rows of {videos} videos in {shards} shards. Load them with".format(**result))
+    say("  VideoTextLoader({manifest!r}, tar_filepaths={tar_filepaths!r}, ...)".format(**result))
+    if result.get("problems"):
+        say(f"{rows - result['rows']} of {rows} rows were not packed.", "red")
+    if result.get("left_out"):
+        say(f"Once their files are mended, pack {result['left_out']} into another folder.")
+
+
+class _Packing:
+    """A bad row stops a copy, which is soon made again. A `lenient` run, which may have taken days,
+    names the row and goes on without it."""
+
+    def __init__(self, manifest: str, lenient: bool) -> None:
+        self._storage, self._manifest, self._lenient = default_storage(), manifest, lenient
+        self.part = index_video(self._storage, expand("MANIFEST", manifest), [], {})
+        if not self.part.count:
+            raise DataError(manifest, "", "has no rows")
+        self.problems: list[str] = []
+        self.left_out: list[int] = []
+        self.reused = 0
+        self._encoded: dict[str, str] = {}
+        self._rows_of: dict[str, list[int]] = defaultdict(list)
+        for index in range(self.part.count):
+            with self._leaving_out([]):  # A broken line cannot be written out as a row.
+                path = self.part.entry(index).video.path
+                self._rows_of[path].append(index)
+
+    def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
+        if workers is None:
+            from dali_pipelines.engine.placement import resolve_workers  # It imports torch.
+
+            workers = resolve_workers(None, 1)
+        firsts = [(path, rows[0]) for path, rows in self._rows_of.items()]
+        videos = ((path, self.part.entry(row).location) for path, row in firsts)
+        with closing(encode_all(self._storage, videos, encoding, work, workers)) as outcomes:
+            for outcome in progress(outcomes, "Encoding", len(firsts), logged=True):
+                if isinstance(outcome.result, DataError):
+                    self._leave_out(self._rows_of.pop(outcome.source), outcome.result)
+                else:
+                    self._encoded[outcome.source] = outcome.result
+                    self.reused += outcome.reused
+
+    def write(self, folder: Path, shard_bytes: int) -> dict[str, int]:
+        with closing(ShardWriter(self._storage, folder, shard_bytes)) as writer:
+            for path, indices in progress(self._rows_of.items(), "Packing", len(self._rows_of)):
+                rows = []
+                for index in indices:
+                    with self._leaving_out([index]):
+                        rows.append(read_row(self._storage, self.part, index))
+                if rows:
+                    writer.add(Place(self._encoded.get(path, path)), rows)
+        if not writer.rows:
+            raise DataError(
+                self._manifest, "", f"has no row that can be packed: {self.problems[0]}"
             )
-        )
-        say(f"  VideoTextLoader({f'{destination}/manifest.jsonl'!r}, tar_filepaths={tars!r}, ...)")
+        writer.write_manifest()
+        if self.left_out:
+            lines = (json.dumps(self._as_it_was(index)) + "\n" for index in sorted(self.left_out))
+            (folder / _LEFT_OUT).write_text("".join(lines))
+        return {"rows": writer.rows, "videos": writer.videos, "shards": writer.shards}
 
+    @contextmanager
+    def _leaving_out(self, rows: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if not self._lenient:
+                raise
+            self._leave_out(rows, error)
 
-def _write(storage: Storage, part: VideoPart, folder: Path, shard_bytes: int) -> tuple[int, int]:
-    import webdataset
+    def _leave_out(self, rows: list[int], error: DataError) -> None:
+        say(f"not packed: {error}", "red", aside=True)
+        self.problems.append(str(error))
+        self.left_out += rows
 
-    rows_of: dict[str, list[int]] = defaultdict(list)
-    for index in range(part.count):
-        rows_of[part.entry(index).video.path].append(index)
-    lines = [""] * part.count
-    pattern = str(folder).replace("%", "%%") + "/shard-%06d.tar"
-    with webdataset.ShardWriter(
-        pattern,
-        maxcount=2**62,
-        maxsize=shard_bytes,
-        verbose=0,
-        encoder=False,
-        opener=lambda name: open(name, "wb"),
-    ) as writer:
-        for number, (path, indices) in enumerate(
-            progress(rows_of.items(), "Packing", len(rows_of))
-        ):
-            suffix = os.path.splitext(base_name(path))[1].lower()
-            # WebDataset needs a key without dots. FFmpeg goes by content, not by suffix.
-            key, suffix = f"{number:09}", suffix if suffix in VIDEO_SUFFIXES else ".mp4"
-            rows = [_row(storage, part, index, key + suffix) for index in indices]
-            with blame(path, part.entry(indices[0]).location), storage.open(path) as extent:
-                sample: dict[str, Any] = {"__key__": key, suffix[1:]: extent.read(0, extent.size)}
-            notes = rows[0] if len(rows) == 1 else {"manifest_rows": rows}
-            sample["json"] = json.dumps({**notes, "pack_version": FORMAT_VERSION}).encode()
-            if len(rows) == 1 and isinstance(rows[0].get("text"), str):
-                sample["txt"] = rows[0]["text"].encode()
-            writer.write(sample)
-            for index, row in zip(indices, rows, strict=True):
-                lines[index] = json.dumps({**row, "shard_id": writer.shard - 1}) + "\n"
-        shards = writer.shard
-    (folder / "manifest.jsonl").write_text("".join(lines))
-    return len(rows_of), shards
-
-
-def _row(storage: Storage, part: VideoPart, index: int, member: str) -> dict[str, Any]:
-    fields, entry = part.fields(index), part.entry(index)
-    if entry.text_file:
-        fields["text"] = entry.transcript(storage)
-    kept = {
-        k: v for k, v in fields.items() if k not in ("video_filename", "text_filepath", "shard_id")
-    }
-    return kept | {"video_filepath": member, "source_filename": base_name(entry.video.path)}
+    def _as_it_was(self, index: int) -> dict[str, Any]:
+        """A row whose paths hold from any folder. They lose their passwords: shards get shared."""
+        fields, entry = self.part.fields(index), self.part.entry(index)
+        files = {"video": entry.video, "audio": entry.audio, "text": entry.text_file}
+        fields.pop("video_filename", None)
+        return fields | {f"{kind}_filepath": redact(f.path) for kind, f in files.items() if f}

@@ -1,0 +1,102 @@
+"""The re-encoded videos of a `pack video`, which outlast an interruption."""
+
+import fcntl
+import hashlib
+import shutil
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    CancelledError,
+    Future,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from python_ops.errors import DataError, blame
+from python_ops.storage.files import Storage
+from python_ops.storage.tars import Place
+from python_ops.video.reencode import RULES, Encoding, reencode
+
+
+class Outcome(NamedTuple):
+    """What became of the video at `source`."""
+
+    source: str
+    result: str | DataError
+    """The new file, or why there is none."""
+    reused: bool = False
+
+
+@contextmanager
+def work_folder(destination: Path) -> Iterator[Path]:
+    """A hidden folder beside `destination`, for one run at a time. If the run does not succeed, it
+    stays for the next, unless it holds no video."""
+    folder = destination.with_name(f".{destination.name}.packing")
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is already packing into {destination}") from None
+        for partial in folder.glob("*/.*.partial"):  # A run that was killed could not remove them.
+            partial.unlink()
+        try:
+            yield folder
+        except BaseException:
+            if not any(folder.glob("*/*.mp4")):
+                shutil.rmtree(folder)
+            raise
+        shutil.rmtree(folder)
+
+
+def encode_all(
+    storage: Storage,
+    videos: Iterable[tuple[str, str]],
+    encoding: Encoding,
+    folder: Path,
+    workers: int,
+) -> Generator[Outcome, None, None]:
+    """Encode each (path, location in the manifest) into `folder`, and yield them as they finish.
+
+    The workers are threads: FFmpeg does the work without the GIL, and no thread outlives a kill.
+    """
+    stopped = threading.Event()
+
+    def give_up_if_stopped() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    def encode(path: str, location: str) -> Outcome:
+        try:
+            with blame(path, location):
+                target = folder / _name(storage, path, encoding)
+                if not (reused := target.exists()):
+                    reencode(storage, Place(path), encoding, target, give_up_if_stopped)
+        except DataError as error:
+            # A copy: the original's traceback would keep the video's packets alive.
+            return Outcome(path, DataError(error.path, error.location, error.cause))
+        return Outcome(path, str(target), reused)
+
+    with ThreadPoolExecutor(workers) as pool:
+        running: set[Future[Outcome]] = set()
+        try:
+            for video in videos:  # Only a few wait in the queue, as there may be millions.
+                running.add(pool.submit(encode, *video))
+                if len(running) >= 2 * workers:
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    yield from (future.result() for future in done)
+            yield from (future.result() for future in as_completed(running))
+        finally:
+            stopped.set()
+
+
+def _name(storage: Storage, path: str, encoding: Encoding) -> str:
+    """It changes with the source's content and with the settings."""
+    facts = RULES, encoding, path, storage.version(path)
+    digest = hashlib.sha256(ascii(facts).encode()).hexdigest()
+    return f"{digest[:2]}/{digest[2:32]}.mp4"

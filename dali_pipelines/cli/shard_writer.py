@@ -1,0 +1,117 @@
+"""Videos, their rows and their sound files as WebDataset shards, with a manifest."""
+
+import json
+import os
+import tarfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import webdataset
+
+from python_ops.errors import blame
+from python_ops.storage.files import Storage
+from python_ops.storage.paths import base_name
+from python_ops.storage.tars import Place
+from python_ops.video.catalog import VideoPart
+from python_ops.video.shards import VIDEO_SUFFIXES
+
+FORMAT_VERSION = 1
+_REPLACED = ("video_filename", "text_filepath", "shard_id")
+
+
+class PackedRow(NamedTuple):
+    """A row with its transcript in it, and the files that it needs."""
+
+    index: int
+    fields: dict[str, Any]
+    audio: Place | None
+    location: str
+
+
+def read_row(storage: Storage, part: VideoPart, index: int) -> PackedRow:
+    """Raises `DataError` for a file that cannot be opened, before any of the sample is written."""
+    fields, entry = part.fields(index), part.entry(index)
+    if entry.text_file:
+        fields["text"] = entry.transcript(storage)
+    if entry.audio:
+        with blame(entry.audio.path, entry.location):
+            entry.audio.open(storage).close()
+    kept = {name: value for name, value in fields.items() if name not in _REPLACED}
+    kept["source_filename"] = base_name(entry.video.path)
+    return PackedRow(index, kept, entry.audio, entry.location)
+
+
+class ShardWriter:
+    """Writes `shard-000000.tar` and on into `folder`."""
+
+    def __init__(self, storage: Storage, folder: Path, shard_bytes: int) -> None:
+        self._storage, self._folder, self._lines = storage, folder, dict[int, str]()
+        self._writer = webdataset.ShardWriter(
+            str(folder).replace("%", "%%") + "/shard-%06d.tar",
+            maxcount=2**62,
+            maxsize=shard_bytes,
+            verbose=0,
+            encoder=False,
+            opener=lambda name: Path(name).open("wb"),
+        )
+        self.videos = self.shards = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self._lines)
+
+    def add(self, video: Place, rows: Sequence[PackedRow]) -> None:
+        """One sample: a video, and all its rows."""
+        key = f"{self.videos:09}"  # WebDataset needs a key without dots.
+        members = {key + _video_suffix(video): (video, rows[0].location)}
+        named = [row.fields | {"video_filepath": key + _video_suffix(video)} for row in rows]
+        sounds: dict[Place, str] = {}
+        for row, fields in zip(rows, named, strict=True):
+            if row.audio:
+                stem = f"{key}.{len(sounds)}" if sounds else key
+                name = sounds.setdefault(row.audio, stem + _audio_suffix(row.audio))
+                fields["audio_filepath"] = name
+                members.setdefault(name, (row.audio, row.location))
+        notes = named[0] if len(named) == 1 else {"manifest_rows": named}
+        sample = {"json": json.dumps({**notes, "pack_version": FORMAT_VERSION}).encode()}
+        if len(named) == 1 and isinstance(named[0].get("text"), str):
+            sample["txt"] = named[0]["text"].encode()
+        self._writer.write({"__key__": key, **sample})
+        for name, (place, location) in members.items():
+            self._copy(name, place, location)
+        self.videos, self.shards = self.videos + 1, self._writer.shard
+        for row, fields in zip(rows, named, strict=True):
+            self._lines[row.index] = json.dumps({**fields, "shard_id": self.shards - 1}) + "\n"
+
+    def write_manifest(self) -> None:
+        """The rows keep the order that they had."""
+        with open(self._folder / "manifest.jsonl", "w") as file:
+            file.writelines(self._lines[index] for index in sorted(self._lines))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _copy(self, name: str, place: Place, location: str) -> None:
+        """Into the current shard, a block at a time. WebDataset would want it all in memory."""
+        with blame(place.path, location), place.open(self._storage) as extent:
+            member = tarfile.TarInfo(name)
+            member.size, member.mode, member.mtime = extent.size, 0o444, int(time.time())
+            self._writer.tarstream.tarstream.addfile(member, extent.file())
+            self._writer.size += extent.size
+
+
+def _suffix(place: Place) -> str:
+    return os.path.splitext(base_name(place.path))[1].lower()
+
+
+def _video_suffix(place: Place) -> str:
+    """The loader goes by a file's content, so its suffix only has to mark it as a video."""
+    return _suffix(place) if _suffix(place) in VIDEO_SUFFIXES else ".mp4"
+
+
+def _audio_suffix(place: Place) -> str:
+    """One that is not taken for another video, or for the sample's row or transcript."""
+    suffix = _suffix(place)
+    return ".audio" if suffix in (*VIDEO_SUFFIXES, ".json", ".txt", "") else suffix

@@ -1,0 +1,104 @@
+"""Every frame of a video with the time that the loader gives it, in bounded memory."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
+
+import av
+
+from python_ops.errors import BadData
+from python_ops.storage.extents import Extent
+from python_ops.storage.media import ffmpeg_errors
+from python_ops.video.clip import Picture, numbered_copy, open_decoder
+from python_ops.video.demux import open_timeline
+from python_ops.video.timeline import Timeline
+from python_ops.video.timing import Segment
+
+WINDOW_BYTES = 64 * 2**20
+"""About this much of a file is held at a time, still compressed."""
+_FIRST_WINDOW_SECONDS = 4.0
+_MOST_FRAME_BYTES = 2**30
+_ROUNDING = 1e-7
+
+Seekable = Callable[[Extent], bool]
+"""Asked about a file that has no index to be trusted."""
+
+
+class OutOfOrder(BadData):
+    """The decoder gave frames in another order than their timestamps do."""
+
+
+class Shown(NamedTuple):
+    """A frame, on screen from `start` until `stop`, in seconds from the video's first frame."""
+
+    frame: av.VideoFrame
+    start: float
+    stop: float
+    following: int | None
+    """How many frames come after it. None while the end of the video is far off."""
+    picture: Picture
+    origin: float
+    """The timestamp of the video's first frame, in seconds."""
+
+
+def shown_frames(
+    extent: Extent, seekable: Seekable, doubtful: bool
+) -> Generator[Shown, None, None]:
+    """The frames in display order.
+
+    Raises:
+        OutOfOrder: Start again with `doubtful`, which finds the order by decoding twice.
+    """
+    for line, places, origin in _windows(extent, seekable, doubtful):
+        stops = [*line.times[1:], line.end]
+        with ffmpeg_errors("is damaged", line.picture.codec):
+            for place, frame in _decode(line, places):
+                following = len(line.times) - 1 - place if line.complete else None
+                yield Shown(frame, line.times[place], stops[place], following, line.picture, origin)
+
+
+def _windows(
+    extent: Extent, seekable: Seekable, doubtful: bool
+) -> Iterator[tuple[Timeline, range, float]]:
+    """Timelines that overlap, each with the places in its `times` that the one before left."""
+    start = 0.0
+    seconds = None if extent.size <= WINDOW_BYTES else _FIRST_WINDOW_SECONDS
+    while True:
+        segment = Segment(start, seconds)
+        with open_timeline(extent, segment, _MOST_FRAME_BYTES, seekable, doubtful) as line:
+            origin = line.origin * float(line.packets[0].stream.time_base or 1)
+            first = bisect.bisect_left(line.times, start - _ROUNDING)
+            if line.complete:
+                yield line, range(first, len(line.times)), origin
+                return
+            stop = bisect.bisect_left(line.times, segment.last_before)
+            stop = min(stop, len(line.times) - 1)
+            yield line, range(first, stop), origin
+            # The next window is sized by this one's bit rate, and grows with care.
+            rate = sum(packet.size for packet in line.packets) / (line.end - line.times[0])
+            start, seconds = line.times[stop], min(WINDOW_BYTES / rate, 8 * (seconds or 0))
+
+
+def _decode(line: Timeline, places: range) -> Iterator[tuple[int, av.VideoFrame]]:
+    place_of = {index: place for place, index in enumerate(line.shown)}
+    if line.incomplete is not None and line.incomplete <= max(line.shown[: places.stop]):
+        raise BadData("is cut off or damaged: a frame is incomplete")
+    decoder, wanted, late = open_decoder(line.picture), places.start, False
+    packets = itertools.chain(map(numbered_copy, line.packets, itertools.count()), [None])
+    for frame in itertools.chain.from_iterable(map(decoder.decode, packets)):
+        place = place_of.get(frame.pts, -1)  # type: ignore[arg-type]
+        if place > wanted:
+            late = True
+        if place != wanted:
+            continue
+        if late:
+            raise OutOfOrder(
+                f"is damaged: its frames are out of order near {line.times[place]:g} s"
+            )
+        if frame.is_corrupt:
+            raise BadData(f"is damaged near {line.times[place]:g} s")
+        yield place, frame
+        if (wanted := wanted + 1) == places.stop:
+            return
+    raise BadData(f"is damaged: the frame at {line.times[wanted]:g} s does not decode")
