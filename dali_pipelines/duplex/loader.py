@@ -22,10 +22,11 @@ from dali_pipelines.engine.signatures import suggests_options
 from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.audio.bank import Bank
+from python_ops.audio.degradation import Degradation
 from python_ops.audio.timing import Grid
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import Indexer, select_rows
-from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, Degradation, Settings
+from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, settings_of
 from python_ops.duplex.conversation import Roles, TextExample
 from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.dataset import DuplexDataset
@@ -129,14 +130,15 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         if isinstance(channel, str) and channel != "average":
             arguments.refuse("channel", channel, "'average' or an index")
         column = None if channel == "average" else arguments.integer("channel", channel)
-        data_keys = Settings("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
-        model_keys = Settings("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
+        data_keys = settings_of("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
+        model_keys = settings_of("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
         storage, limit = settings.storage(), settings.max_sample_bytes
         reader = AudioReader(storage, column, limit)
         rules = rules_of(tokenizer, grid, roles, data_keys, model_keys, settings.train)
         alignment = alignment_of(rules, model_keys, reader)
         bank = Bank(storage, limit)
-        degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation()
+        degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation(bank)
+        every_task = settings.train and data_keys.flag("force_use_noise_augmentation")
 
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
         tables = {
@@ -151,7 +153,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
         _split_pooled_weights(catalog, sources)
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
-        dataset = DuplexDataset(catalog, rules, reader, degradation, bank, settings.fields)
+        dataset = DuplexDataset(catalog, rules, reader, degradation, every_task, settings.fields)
         super().__init__(DuplexKind(dataset, filters, alignment), settings, settings.plan())
 
 

@@ -9,9 +9,9 @@ from python_ops import arguments
 from python_ops.audio.timing import Grid
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.config import Settings
 from python_ops.duplex.conversation import Roles
 from python_ops.duplex.script import Rules
+from python_ops.settings import Settings
 from python_ops.text.tokenizers import adapt
 
 # Trained models rely on these exact words.

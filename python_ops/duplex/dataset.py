@@ -7,17 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from python_ops.audio.bank import Bank
-from python_ops.audio.codecs import round_trip
-from python_ops.audio.mono import limit
+from python_ops.audio.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import DuplexPart
-from python_ops.duplex.config import Degradation
 from python_ops.duplex.conversation import Conversation, TextExample
 from python_ops.duplex.script import Rules, write_script
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Catalog
-from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
 
@@ -31,7 +27,7 @@ class DuplexDataset(Dataset):
     rules: Rules
     reader: AudioReader
     degradation: Degradation
-    bank: Bank
+    degrades_every_task: bool
     fields: Sequence[str]
 
     arrays: ClassVar = {
@@ -68,8 +64,9 @@ class DuplexDataset(Dataset):
         seconds = {"read": time.perf_counter() - start}
         audio = self._audio(talk, length, script.deleted, empty)
         augmented = ["interruption"] if script.deleted else []
-        if len(audio) and (self.degradation.on_every_task or talk.task not in _CLEAN_TASKS):
-            augmented += self._degrade(talk, audio, draw.rng)
+        if len(audio) and (self.degrades_every_task or talk.task not in _CLEAN_TASKS):
+            rate = self.rules.grid.rate
+            augmented += self.degradation.apply(audio, rate, draw.rng, f"cut {talk.id}")
         fields = {
             "sample_id": talk.id,
             "source_audio": audio,
@@ -97,21 +94,3 @@ class DuplexDataset(Dataset):
         start, stop = deleted
         out = empty((length - (stop - start),), np.float32)
         return np.concatenate([whole[:start], whole[stop:]], out=out)
-
-    def _degrade(self, talk: Conversation, audio: np.ndarray, rng: KeyedRandom) -> list[str]:
-        """In place. Returns the names of the stages that ran."""
-        plan, rate, done = self.degradation, self.rules.grid.rate, []
-        for name, stage in plan.stages:
-            if rng.coin(name, stage.probability):
-                try:
-                    stage.apply(audio, rate, rng, self.bank)
-                except DataError as error:
-                    where = f"the {name} for cut {talk.id}"
-                    raise DataError(error.path, where, error.cause) from None
-                limit(audio)
-                done.append(name)
-        if plan.codecs and rng.coin("codec", plan.codec_probability):
-            round_trip(rng.pick("which codec", plan.codecs), audio, rate)
-            limit(audio)
-            done.append("codec")
-        return done
