@@ -1,13 +1,43 @@
 """The video loader's options for sound, checked."""
 
-from typing import Any
+import difflib
+from typing import TYPE_CHECKING, Any
 
 from dali_pipelines.engine.options import Options
+from python_ops import arguments
+from python_ops.settings import Settings
 from python_ops.storage.files import Storage
-from python_ops.video.sound import Sound
+
+if TYPE_CHECKING:
+    from python_ops.video.sound import Sound
+
+_DEFAULT_RATE = 16000
 
 
 def sound_of(
     audio: Any, sample_rate: Any, audio_cfg: Any, as_dict: bool, settings: Options, storage: Storage
-) -> Sound | None:
-    return None
+) -> "Sound | None":
+    """None without `audio`."""
+    rate = arguments.integer("sample_rate", sample_rate, 1)
+    if not arguments.flag("audio", audio):
+        if rate != _DEFAULT_RATE:
+            arguments.refuse("sample_rate", sample_rate, "left out, unless audio=True")
+        if audio_cfg is not None:
+            arguments.refuse("audio_cfg", audio_cfg, "left out, unless audio=True")
+        return None
+    if not as_dict:
+        arguments.refuse("return_dict", False, "True with audio=True, which adds keys")
+
+    # Imported here, so that a loader without sound does not load the audio libraries.
+    from python_ops.audio.bank import Bank
+    from python_ops.audio.degradation import DEGRADATION_DEFAULTS, Degradation
+    from python_ops.video.sound import Sound
+
+    cfg = Settings("audio_cfg", audio_cfg, DEGRADATION_DEFAULTS)
+    for key in cfg.others:
+        close = difflib.get_close_matches(str(key), DEGRADATION_DEFAULTS, 1)
+        advice = f"was {close[0]!r} meant?" if close else f"it takes {list(DEGRADATION_DEFAULTS)}"
+        raise ValueError(f"audio_cfg has the unknown key {key!r}: {advice}")
+    bank = Bank(storage, settings.max_sample_bytes)
+    degradation = Degradation.of(cfg, bank, rate) if settings.train else Degradation(bank)
+    return Sound(storage, rate, degradation, settings.max_sample_bytes)
