@@ -1,6 +1,9 @@
 """`check --write-clean`: a manifest of the rows that load."""
 
+import csv
 import gzip
+import io
+import itertools
 import json
 import os
 from array import array
@@ -15,16 +18,27 @@ from python_ops.duplex.cuts import with_absolute_paths
 from python_ops.duplex.inputs import manifest_items
 from python_ops.errors import DataError
 from python_ops.storage.atomic import write_atomically
+from python_ops.storage.tars import Place
+from python_ops.video.records import separator_of
 
 
 def write_manifest(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    lines = (json.dumps(row).encode() + b"\n" for row in rows)
+    _write_lines(path, (json.dumps(row).encode() + b"\n" for row in rows))
+
+
+def _write_lines(path: Path, lines: Iterable[bytes]) -> None:
     with write_atomically(path) as file:
         if path.suffix == ".gz":
             with gzip.GzipFile(fileobj=file, mode="wb", filename="") as packed:
                 packed.writelines(lines)
         else:
             file.writelines(lines)
+
+
+def _table_line(values: Iterable[Any], separator: str) -> bytes:
+    cells = (v if v is None or isinstance(v, str) else json.dumps(v) for v in values)
+    csv.writer(line := io.StringIO(), delimiter=separator).writerow(cells)
+    return line.getvalue().encode()
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[str]) -> None:
@@ -40,6 +54,10 @@ class CleanManifest:
         if not self._inputs or len(self._catalog.parts) > 1:
             raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
         refuse_overwriting(path, self._inputs)
+        self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
+        if self._separator and not all(map(separator_of, self._inputs)):
+            # Cells are text, so the numbers and lists of JSON would not come back as they were.
+            raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
         self._good, self._bad_lines = array("q"), set[tuple[str, int]]()
 
     def add(self, row: int, outcome: Any) -> None:
@@ -49,8 +67,17 @@ class CleanManifest:
             self._bad_lines.add(self._catalog.parts[0].line(row))
 
     def write(self) -> None:
+        if self._separator:
+            self._write_table(self._separator)
+            return
         video = isinstance(self._loader, VideoTextLoader)
         write_manifest(self._path, self._video_rows() if video else self._cuts())
+
+    def _write_table(self, separator: str) -> None:
+        found = dict.fromkeys(name for row in self._video_rows() for name in row)
+        names = list(found) or ["video_filepath"]
+        rows = itertools.chain([names], (map(row.get, names) for row in self._video_rows()))
+        _write_lines(self._path, (_table_line(row, separator) for row in rows))
 
     def _moves(self, manifest: str) -> bool:
         """Whether paths relative to the old manifest would be wrong in the new one."""
@@ -65,8 +92,9 @@ class CleanManifest:
                 for key, place in (
                     ("video_filepath", entry.video),
                     ("text_filepath", entry.text_file),
+                    ("audio_filepath", entry.audio_file),
                 ):
-                    if place and place.member is None:
+                    if isinstance(place, Place) and place.member is None:
                         fields[key] = place.path
             yield fields
 

@@ -9,9 +9,21 @@ from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
 from python_ops.storage.tars import tar_index
+from python_ops.video.forms import LOOSE_SUFFIXES
+from python_ops.video.records import file_records, separator_of
 from python_ops.video.shards import VIDEO_SUFFIXES
 
-_FILE_SUFFIXES = (".json", ".jsonl", ".gz", ".txt", ".npz", *TAR_SUFFIXES)
+_TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_FILE_SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".gz",
+    ".txt",
+    ".npz",
+    *_TABLES,
+    *TAR_SUFFIXES,
+    *LOOSE_SUFFIXES,
+)
 _MANIFESTS = (".jsonl", ".json", ".jsonl.gz")
 
 
@@ -22,7 +34,9 @@ def recognise(storage: Storage, data: str) -> tuple[str, str | list[str] | None,
         files = [] if paths[0].lower().endswith(_FILE_SUFFIXES) else storage.list_files(paths[0])
         kind, found, tars = _of_folder(storage, files) if files else _of_files(storage, paths)
     if kind is None:
-        wanted = "a video manifest, cuts, a Shar folder, NPZ clips, tar shards or a YAML config"
+        wanted = (
+            "a video manifest, videos, cuts, a Shar folder, NPZ clips, tar shards or a YAML config"
+        )
         raise DataError(paths[0], "", f"is not recognised as {wanted}")
     return kind, found or (None if tars else data), tars
 
@@ -39,12 +53,17 @@ def _of_folder(
         return "duplex", None, None
     tars = ending(*TAR_SUFFIXES)
     manifests = [path for path in ending(*_MANIFESTS)[:100] if _of_manifest(storage, path)]
+    if not manifests and not tars:
+        manifests = [path for path in ending(*_TABLES)[:100] if _lists_videos(storage, path)]
     if len(manifests) > 1:
         raise BadData(f"holds several manifests, such as {manifests[0]}: name one")
     if manifests:
         kind = _of_manifest(storage, manifests[0])
         return kind, manifests, tars if tars and kind == "video" else None
-    return _of_files(storage, tars) if tars else (None, None, None)
+    if tars:
+        return _of_files(storage, tars)
+    videos = ending(*LOOSE_SUFFIXES)
+    return "video" if videos else None, videos, None
 
 
 def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, list[str] | None]:
@@ -57,12 +76,22 @@ def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, lis
         if not names and index.damage:
             raise BadData(index.damage)
         return "lidar" if any(name.endswith(".npz") for name in names) else None, None, None
+    if name.endswith(LOOSE_SUFFIXES):
+        return "video", None, None
     if name.endswith((".npz", ".txt")):
         return "lidar" if name.endswith(".npz") else "duplex", None, None
     return _of_manifest(storage, paths[0]), None, None
 
 
+def _lists_videos(storage: Storage, table: str) -> bool:
+    with suppress(BadData):  # Its header has no column of paths.
+        return any(file_records(storage, table))
+    return False
+
+
 def _of_manifest(storage: Storage, path: str) -> str | None:
+    if separator_of(path):
+        return "video"  # No other loader reads CSV, and this one says what is wrong with it.
     runs = json_lines(storage.chunks(path))
     for line in itertools.islice((line for _, lines in runs for line in lines), 1000):
         with suppress(BadData):

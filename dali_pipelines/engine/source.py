@@ -17,7 +17,8 @@ class Source:
     """A data set, for a list of them given to a loader in place of its data.
 
     Args:
-        path: What the loader takes as its data: a manifest, cuts, a folder, a data set.
+        path: What the loader takes as its data: a manifest, a list of rows, cuts, a folder, a
+            data set.
         weight: This source's share of the samples, relative to the others. Give it for all sources
             or for none; without weights the sources are joined.
         tar_filepaths: The shards that hold this source's files.
@@ -49,7 +50,7 @@ class Source:
 
 
 Data = str | os.PathLike[str] | Source | Sequence[str | os.PathLike[str] | Source]
-"""Paths, URLs and brace patterns, or sources."""
+"""Paths, URLs, brace patterns and globs, or sources."""
 
 
 def as_sources(name: str, data: Any, tar_filepaths: Any = None) -> list[Source]:

@@ -37,6 +37,17 @@ def json_lines(chunks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[by
     yield from split(itertools.chain([first], stream))
 
 
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Every line as UTF-8, blank or not, with its line end: what the `csv` module reads."""
+    rest = b""
+    for chunk in filter(None, _utf8(iter(chunks))):
+        *lines, rest = (rest + chunk).splitlines(keepends=True)
+        yield from lines
+        if len(rest) > MOST_LINE_BYTES:
+            raise BadData(f"has a line longer than {_LIMIT}, the limit for a line of a manifest")
+    yield rest
+
+
 def decode_line(line: bytes) -> str:
     if line == _TOO_LONG:
         raise BadData(f"is longer than {_LIMIT}, the limit for a line of a manifest")

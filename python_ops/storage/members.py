@@ -9,7 +9,6 @@ from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.tars import Member, clean_name, tar_index
 
 _SUB = re.compile(r"-sub\d+(?=(\.[^./]*)?$)")
-_NO_VIDEO = (".txt", ".json", ".cls", ".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 Found = tuple[int, Member]
 """A shard's number, and a member of it."""
 
@@ -21,7 +20,8 @@ def _stem(name: str) -> str:
 class Members:
     """By full name, else by unique base name, else by unique stem. "-subN" is ignored."""
 
-    def __init__(self, storage: Storage, shards: list[str]) -> None:
+    def __init__(self, storage: Storage, shards: list[str], extras: tuple[str, ...] = ()) -> None:
+        """`extras` are the suffixes of members that, like texts, are never found by their stem."""
         indexes = for_each_file(lambda shard: tar_index(storage, shard), shards)
         self._shards = shards
         self._damage = [
@@ -35,7 +35,7 @@ class Members:
                 found = (shard, member)
                 self._tiers[0][member.name].append(found)
                 self._tiers[1][posixpath.basename(member.name)].append(found)
-                if not member.name.lower().endswith(_NO_VIDEO):
+                if not member.name.lower().endswith((".txt", ".json", ".cls", *extras)):
                     self._tiers[2][_stem(member.name)].append(found)
 
     def claim(self, path: str) -> None:

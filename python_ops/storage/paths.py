@@ -1,4 +1,4 @@
-"""Paths and URLs as users write them: lists, commas and numbered ranges."""
+"""Paths and URLs as users write them: lists, commas, numbered ranges and globs."""
 
 import itertools
 import os
@@ -8,6 +8,8 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from python_ops import arguments
+from python_ops.errors import Mismatch, blame
+from python_ops.storage.globs import local_matches, remote_matches
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*(://|::[a-z][a-z0-9:+.-]*://)")
 _RANGE = re.compile(
@@ -61,7 +63,27 @@ def expand(name: str, value: Any) -> list[str]:
             allowed = f"braces and ranges for at most {_MOST_FILES:,} files in all"
             arguments.refuse(name, pattern.text, allowed)
         patterns.append(pattern)
-    return [absolute(path) for pattern in patterns for path in pattern.paths()]
+    paths = (absolute(path) for pattern in patterns for path in pattern.paths())
+    return [found for path in paths for found in _matches(path)]
+
+
+def _matches(path: str) -> list[str]:
+    if is_remote(path):
+        with blame(path):
+            found = remote_matches(path)
+    else:
+        found = local_matches(path)
+    if not found:
+        raise Mismatch(path, "", "does not exist, and as a pattern it matches no files")
+    return found
+
+
+def _exists(path: str) -> bool:
+    """Whether it or a match of it exists; or a folder that has all of its commas in its name."""
+    folder, name = os.path.split(path)
+    if "," in folder and "," not in name and os.path.isdir(absolute(folder)):
+        return True
+    return not is_remote(path) and any(map(os.path.exists, local_matches(absolute(path))))
 
 
 class _Pattern:
@@ -108,7 +130,7 @@ def _patterns(name: str, value: Any) -> Iterator[_Pattern]:
     if pieces != [text] and not exists:
         # In "a,b/shard{0..3}.tar" the comma belongs to a folder's name.
         in_url = is_remote(text) and not all(map(is_remote, pieces))
-        if not (in_url or os.path.exists(absolute(pattern.first()))):
+        if not (in_url or _exists(pattern.first())):
             yield from _patterns(name, pieces)
             return
     yield pattern

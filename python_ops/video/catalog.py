@@ -3,6 +3,7 @@
 import bisect
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,19 @@ import numpy as np
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Part, within
 from python_ops.storage.files import Storage
-from python_ops.storage.lines import decode_text, parse_object, read_small
+from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
 from python_ops.storage.tars import Place
-from python_ops.video.manifest import Row, index_manifests, parse_row
+from python_ops.video.forms import form_of, video_rows
+from python_ops.video.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
+from python_ops.video.records import parse_record
 from python_ops.video.shards import Placing, index_samples, match_members
+
+_NO_DURATION = (
+    "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
+    "one, or load it without those options"
+)
 
 
 @dataclass
@@ -57,9 +65,11 @@ class VideoPart(Part):
     kept: np.ndarray | None
     tags: Mapping[str, Any]
     working_dir: str
+    text_field: str
+    needs_durations: bool
 
     def line(self, index: int) -> tuple[str, int]:
-        """The manifest and line number of a row."""
+        """The manifest and line number of a row; or `LIST_NAME` and its index in that list."""
         assert self.lines is not None
         record = self._record(index)
         manifest = self.manifests[bisect.bisect_right(self.lines.notes["starts"], record) - 1]
@@ -69,8 +79,8 @@ class VideoPart(Part):
         """A row as its manifest has it, with the source's tags."""
         if self.lines is not None:
             manifest, number = self.line(index)
-            with blame(manifest, f"line {number}"):
-                return {**parse_object(self.lines.record(self._record(index))), **self.tags}
+            with blame(manifest, _where(manifest, number)):
+                return {**parse_record(self.lines.record(self._record(index))), **self.tags}
         placing = self._placing(index)
         if placing.fields is None:
             name = placing.member.name if placing.member else ""
@@ -80,29 +90,36 @@ class VideoPart(Part):
     def entry(self, index: int) -> Entry:
         fields = self.fields(index)
         if self.lines is None:
-            placing = self._placing(index)
-            place = Place(self.tars[placing.shard], placing.member)
-            with blame(place.path, fields["video_filepath"]):
-                row = parse_row(fields, needs_duration=False)
-            audio = self._audio(fields, placing, place.path)
-            return Entry(row, place, None, row.video_filepath, audio)
+            return self._sample_entry(fields, self._placing(index))
         manifest, number = self.line(index)
-        with blame(manifest, f"line {number}"):
-            row = parse_row(fields)
-        location, text_file = f"{manifest} line {number}", None
+        where, listed = _where(manifest, number), manifest == LIST_NAME
+        with blame(manifest, where):
+            row = parse_row(fields, self.text_field)
+        if row.duration is None and self.needs_durations:
+            raise DataError(row.video_filepath if listed else manifest, where, _NO_DURATION)
+        location = where if listed else f"{manifest} {where}"
+        beside, text_file = f"{self.working_dir}/" if listed else manifest, None
         if row.text is None and row.token_labels is None and row.text_filepath:
-            text_file = Place(resolve(row.text_filepath, manifest, self.working_dir))
+            text_file = Place(resolve(row.text_filepath, beside, self.working_dir))
         if self.placings is None:
-            place = Place(resolve(row.video_filepath, manifest, self.working_dir))
-            return Entry(row, place, text_file, location, self._audio(fields, None, manifest))
+            place = Place(resolve(row.video_filepath, beside, self.working_dir))
+            return Entry(row, place, text_file, location, self._audio(fields, None, beside))
         placing = self._placing(index)
         if placing.member is None:
             raise DataError(row.video_filepath, location, placing.problem)
         if text_file and placing.text:
             text_file = Place(self.tars[placing.text[0]], placing.text[1])
         place = Place(self.tars[placing.shard], placing.member)
-        audio = self._audio(fields, placing, manifest)
+        audio = self._audio(fields, placing, beside)
         return Entry(row, place, text_file, f"{placing.member.name}, {location}", audio)
+
+    def _sample_entry(self, fields: dict[str, Any], placing: Placing) -> Entry:
+        place = Place(self.tars[placing.shard], placing.member)
+        with blame(place.path, fields["video_filepath"]):
+            row = parse_row(fields, self.text_field)
+        audio = self._audio(fields, placing, place.path)
+        whole = row.duration is not None and row.offset is None and "duration" not in self.tags
+        return Entry(row, place, None, row.video_filepath, audio, placing.foreign and whole)
 
     def _audio(
         self, fields: dict[str, Any], placing: Placing | None, beside: str
@@ -119,6 +136,22 @@ class VideoPart(Part):
             return f"audio_filepath {path} is no loose file, and {placing.audio}"
         return Place(loose)
 
+    def lacks_text_field(self) -> bool:
+        """Whether there are rows that can be read, and none of them has `text_field`."""
+        table = self.placings if self.lines is None else self.lines
+        assert table is not None
+        has_text = table.notes["has_text"] or self.text_field in self.tags
+        return not has_text and bool(self.field_names())
+
+    def field_names(self) -> list[str]:
+        """Those of the first rows that load, as a hint in an error."""
+        names: dict[str, Any] = {}
+        for index in range(min(self.count, 100)):
+            with suppress(DataError):
+                self.entry(index)
+                names |= self.fields(index)
+        return list(names)[:30]
+
     def _record(self, index: int) -> int:
         return index if self.kept is None else int(self.kept[index])
 
@@ -127,24 +160,37 @@ class VideoPart(Part):
         return msgspec.msgpack.decode(self.placings.record(self._record(index)), type=Placing)
 
 
+def _where(manifest: str, number: int) -> str:
+    return f"row {number}" if manifest == LIST_NAME else f"line {number}"
+
+
 def index_video(
     storage: Storage,
-    manifests: list[str],
+    data: list[Any],
     tars: list[str],
     tags: Mapping[str, Any],
     *,
     bounds: tuple[float | None, float | None] = (None, None),
     most: int | None = None,
     needs_durations: bool = False,
+    text_field: str = "text",
 ) -> VideoPart:
-    lines = placings = None
-    if manifests:
-        lines, key = index_manifests(storage, manifests)
-        table = lines
-        if tars and len(lines):
-            placings = match_members(storage, lines, key, tars)
+    """`data` is manifests, video files or dicts. With none, the samples of `tars` are the rows."""
+    needs_durations = needs_durations or bounds != (None, None)
+    lines = placings = key = None
+    manifests = [LIST_NAME] if data else []
+    if not data:
+        table = placings = index_samples(storage, tars, needs_durations, text_field)
+    elif not all(isinstance(item, str) for item in data):
+        table = lines = index_list(storage, data, text_field)
+    elif form_of(data) == "videos":
+        table = lines = index_list(storage, video_rows(data), text_field)
     else:
-        table = placings = index_samples(storage, tars, needs_durations or bounds != (None, None))
+        manifests = data
+        lines, key = index_manifests(storage, manifests, text_field)
+        table = lines
+    if tars and lines:
+        placings = match_members(storage, lines, key, tars, text_field)
     durations = table.columns["duration"]
     shards = None if placings is None else placings.columns["shard"]
     chosen = np.flatnonzero(within(durations, bounds))[:most]
@@ -163,4 +209,6 @@ def index_video(
         kept=kept,
         tags=tags,
         working_dir=os.getcwd(),
+        text_field=text_field,
+        needs_durations=needs_durations,
     )

@@ -21,7 +21,7 @@ from python_ops.video.manifest import Row, RowDigest, parse_lines, parse_row
 VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
 )  # fmt: skip
-AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".ogg", ".aac")
+AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 
 
 class Placing(msgspec.Struct, array_like=True):
@@ -35,30 +35,35 @@ class Placing(msgspec.Struct, array_like=True):
     """The row itself, where the shards are the manifest."""
     audio: Found | str | None = None
     """The member that holds the row's sound, or why none was found."""
+    foreign: bool = False
+    """Whether the sample comes from another tool than `pack video`."""
 
 
-def match_members(storage: Storage, rows: Table, rows_key: object, shards: list[str]) -> Table:
-    """A `Placing` for each row, and its `shard` as a column."""
+def match_members(
+    storage: Storage, rows: Table, rows_key: object, shards: list[str], text_field: str
+) -> Table:
+    """A `Placing` for each row, and its `shard` as a column. It is cached if `rows_key` is set."""
 
     def fill(table: TableWriter) -> None:
-        members = Members(storage, shards)
-        for row, audio in _rows(rows):
+        members = Members(storage, shards, AUDIO_SUFFIXES)
+        for row, audio in _rows(rows, text_field):
             paths = (row.video_filepath, row.text_filepath, audio) if row else ()
             for path in filter(None, paths):
                 members.claim(path)
-        for row, audio in _rows(rows):
+        for row, audio in _rows(rows, text_field):
             placing = Placing(0) if row is None else _place(row, audio, members)
             table.add([msgspec.msgpack.encode(placing)])
             table.column("shard", "i").append(placing.shard)
 
-    return cached_table(storage.cache, "video-members", (rows_key, storage.versions(shards)), fill)
+    key = None if rows_key is None else (rows_key, storage.versions(shards))
+    return cached_table(storage.cache, "video-members", key, fill)
 
 
-def _rows(table: Table) -> Iterator[tuple[Row | None, str | None]]:
+def _rows(table: Table, text_field: str) -> Iterator[tuple[Row | None, str | None]]:
     """Each row, with its `audio_filepath`."""
     for start in range(0, len(table), 4096):
         lines = [table.record(i) for i in range(start, min(len(table), start + 4096))]
-        for row, line in zip(parse_lines(lines), lines, strict=True):
+        for row, line in zip(parse_lines(lines, text_field), lines, strict=True):
             named = row and b"audio_filepath" in line
             audio = parse_object(line).get("audio_filepath") if named else None
             yield row, audio if isinstance(audio, str) else None
@@ -79,10 +84,12 @@ def _place(row: Row, audio: str | None, members: Members) -> Placing:
             placing.audio = members.find(audio, placing.shard, False)
         except BadData as error:
             placing.audio = str(error)  # It may be a loose file too.
+        if placing.audio == (placing.shard, placing.member) and audio != row.video_filepath:
+            placing.audio = None  # raw/1.mp4 is not the member that stands for lips/1.mp4.
     return placing
 
 
-def index_samples(storage: Storage, shards: list[str], measure: bool) -> Table:
+def index_samples(storage: Storage, shards: list[str], measure: bool, text_field: str) -> Table:
     """A `Placing` for each WebDataset sample, with `shard` and `duration` columns.
 
     With `measure`, a video whose JSON gives no duration is opened to find it.
@@ -92,24 +99,31 @@ def index_samples(storage: Storage, shards: list[str], measure: bool) -> Table:
 
     def fill(table: TableWriter) -> None:
         numbers, durations = table.column("shard", "i"), table.column("duration", "d")
-        digest = RowDigest()
+        digest, has_text = RowDigest(), False
         indexes = for_each_file(lambda shard: tar_index(storage, shard), shards)
         for shard, ((path, version), index) in enumerate(zip(versions, indexes, strict=True)):
             with blame(path):
                 for placing, row, seconds in _samples(
-                    storage, path, version, shard, index, measure
+                    storage, path, version, shard, index, measure, text_field
                 ):
                     table.add([msgspec.msgpack.encode(placing)])
                     numbers.append(shard)
                     durations.append(seconds)
+                    has_text = has_text or bool(row and row.text is not None)
                     digest.add([row])
-        table.notes["digest"] = str(digest)
+        table.notes.update(digest=str(digest), has_text=has_text)
 
-    return cached_table(storage.cache, "video-samples", (versions, measure), fill)
+    return cached_table(storage.cache, "video-samples", (versions, measure, text_field), fill)
 
 
 def _samples(
-    storage: Storage, path: str, version: str, shard: int, index: TarIndex, measure: bool
+    storage: Storage,
+    path: str,
+    version: str,
+    shard: int,
+    index: TarIndex,
+    measure: bool,
+    text_field: str,
 ) -> Iterator[tuple[Placing, Row | None, float]]:
     outer = sys.exc_info()[1]
     by_name: dict[str, list[Member]] = {}
@@ -120,16 +134,17 @@ def _samples(
             continue
         try:
             found = []
-            rows, sidecars = _sidecar_rows(storage, path, member, by_name)
+            rows, sidecars, foreign = _sidecar_rows(storage, path, member, by_name)
             described = msgspec.structs.replace(member, sidecars=sidecars, version=version)
             for fields in rows:
-                row = parse_row(fields, needs_duration=False)
+                row = parse_row(fields, text_field)
                 seconds = math.nan if row.duration is None else row.duration
                 if row.duration is None and measure:
                     with open_member(storage, path, member) as extent, open_video(extent) as video:
                         seconds = (declared_seconds(*video) or math.nan) - (row.offset or 0)
                 audio = _audio_member(shard, member, fields.get("audio_filepath"), by_name)
-                found.append((Placing(shard, described, fields=fields, audio=audio), row, seconds))
+                placing = Placing(shard, described, fields=fields, audio=audio, foreign=foreign)
+                found.append((placing, row, seconds))
             yield from found
         except Unreachable:
             raise
@@ -185,8 +200,8 @@ def _audio_member(
 
 def _sidecar_rows(
     storage: Storage, path: str, video: Member, by_name: dict[str, list[Member]]
-) -> tuple[list[dict[str, Any]], tuple[Sidecar, ...]]:
-    """A video's rows, and the members that they were read from."""
+) -> tuple[list[dict[str, Any]], tuple[Sidecar, ...], bool]:
+    """A video's rows, the members that they were read from, and whether they are `foreign`."""
     fields: dict[str, Any] = {}
     read = []
     for suffix in ".json", ".txt":
@@ -201,7 +216,10 @@ def _sidecar_rows(
                     fields["text"] = " ".join(decode_text(content).splitlines()).strip()
             except BadData as error:
                 raise BadData(f"{sidecar.name} {error}") from None
+    if fields.get("clips") and str(fields.get("duration")).startswith("P"):
+        del fields["duration"]  # video2dataset has cut this clip from a video of that length.
     rows = fields.get("manifest_rows", [fields])  # several segments, as `pack video` writes them
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise BadData("manifest_rows in its JSON must be a list of objects")
-    return [{**row, "video_filepath": video.name} for row in rows], tuple(read)
+    rows = [{**row, "video_filepath": video.name} for row in rows]
+    return rows, tuple(read), "pack_version" not in fields

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import av
@@ -24,7 +25,7 @@ def test_every_video_fault_is_found_in_one_run_and_left_out_of_the_clean_manifes
     write_video(tmp_path / "good.mp4")
     write_video(tmp_path / "tiny.mp4", size=(32, 32))
     faults = [row(name, 1) for name in ("end.mp4", "start.mp4", "empty.mp4", "audio.wav", "no.mp4")]
-    faults += [row("good.mp4", seconds) for seconds in (None, -1, float("nan"), 30)]
+    faults += [row("good.mp4", seconds) for seconds in ("long", -1, float("nan"), 30)]
     rows = [row("good.mp4", 1, text=MARKUP), *faults, row("tiny.mp4", 2)]
     manifest, clean = write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out" / "clean.jsonl"
     manifest.write_text(manifest.read_text() + '{"video_filepath": "goo\n')
@@ -38,6 +39,33 @@ def test_every_video_fault_is_found_in_one_run_and_left_out_of_the_clean_manifes
     assert "0 of 2 samples" in shown
     assert "[bold red]<script>alert(1)</script>[/x] \\x1b[2J" in shown and "\x1b" not in shown
     assert "is the input" in command("check", manifest, "--write-clean", manifest, status=1)
+
+
+@pytest.mark.parametrize("name", ["clean.tsv", "clean.jsonl"])
+def test_a_table_is_checked_and_cleaned(tmp_path, name):
+    write_video(tmp_path / "a.mp4", 5)
+    (tmp_path / "m.csv").write_text(
+        'video_filepath,audio_filepath,text\ngone.mp4,,x\na.mp4,a.wav,"007\t""a"","\n'
+    )
+    clean = tmp_path / "out" / name
+    report = command("check", tmp_path, "--json", "--write-clean", clean, status=1)
+    assert [problem["location"] for problem in report["problems"]] == [f"{tmp_path}/m.csv line 2"]
+    lines = clean.read_text().splitlines()
+    rows = csv.DictReader(lines, delimiter="\t") if name == "clean.tsv" else map(json.loads, lines)
+    paths = {"video_filepath": f"{tmp_path}/a.mp4", "audio_filepath": f"{tmp_path}/a.wav"}
+    assert list(rows) == [{**paths, "text": '007\t"a",'}]
+    assert command("check", clean, "--json")["samples"] == 1
+
+
+def test_videos_are_data_too(tmp_path):
+    for name in "a.mp4", "b.mp4", "more/c.mkv":
+        write_video(tmp_path / name, 5)
+    counts = [command("check", tmp_path / data, "--json")["samples"] for data in ("*.mp4", "")]
+    assert counts == [2, 3]
+    output = command("check", tmp_path / "*.mp4", "--write-clean", tmp_path / "c.csv", status=1)
+    assert "name a .jsonl file" in output
+    command("check", tmp_path / "*.mp4", "--write-clean", tmp_path / "c.jsonl")
+    assert command("check", tmp_path / "c.jsonl", "--json")["samples"] == 2
 
 
 def test_bad_cuts(tmp_path):

@@ -59,7 +59,7 @@ def test_variants_load_as_the_clean_file(folder, name):
     ("line", "cause"),
     [
         (b'{"video_filepath": "a.mp4", "dura', "not valid JSON"),
-        (b'{"video_filepath": "a.mp4"}', "no duration"),
+        (b'{"video_filepath": "a.mp4", "duration": "PT1X"}', "duration is 'PT1X'"),
         (b'{"video_filepath": "a.mp4", "duration": -1}', "duration is -1"),
         (b'{"video_filepath": "a.mp4", "duration": NaN}', "duration is nan"),
         (b'{"video_filepath": "a.mp4", "duration": "long"}', "duration is 'long'"),
@@ -81,6 +81,17 @@ def test_a_broken_line_is_named_and_can_be_skipped(folder, line, cause):
     assert (len(clips(loader)), len(loader.stats.skipped)) == (3, 1)
 
 
+@pytest.mark.parametrize("needs", ["max_batch_duration", "min_duration", "max_duration"])
+def test_no_duration_is_the_whole_file_unless_an_option_needs_it(folder, needs):
+    rows = [row(NAME, 1), {"video_filepath": NAME}, row(NAME, None, 2)]
+    frames = [numbers(clip) for clip in clips(loader_of(folder, rows))]
+    assert frames == [list(range(25)), list(range(75)), list(range(50, 75))]
+    with pytest.raises(DataError, match=f"rows.jsonl .line [23].: has no duration.*{needs}"):
+        clips(loader_of(folder, rows, **{needs: 1}))
+    loader = loader_of(folder, rows, on_error="skip", **{needs: 1})
+    assert (len(clips(loader)), len(loader.stats.skipped)) == (1, 2)
+
+
 def test_several_manifests(folder):
     paths = [write_manifest(folder / f"m{n:02}.jsonl", [ROWS[n]]) for n in range(3)]
     for given in (
@@ -88,6 +99,9 @@ def test_several_manifests(folder):
         ", ".join(map(str, paths)),
         f"{folder}/m{{00..02}}.jsonl",
         f"{folder}/m{{00,01,02}}.jsonl",
+        f"{folder}/m0[0..2].jsonl",
+        f"{folder}/m*.jsonl",
+        f"{folder}/m0[10].jsonl,{folder}/**/m?2.jsonl",
         [Source(paths[0]), Source(paths[1:])],
     ):
         assert [numbers(clip)[0] for clip in clips(load(given))] == [0, 25, 50]

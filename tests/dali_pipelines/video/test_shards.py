@@ -142,3 +142,40 @@ def test_open_files_are_bounded_however_many_shards(tmp_path):
         assert sum(1 for _ in loader) == 150
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def webvid(videos, number, duration, **more):
+    """The members of a sample as video2dataset writes them."""
+    key, caption = f"{number:08}", f"clip {number}"
+    fields = {
+        "videoid": 9429470, "page_dir": "002601_002650", "duration": duration, "caption": caption,
+        "url": "https://example.com/a.mp4", "key": key, "status": "success", "error_message": None,
+        "yt_meta_dict": {}, **more,
+    }  # fmt: skip
+    return {
+        f"{key}.json": json.dumps(fields, indent=4).encode(),
+        f"{key}.mp4": videos[number],
+        f"{key}.txt": caption.encode(),
+    }
+
+
+def test_webvid_shards_load_as_a_bare_tar_or_a_pattern(tmp_path, videos):
+    write_tar(tmp_path / "00001.tar", webvid(videos, 1, "PT00H01M05S", clips=[[7.0, 10.0]]))
+    first = write_tar(tmp_path / "00000.tar", webvid(videos, 0, "PT00H00M03S", title="zero"))
+    options = {"return_dict": True, "train": False, "device": "cpu"}
+    for data in f"{tmp_path}/*.tar", f"{tmp_path}/{{00000..00001}}.tar":
+        found = [(b["text"][0], numbers(b["video"][0])) for b in VideoTextLoader(data, **options)]
+        assert found == [("clip 0", list(range(75))), ("clip 1", list(range(100, 175)))]
+    titled = VideoTextLoader(first, text_field="title", min_duration=3, max_duration=3, **options)
+    assert [batch["text"] for batch in titled] == [["zero"]]
+    with pytest.raises(DataError, match="00000.tar: no row has text_field='titel'.*'title'"):
+        VideoTextLoader(first, text_field="titel", **options)
+    with pytest.raises(ValueError, match="tar_filepaths.*None when the data is shards"):
+        VideoTextLoader(first, tar_filepaths=first)
+    with pytest.raises(ValueError, match="dali_reader.*tar shards"):
+        VideoTextLoader(first, decoder="dali_reader")
+
+
+def test_a_stem_finds_the_video_and_not_its_sound(tmp_path, videos):
+    shard = write_tar(tmp_path / "v.tar", {"a.mkv": videos[1], "a.wav": b"sound"})
+    assert firsts(loader_of(tmp_path, [row("a.mp4", 1)], tar_filepaths=shard)) == [100]
