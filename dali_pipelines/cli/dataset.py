@@ -1,6 +1,5 @@
 """A loader for the data and settings on the command line."""
 
-import os
 import zlib
 from typing import Any
 
@@ -18,7 +17,7 @@ from dali_pipelines.lidar.loader import LidarLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from dali_pipelines.video.transform import VideoTransform
 from python_ops import arguments
-from python_ops.text.tokenizers import load_sentencepiece
+from python_ops.text.loading import load_tokenizer
 from python_ops.video.dataset import VideoDataset
 
 _USUAL_ROLES: dict[str, Any] = {
@@ -52,7 +51,7 @@ class Dataset:
         self.data, self.settings = data, _parse(settings or [])
         if tars:
             self.settings["tar_filepaths"] = tars
-        self.tokenizer = _load_tokenizer(tokenizer) if tokenizer else None
+        self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
         self._words = Words()
 
     def open(self, defaults: dict[str, Any] | None = None, **forced: Any) -> BaseLoader:
@@ -105,12 +104,3 @@ def _parse(settings: list[str]) -> dict[str, Any]:
     if isinstance(parsed.get("transform"), dict):
         parsed["transform"] = VideoTransform(**parsed["transform"])
     return parsed
-
-
-def _load_tokenizer(name: str) -> Any:
-    path = os.path.expanduser(name)
-    if os.path.isfile(path) or name.endswith(".model"):
-        return load_sentencepiece(path)
-    import transformers
-
-    return transformers.AutoTokenizer.from_pretrained(path)

@@ -8,9 +8,9 @@ from python_ops.duplex.marks import strip_marks
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.text.tokenizers import Tokenizer
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.manifest import Row
+from python_ops.video.records import KNOWN_FIELDS
 
-_KNOWN_FIELDS = {*Row.__struct_fields__, "video_filename", "source_filename"}
+_KNOWN_FIELDS = {*KNOWN_FIELDS, "source_filename"}
 
 
 class Transcripts:
@@ -42,9 +42,9 @@ class Transcripts:
         if 2 * self._empty > self._texts:
             if isinstance(self._dataset, VideoDataset):
                 others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
-                hint = "They are read from the field 'text'" + f"; these rows have {others}" * bool(
-                    others
-                )
+                hint = f"They are read from the field {self._dataset.catalog.parts[0].text_field!r}"
+                if others:
+                    hint += f"; these rows have {others}, which text_field can name"
             else:
                 hint = "They are the texts of the turns whose speakers are among the roles"
             found.append(f"{self._empty} of {self._texts} transcripts are empty. {hint}.")
@@ -62,8 +62,8 @@ class Transcripts:
             self._ready, self._texts = self._ready + 1, self._texts + 1
             self._empty += not labels
             return
-        text, ids = sample.fields["text"], sample.fields["tokens"]
-        ids = ids[dataset.text.bos is not None : len(ids) - (dataset.text.eos is not None)]
+        text, ids = sample.fields["text"], sample.fields.get("tokens", ())
+        ids = ids[len(dataset.text.start) : len(ids) - len(dataset.text.end)]
         if isinstance(encoder, Tokenizer):
             self._add_text(text, len(ids), int((ids == encoder.unk).sum()))
         else:

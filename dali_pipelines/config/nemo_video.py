@@ -1,6 +1,7 @@
 """NeMo's video `train_ds` block."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from dali_pipelines.config.block import Block, lookup
@@ -21,6 +22,11 @@ def video_loader(block: Block, model: Any, train: bool) -> VideoTextLoader:
         "batch_size", "shuffle", "drop_last", "num_workers", "seed", "min_duration", "max_duration",
         "max_utts", "return_sample_id", "use_start_end_token",
     )  # fmt: skip
+    if block.overrides.get("audio"):  # Only then does the block's rate mean anything.
+        options |= block.take_all("sample_rate")
+    # NeMo pads with the tokenizer's own id whatever the block says, so only an override counts.
+    if block.overrides.get("pad_id") is not None:
+        options["pad_id"] = block.overrides["pad_id"]
     characters = block.take_all(*_CHARACTER_KEYS)
     normalize = block.take("normalize_transcripts", False)
     if "tokenizer" not in block.overrides and (stored := lookup(model, "tokenizer")):
@@ -36,7 +42,8 @@ def video_loader(block: Block, model: Any, train: bool) -> VideoTextLoader:
     if block.take("is_tarred", False):
         if tars is None:
             raise ValueError("the config has is_tarred, but no tarred_audio_filepaths")
-        if isinstance(data, list) and isinstance(tars, list) and len(data) == len(tars):
+        paths = isinstance(data, list) and not any(isinstance(item, Mapping) for item in data)
+        if paths and isinstance(tars, list) and len(data) == len(tars):
             # NeMo's buckets: a manifest for each set of shards, whose members may share names.
             data = [
                 Source(manifest, tar_filepaths=shards)

@@ -1,11 +1,20 @@
 """The video loader's options for text, checked."""
 
+import warnings
 from typing import Any
+
+import numpy as np
 
 from python_ops import arguments
 from python_ops.text.characters import CharacterParser
-from python_ops.text.tokenizers import adapt
+from python_ops.text.templates import Ends, has_template, special_ids, template_ends
+from python_ops.text.tokenizers import Tokenizer, adapt, loaded
 from python_ops.video.transcripts import TranscriptEncoder
+
+
+class _LeftOut(int):
+    """A default that can be told from the same number given by the caller."""
+
 
 CHARACTER_DEFAULTS: dict[str, Any] = {
     "parser": "en",
@@ -14,7 +23,7 @@ CHARACTER_DEFAULTS: dict[str, Any] = {
     "blank_index": -1,
     "bos_id": None,
     "eos_id": None,
-    "pad_id": 0,
+    "pad_id": _LeftOut(0),
 }
 
 
@@ -26,23 +35,52 @@ def text_encoder(
     as_dict: bool,
     characters: dict[str, Any],
 ) -> TranscriptEncoder:
-    arguments.flag("use_start_end_token", start_end)
-    if tokenizer is not None:
-        if labels is not None:
-            arguments.refuse("labels", labels, "None when a tokenizer is given")
-        for name, default in CHARACTER_DEFAULTS.items():
-            if characters[name] != default:
-                arguments.refuse(name, characters[name], "left out when a tokenizer is given")
-        adapted = adapt(tokenizer)
-        ends = (adapted.bos, adapted.eos) if start_end else (None, None)
-        return TranscriptEncoder(adapted, *ends, adapted.pad or 0)
-    bos, eos, pad = (characters.pop(name) for name in ("bos_id", "eos_id", "pad_id"))
+    if not isinstance(start_end, bool | np.bool_) and start_end != "tokenizer":
+        arguments.refuse("use_start_end_token", start_end, "True or False, or 'tokenizer'")
+    pad = characters.pop("pad_id")
     if abs(arguments.integer("pad_id", pad, None)) >= 2**63:
         arguments.refuse("pad_id", pad, "an integer that fits into 64 bits")
-    return TranscriptEncoder(
-        None if labels is None else CharacterParser(labels, **characters),
-        None if bos is None else arguments.integer("bos_id", bos),
-        None if eos is None else arguments.integer("eos_id", eos),
-        int(pad),
-        raw=as_dict and labels is None,
-    )
+    encoder: Tokenizer | CharacterParser | None
+    if tokenizer is None:
+        start, end = (_given_id(name, characters.pop(name)) for name in ("bos_id", "eos_id"))
+        encoder = None if labels is None else CharacterParser(labels, **characters)
+    else:
+        if labels is not None:
+            arguments.refuse("labels", labels, "None when a tokenizer is given")
+        for name, value in characters.items():
+            if value != CHARACTER_DEFAULTS[name]:
+                arguments.refuse(name, value, "left out when a tokenizer is given")
+        tokenizer = loaded(tokenizer)
+        encoder = adapt(tokenizer)
+        start, end = _ends(tokenizer, encoder, start_end)
+        if isinstance(pad, _LeftOut):
+            pad = encoder.pad or 0
+    room = None
+    if max_tokens is not None:
+        room = arguments.integer("max_tokens", max_tokens, 1) - len(start + end)
+        if room < 0:
+            allowed = f"at least {len(start + end)}, the number of start and end tokens"
+            arguments.refuse("max_tokens", max_tokens, allowed)
+    return TranscriptEncoder(encoder, start, end, int(pad), room, raw=as_dict and encoder is None)
+
+
+def _given_id(name: str, value: Any) -> tuple[int, ...]:
+    return () if value is None else (arguments.integer(name, value),)
+
+
+def _ends(tokenizer: Any, adapted: Tokenizer, start_end: bool | str) -> Ends:
+    if not start_end:
+        return (), ()
+    start, end = _given_id("bos_id", adapted.bos), _given_id("eos_id", adapted.eos)
+    if not has_template(tokenizer):
+        return start, end
+    if start_end == "tokenizer":
+        return template_ends(tokenizer)
+    if missing := [id_ for id_ in special_ids(tokenizer) if id_ not in start + end]:
+        warnings.warn(
+            f"the tokenizer's own template adds the special tokens {missing}, such as BERT's CLS "
+            "and SEP, but use_start_end_token=True adds only BOS and EOS: pass "
+            "use_start_end_token='tokenizer' to get them, or False to get none",
+            stacklevel=5,
+        )
+    return start, end

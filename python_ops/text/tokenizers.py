@@ -10,10 +10,11 @@ import sentencepiece
 
 from python_ops import arguments
 from python_ops.errors import BadData
+from python_ops.text.loading import load_tokenizer
 from python_ops.workers.pickling import TextFunction
 
 _KINDS = (
-    "a SentencePiece model path or processor, a Hugging Face tokenizer, "
+    "a SentencePiece model path or processor, a Hugging Face tokenizer or its name or folder, "
     "an object with text_to_ids, or a dict of language to tokenizer"
 )
 
@@ -62,8 +63,7 @@ class Tokenizer:
 def adapt(tokenizer: Any) -> Tokenizer:
     if isinstance(tokenizer, Mapping):
         return _aggregate(tokenizer)
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_sentencepiece(tokenizer)
+    tokenizer = loaded(tokenizer)
     ids: Any = [_special_id(tokenizer, name) for name in ("bos", "eos", "pad", "unk")]
     if hasattr(tokenizer, "text_to_ids"):
         if hasattr(tokenizer, "tokenizers_dict"):
@@ -81,17 +81,9 @@ def adapt(tokenizer: Any) -> Tokenizer:
     return Tokenizer(encode, *ids)
 
 
-def _loaded(tokenizer: Any) -> Any:
-    return load_sentencepiece(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-
-
-def load_sentencepiece(tokenizer: Any) -> sentencepiece.SentencePieceProcessor:
-    path = os.path.expanduser(arguments.path("tokenizer", tokenizer))
-    try:
-        return sentencepiece.SentencePieceProcessor(model_file=path)
-    except (OSError, RuntimeError, ValueError):
-        found = "is not one" if os.path.exists(path) else "does not exist"
-        arguments.refuse("tokenizer", path, f"a SentencePiece model, and this file {found}")
+def loaded(tokenizer: Any) -> Any:
+    """The tokenizer itself, also where its path or name was given."""
+    return load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
 
 
 def _special_id(tokenizer: Any, name: str) -> int | None:
@@ -119,10 +111,10 @@ def _vocabulary_size(lang: str, tokenizer: Any) -> int:
 def _aggregate(by_language: Mapping[str, Any]) -> Tokenizer:
     if not by_language:
         arguments.refuse("tokenizer", by_language, _KINDS)
-    loaded = {lang: _loaded(tokenizer) for lang, tokenizer in by_language.items()}
-    members = {lang: adapt(tokenizer) for lang, tokenizer in loaded.items()}
-    sizes = itertools.starmap(_vocabulary_size, loaded.items())
-    shifts = dict(zip(loaded, itertools.accumulate(sizes, initial=0), strict=False))
+    objects = {lang: loaded(tokenizer) for lang, tokenizer in by_language.items()}
+    members = {lang: adapt(tokenizer) for lang, tokenizer in objects.items()}
+    sizes = itertools.starmap(_vocabulary_size, objects.items())
+    shifts = dict(zip(objects, itertools.accumulate(sizes, initial=0), strict=False))
 
     def encode(text: str, lang: str | None) -> list[int]:
         known = _known_language(lang, members)

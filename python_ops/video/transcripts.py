@@ -10,12 +10,14 @@ from python_ops.video.manifest import Row, TextSpan
 
 @dataclass(frozen=True)
 class TranscriptEncoder:
-    """With no `encoder`, only rows with ready ids or no text can be loaded."""
+    """With no `encoder`, a row that has text and no ready ids is bad, unless it is `raw`."""
 
     encoder: Tokenizer | CharacterParser | None
-    bos: int | None = None
-    eos: int | None = None
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
     pad: int = 0
+    room: int | None = None
+    """The most ids to keep between `start` and `end`."""
     raw: bool = False
     """Whether text stays text, so that only a row with `token_labels` has ids."""
 
@@ -26,7 +28,7 @@ class TranscriptEncoder:
             if self.raw:
                 return None, 0
             ids, unknown = self._ids(row, transcript)
-        return [token for token in (self.bos, *ids, self.eos) if token is not None], unknown
+        return [*self.start, *ids[: self.room], *self.end], unknown
 
     def _ids(self, row: Row, transcript: str | list[TextSpan]) -> tuple[list[int], int]:
         spans = [TextSpan(transcript)] if isinstance(transcript, str) else transcript

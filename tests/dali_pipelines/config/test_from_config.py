@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 
 import pytest
+import sentencepiece
 import yaml
 from lhotse import CutSet
 from omegaconf import OmegaConf
@@ -43,6 +44,20 @@ def test_a_video_block_as_yaml_dict_or_node_gets_nemos_defaults(tmp_path):
         assert epoch(from_config(config)) == expected
     _, lengths, tokens, _ = next(iter(from_config(node, normalize_transcripts=True, batch_size=1)))
     assert (lengths.tolist(), "".join(LABELS[n] for n in tokens[0])) == ([26], "ab two")
+
+
+def test_a_video_block_passes_on_the_loaders_own_arguments(tmp_path, bpe):
+    write_video(tmp_path / "a.mp4", 5)
+    rows = [row(tmp_path / "a.mp4", 0.2, caption=text) for text in ("red up red up", "")]
+    block = {"manifest_filepath": rows, "batch_size": 2, "sample_rate": 8000, "pad_id": 7}
+    options = {"text_field": "caption", "return_dict": True, "train": False}
+    (raw,) = from_config(block, **options)
+    assert raw["text"] == ["red up red up", ""] and "tokens" not in raw
+    options |= {"tokenizer": bpe, "max_tokens": 3}
+    own = sentencepiece.SentencePieceProcessor(model_file=str(bpe)).pad_id()
+    for given, pad in ({}, own), ({"pad_id": -100}, -100):
+        (batch,) = from_config(block, **options, **given)
+        assert batch["tokens"][1].tolist() == [1, 2, pad]
 
 
 def test_a_tarred_block_with_the_models_tokenizer(tmp_path, bpe):
