@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, tee
 from typing import Any
 
 import msgspec
@@ -79,8 +79,12 @@ def _table_records(chunks: Iterable[bytes], separator: str) -> Iterator[tuple[in
 def _table_cells(chunks: Iterable[bytes], separator: str) -> Iterator[tuple[int, list[str] | str]]:
     """The line on which each row starts, and its cells or what is wrong with it."""
     # Bytes that are not UTF-8 are kept for now, so that they spoil only their own row.
-    lines = (line.decode(errors="surrogateescape") for line in whole_lines(chunks))
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    lines: Iterator[str] = (line.decode(errors="surrogateescape") for line in whole_lines(chunks))
+    lines, ahead = tee(lines)
+    # Under the header "video_filepath, text", the space after a comma is no part of the next cell.
+    spaced = f"{separator} " in next(filter(str.strip, ahead), "")
+    del ahead  # It would keep every line in memory.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     advice = 'a cell with a " in it must be quoted, and its own quotes doubled'
     while True:
         line = reader.line_num + 1

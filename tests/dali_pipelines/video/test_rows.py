@@ -67,6 +67,13 @@ def test_a_table_gives_its_rows(folder, name):
     assert samples(loader) == EXPECTED
 
 
+def test_the_header_tells_whether_spaces_belong_to_the_cells(folder):
+    (folder / "spaced.csv").write_text('text, video_filepath, note\nx, "a, b.mp4", 007\n')
+    (folder / "tight.csv").write_text('text,video_filepath,note\nx,"a, b.mp4", 007\n')
+    notes = [load(name).get_manifest_sample(0)["note"] for name in ("spaced.csv", "tight.csv")]
+    assert notes == ["007", " 007"]
+
+
 def test_a_table_may_be_longer_than_one_read(folder):
     rows = [row("a, b.mp4", 1, text=f"{n}\r\n" + "é" * 50) for n in range(12_000)]
     (folder / "m.csv").write_bytes(table(rows).encode())

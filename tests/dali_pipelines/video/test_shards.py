@@ -1,11 +1,13 @@
 """Video in tar shards."""
 
+import io
 import json
 import resource
 import tarfile
 
 import psutil
 import pytest
+import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
 from tests.support.compare import epoch
@@ -179,3 +181,23 @@ def test_webvid_shards_load_as_a_bare_tar_or_a_pattern(tmp_path, videos):
 def test_a_stem_finds_the_video_and_not_its_sound(tmp_path, videos):
     shard = write_tar(tmp_path / "v.tar", {"a.mkv": videos[1], "a.wav": b"sound"})
     assert firsts(loader_of(tmp_path, [row("a.mp4", 1)], tar_filepaths=shard)) == [100]
+
+
+def test_sound_is_a_member_or_else_a_loose_file(tmp_path, videos):
+    def steady(level):
+        soundfile.write(file := io.BytesIO(), [level] * 48000, 16000, format="WAV")
+        return file.getvalue()
+
+    def levels(data, **options):
+        options |= {"audio": True, "return_dict": True, "train": False, "device": "cpu"}
+        return [round(b["audio"].median().item(), 2) for b in VideoTextLoader(data, **options)]
+
+    members = {"a.mp4": videos[0], "a.wav": steady(0.1), "b.mp4": videos[1], "x/c.wav": steady(0.2)}
+    members["b.json"] = b'{"audio_filepath": "x/c.wav"}'
+    shard = write_tar(tmp_path / "v.tar", members)
+    assert levels(shard) == [0.1, 0.2]
+    (loose := tmp_path / "a.mp4").write_bytes(steady(0.3))  # It has the name of the video's member.
+    rows = [row("a.mp4", 1, audio_filepath=path) for path in ("/old/a.wav", "c.wav", loose)]
+    assert levels(rows, tar_filepaths=shard) == [0.1, 0.2, 0.3]
+    with pytest.raises(DataError, match="gone.wav is no loose file, and is in none of the tar"):
+        levels([row("a.mp4", 1, audio_filepath="gone.wav")], tar_filepaths=shard)
