@@ -70,9 +70,9 @@ def load(state: Any, plan: dict[str, Any]) -> tuple[Cursor, int | None]:
     if min(saved.epoch, saved.position) < 0:
         raise ValueError("the state is damaged: its epoch or position is negative")
     differences = [
-        f"{name} was {saved.plan.get(name)!r} and is {value!r}"
-        for name, value in plan.items()
-        if saved.plan.get(name) != value
+        f"{name} was {saved.plan.get(name)!r} and is {plan.get(name)!r}"
+        for name in plan | saved.plan
+        if saved.plan.get(name) != plan.get(name)
     ]
     if differences:
         raise ValueError("the state was saved by a different loader: " + "; ".join(differences))

@@ -10,27 +10,31 @@ from python_ops.video.normalization import Normalization
 from python_ops.video.transform import FrameTransform
 
 
-def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs, shrunk: bool) -> Node:
-    """From a clip's (T, H, W, C) uint8 frames to its padded row of the batch.
+def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+    """From a clip's cropped (T, H, W, C) uint8 frames to its padded row of the batch.
 
-    Frames are `shrunk` if the host decoder has already made them gray, resized and cropped them.
+    DALI has no bfloat16, so that comes out as float32.
     """
-    if not shrunk:
-        video = _shrink(transform, video, inputs)
     if transform.time_masks or transform.space_masks:
         video = _mask(transform, video, inputs)
-    if transform.channels_first:
-        video = fn.transpose(video, perm=[3, 0, 1, 2])
+    if transform.layout != "BTHWC":
+        video = fn.transpose(video, perm=transform.axes)
     if transform.normalization:
         video = _normalize(transform, video, transform.normalization)
-    return fn.pad(video, axes=[int(transform.channels_first)])
+    return fn.pad(video, axes=[transform.axis("T")])
 
 
-def _shrink(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+def _scale(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+    """With `_crop`, what the host decoder does by itself."""
     if transform.gray:
         video = fn.color_space_conversion(video, image_type=types.RGB, output_type=types.GRAY)
-    if transform.resize:
-        video = fn.resize(video, size=list(map(float, transform.resize)), antialias=True)
+    if not transform.scales:
+        return video
+    region = {name: inputs.host(name) for name in ("roi_start", "roi_end")}
+    return fn.resize(video, size=inputs.host("scaled"), antialias=True, **region)
+
+
+def _crop(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
     if transform.crop:
         video = fn.slice(video, start=inputs.host("corner"), shape=transform.crop, axes=[1, 2])
     return fn.flip(video, horizontal=inputs.host("flip")) if transform.flip else video
@@ -47,7 +51,7 @@ def _mask(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
 
 
 def _normalize(transform: FrameTransform, video: Node, normalization: Normalization) -> Node:
-    shape = (-1, 1, 1, 1) if transform.channels_first else (1, 1, 1, -1)
+    shape = [-1 if axis == "C" else 1 for axis in transform.layout[1:]]
     mean, std = (
         types.Constant(255 * np.array(levels, np.float32).reshape(shape), device=video.device)
         for levels in normalization
@@ -58,14 +62,13 @@ def _normalize(transform: FrameTransform, video: Node, normalization: Normalizat
 
 @dataclass(frozen=True)
 class FramesGraph:
-    """Frames that have been decoded already."""
+    """Frames that have been decoded, scaled and cropped already."""
 
     transform: FrameTransform
-    shrunk: bool
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         frames = inputs.device("frames", "FHWC")
-        return {"video": apply_transform(self.transform, frames, inputs, self.shrunk)}
+        return {"video": apply_transform(self.transform, frames, inputs)}
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class DecoderGraph:
 
     transform: FrameTransform
     codec: str | None
-    also_decoded: bool = False
+    also_scaled: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         video = fn.decoders.video(
@@ -85,12 +88,14 @@ class DecoderGraph:
             affine=False,
             device="mixed" if inputs.gpu else "cpu",
         )
+        scaled = _scale(self.transform, video, inputs)
+        cropped = _crop(self.transform, scaled, inputs)
         outputs = {
-            "video": apply_transform(self.transform, video, inputs, shrunk=False),
+            "video": apply_transform(self.transform, cropped, inputs),
             "shape": video.shape(),
         }
-        if self.also_decoded:
-            outputs["decoded"] = fn.pad(video)
+        if self.also_scaled:
+            outputs["scaled"] = fn.pad(scaled)
         return outputs
 
 
@@ -126,8 +131,9 @@ class ReaderGraph:
                 **common,
             )
         video = fn.slice(video, start=[0], shape=inputs.host("length"), axes=[0])
+        video = _crop(self.transform, _scale(self.transform, video, inputs), inputs)
         return {
-            "video": apply_transform(self.transform, video, inputs, shrunk=False),
+            "video": apply_transform(self.transform, video, inputs),
             "label": labels,
             "numbers": numbers,
         }

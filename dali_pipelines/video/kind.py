@@ -48,12 +48,16 @@ class VideoBatch(TypedDict):
     video_lens: torch.Tensor
     """(B,) int64 frames."""
     tokens: torch.Tensor
-    """(B, U) int64."""
+    """(B, U) int64. Absent, as are its lengths, with neither a tokenizer nor labels."""
     token_lens: torch.Tensor
     """(B,) int64."""
     sample_id: torch.Tensor
     """(B,) int32, for `get_manifest_sample` and `sample`."""
     text: list[str]
+    audio: torch.Tensor
+    """(B, S) float32, with `audio=True`. Padding is 0."""
+    audio_lens: torch.Tensor
+    """(B,) int64 samples."""
 
 
 class VideoKind(Kind):
@@ -78,7 +82,7 @@ class VideoKind(Kind):
         self._reader: Reader | None = None
         self._unproven = decoder == "auto"
         """Whether DALI's first frames have yet to be compared with PyAV's."""
-        self._has_failed = False
+        self._has_failed = self._has_warned = False
         self._abandoned: str | None = None
         """Why everything now goes through PyAV."""
 
@@ -111,6 +115,12 @@ class VideoKind(Kind):
         for reason in {sample.notes.fallback_reason for sample in job.samples} - _SAID_ALREADY:
             text = f"decoding some clips with PyAV, and not with DALI: {reason}"
             job.pool.warn(text, UserWarning)
+        if not self._has_warned:
+            for text in [sample.notes.warning for sample in job.samples if sample.notes.warning][
+                :1
+            ]:
+                self._has_warned = True
+                job.pool.warn(text, UserWarning)
         if not batch:
             return None
         return tuple(batch[key] for key in self._tuple_keys) if self._tuple_keys else batch
@@ -131,6 +141,8 @@ class VideoKind(Kind):
         if others:
             parts = [batch["video"], *(collator.run(step, {})["video"] for step in others)]
             batch["video"] = _joined(parts, list(steps.values()), self.dataset.transform)
+        if self.dataset.transform.dtype == "bfloat16":  # which DALI lacks
+            batch["video"] = batch["video"].bfloat16()
         return {"video": batch["video"], "video_lens": batch["video_lens"], **batch}
 
     def _steps(self, job: Job) -> dict[GraphStep, list[int]]:
@@ -143,13 +155,12 @@ class VideoKind(Kind):
             _decode_on_host(job, "a substitute, which the reader's list lacks")
         routes = defaultdict(list)
         for place, video in enumerate(sample.notes for sample in job.samples):
-            decoded = video.decoder == "pyav" or video.cached
-            routes[video.decoder, None if decoded else video.codec].append(place)
+            routes[video.decoder, None if video.has_pixels else video.codec].append(place)
         steps: dict[GraphStep, list[int]] = {}
         for (_, codec), places in routes.items():
             samples = [job.samples[place] for place in places]
             keep = all(sample.notes.cache_key for sample in samples) and not self._unproven
-            cache = self.dataset.storage if keep else None
+            cache = self.dataset if keep else None
             step = (
                 DecoderStep(transform, samples, cache) if codec else FramesStep(transform, samples)
             )
@@ -196,7 +207,7 @@ class VideoKind(Kind):
 
 def _for_dali(samples: list[Sample]) -> list[Sample]:
     """Those that are still encoded."""
-    return [s for s in samples if s.notes.decoder != "pyav" and not s.notes.cached]
+    return [sample for sample in samples if not sample.notes.has_pixels]
 
 
 def _decode_on_host(job: Job, reason: str) -> None:
@@ -205,8 +216,7 @@ def _decode_on_host(job: Job, reason: str) -> None:
 
 def _difference(ours: torch.Tensor, theirs: torch.Tensor, transform: FrameTransform) -> float:
     """The mean absolute difference of the worst frame, of 255."""
-    if transform.channels_first:
-        ours, theirs = ours.movedim(0, -1), theirs.movedim(0, -1)
+    ours, theirs = (clip.movedim((0, 1, 2, 3), transform.axes) for clip in (ours, theirs))
     scale = ours.new_tensor(
         [255 * std for std in transform.normalization.std] if transform.normalization else 1,
         dtype=torch.float32,
@@ -221,7 +231,7 @@ def _difference(ours: torch.Tensor, theirs: torch.Tensor, transform: FrameTransf
 def _joined(
     parts: list[torch.Tensor], places: list[list[int]], transform: FrameTransform
 ) -> torch.Tensor:
-    time = 2 if transform.channels_first else 1
+    time = 1 + transform.axis("T")
     shape = list(parts[0].shape)
     shape[0], shape[time] = sum(map(len, places)), max(part.shape[time] for part in parts)
     video = parts[0].new_zeros(shape)
@@ -233,8 +243,8 @@ def _joined(
 
 def _check_one_size(samples: list[Sample], origin: Origin) -> None:
     def size(sample: Sample) -> tuple[int, ...]:
-        on_host = sample.notes.decoder == "pyav"
-        return sample.fields["video"].shape[1:3] if on_host else sample.notes.crop[2:4]
+        video = sample.notes
+        return sample.fields["video"].shape[1:3] if video.has_pixels else video.framing.crop.size
 
     for other in samples:
         if size(other) != size(samples[0]):

@@ -1,7 +1,9 @@
 """The public face of the video loader."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
+
+import numpy as np
 
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
@@ -27,8 +29,10 @@ from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders import DecoderName
+from python_ops.video.sampling import Sampling
 
 _TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
+_MOST_FPS, _MOST_FRAMES = 1000, 1_000_000
 
 
 @documents_common_options
@@ -57,6 +61,10 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         max_utts: The most rows to keep after that; 0 for all.
         return_sample_id: Add the rows' numbers to a tuple batch.
         return_dict: Give dicts, which also have `text` and room for the user's own fields.
+        fps: Sample the frame on screen at this rate, from the row's offset on.
+        num_frames: Sample one frame in each of this many equal parts of the row: the middle one, or
+            in training a random one. With `fps`, this many in a window: centred, or in training at
+            a random start.
         audio: Add the sound of the frames to a dict batch, from the row's `audio_filepath` or else
             the video's own track.
         sample_rate: With `audio`: its rate.
@@ -92,6 +100,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         max_utts: int = 0,
         return_sample_id: bool = False,
         return_dict: bool = False,
+        fps: float | None = None,
+        num_frames: int | None = None,
         audio: bool = False,
         sample_rate: int = 16000,
         audio_cfg: Mapping[str, Any] | None = None,
@@ -149,7 +159,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         text = text_encoder(tokenizer, labels, use_start_end_token, max_tokens, as_dict, characters)
         sound = sound_of(audio, sample_rate, audio_cfg, as_dict, settings, storage)
         sources = video_sources(manifest_filepath, tar_filepaths)
-        _check_decoder(decoder, sources, settings)
+        sampling = _sampling(fps, num_frames)
+        _check_decoder(decoder, sources, settings, sampling)
         has_budget = settings.max_batch_duration is not None
         catalog = video_catalog(sources, storage, bounds, max_utts, has_budget, text_field)
         dataset = VideoDataset(
@@ -158,6 +169,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             text,
             sound,
             resolved(transform or VideoTransform(), settings.train),
+            sampling,
             settings.fields,
             settings.train,
             include_end,
@@ -166,6 +178,10 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             as_dict,
         )
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "max_utts": max_utts}
+        if has_budget and sampling and sampling.window:
+            filters["num_frames / fps"] = sampling.window
+            for part in catalog.parts:  # The budget counts the seconds that the frames span.
+                part.durations = np.minimum(cast(np.ndarray, part.durations), sampling.window)
         keys = None if as_dict else _TUPLE_KEYS[: 4 + sample_ids]
         decoder = "pyav" if settings.map else decoder
         kind = VideoKind(dataset, filters, decoder, settings.batch_size or 1, keys)
@@ -179,7 +195,17 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         return part.fields(index)
 
 
-def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> None:
+def _sampling(fps: Any, count: Any) -> Sampling | None:
+    if fps is not None:
+        fps = arguments.number("fps", arguments.positive("fps", fps), 0, _MOST_FPS)
+    if count is not None:
+        count = arguments.integer("num_frames", count, 1, _MOST_FRAMES)
+    return Sampling(fps, count) if fps or count else None
+
+
+def _check_decoder(
+    decoder: str, sources: list[Source], settings: Options, sampling: Sampling | None
+) -> None:
     arguments.choice("decoder", decoder, get_args(DecoderName))
     if settings.map and decoder in ("dali_reader", "dali_decoder"):
         arguments.refuse("decoder", decoder, "'auto' or 'pyav' with map, which runs on the CPU")
@@ -187,6 +213,7 @@ def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> No
         "tar shards": any(source.tar_filepaths is not None for source in sources),
         "max_batch_duration": settings.max_batch_duration is not None,
         "cache_decoded": settings.cache_decoded,
+        "fps or num_frames": sampling is not None,
     }
     for name, present in conflicts.items():
         if present and decoder == "dali_reader":

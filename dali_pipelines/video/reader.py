@@ -16,7 +16,7 @@ from dali_pipelines.engine.graph_steps import Bundle, GraphStep, Tensors
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.pipeline import Feeds, Pipeline
 from dali_pipelines.video.graphs import ReaderGraph
-from dali_pipelines.video.steps import transform_feeds
+from dali_pipelines.video.steps import framing_feeds, mask_feeds
 from python_ops.plan.steps import Steps
 from python_ops.samples.sample import Sample
 from python_ops.video.dataset import reader_refusal
@@ -41,7 +41,7 @@ class ReaderStep(GraphStep):
     def feeds(self) -> Feeds:
         videos = [sample.notes for sample in self.rows]
         lengths = np.array([[video.frames] for video in videos], np.int32)
-        return {"length": lengths, **transform_feeds(self._transform, videos, shrunk=False)}
+        return {"length": lengths, **framing_feeds(self._transform, videos), **mask_feeds(videos)}
 
     def finish(self, outputs: Tensors) -> Tensors:
         # The reader passes over a file that it cannot open, with only a warning.

@@ -4,62 +4,77 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from dali_pipelines.engine.columns import as_tensor
 from dali_pipelines.engine.graph_steps import GraphStep, Tensors
 from dali_pipelines.engine.pipeline import Feeds
 from dali_pipelines.video.graphs import DecoderGraph, FramesGraph
-from python_ops.samples.sample import Empty, Sample
-from python_ops.storage.files import Storage
-from python_ops.video.decoders import Video, store_frames
+from python_ops.samples.sample import BFLOAT16, Empty, Sample
+from python_ops.video import frame_cache
+from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders import Video
+from python_ops.video.framing import framing_to_keep
 from python_ops.video.normalization import normalize
 from python_ops.video.transform import FrameTransform
 
 
-def transform_feeds(transform: FrameTransform, videos: Sequence[Video], shrunk: bool) -> Feeds:
-    """What `apply_transform` takes for each sample."""
-    feeds: dict[str, Any] = {name: [v.masks[name] for v in videos] for name in videos[0].masks}
-    if transform.crop and not shrunk:
-        feeds["corner"] = np.array([[v.crop.top, v.crop.left] for v in videos], np.int32)
-    if transform.flip and not shrunk:
-        feeds["flip"] = np.array([v.crop.flip for v in videos], np.int32)
+def mask_feeds(videos: Sequence[Video]) -> Feeds:
+    return {name: [video.masks[name] for video in videos] for name in videos[0].masks}
+
+
+def framing_feeds(transform: FrameTransform, videos: Sequence[Video]) -> Feeds:
+    """What the graph needs to scale and crop each sample."""
+    feeds: dict[str, Any] = {}
+    framings = [video.framing for video in videos]
+    if transform.scales:
+        feeds["scaled"] = np.array([framing.scaled for framing in framings], np.float32)
+        regions = np.array([framing.region[:4] for framing in framings], np.float32)
+        feeds["roi_start"], feeds["roi_end"] = (
+            regions[:, :2].copy(),
+            regions[:, :2] + regions[:, 2:],
+        )
+    if transform.crop:
+        feeds["corner"] = np.array([framing.crop[:2] for framing in framings], np.int32)
+    if transform.flip:
+        feeds["flip"] = np.array([framing.crop.flip for framing in framings], np.int32)
     return feeds
 
 
 class FramesStep(GraphStep):
-    """Frames from the host decoder, or DALI's own from the decoded cache."""
+    """Frames from the host decoder or the decoded cache."""
 
     def __init__(self, transform: FrameTransform, samples: Sequence[Sample]) -> None:
         self._transform, self._samples, self.size = transform, samples, len(samples)
-        self._shrunk = samples[0].notes.decoder == "pyav"
-        self.graph = FramesGraph(transform, self._shrunk)
+        self.graph = FramesGraph(transform)
 
     def feeds(self) -> Feeds:
-        videos, frames = (
-            [s.notes for s in self._samples],
-            [s.fields["video"] for s in self._samples],
-        )
-        return {"frames": frames, **transform_feeds(self._transform, videos, self._shrunk)}
+        frames = [sample.fields["video"] for sample in self._samples]
+        return {"frames": frames, **mask_feeds([sample.notes for sample in self._samples])}
 
     def on_cpu(self, empty: Empty) -> Tensors | None:
         transform, clips = self._transform, [sample.fields["video"] for sample in self._samples]
-        if transform.time_masks or transform.space_masks or not self._shrunk:
+        # Frames that DALI decoded are to round the same way when they come from the cache.
+        if (
+            transform.time_masks
+            or transform.space_masks
+            or self._samples[0].notes.decoder != "pyav"
+        ):
             return None
-        volume, channels = (max(map(len, clips)), *clips[0].shape[1:3]), transform.channels
-        shape = (channels, *volume) if transform.channels_first else (*volume, channels)
-        batch = empty((len(clips), *shape), transform.dtype)
-        rows = np.moveaxis(batch, 1, -1) if transform.channels_first else batch
-        for clip, row in zip(clips, rows, strict=True):
+        shape = (max(map(len, clips)), *clips[0].shape[1:])
+        dtype = BFLOAT16 if transform.dtype == "bfloat16" else transform.dtype
+        batch = empty((len(clips), *(shape[axis] for axis in transform.axes)), dtype)
+        for clip, place in zip(clips, batch, strict=True):
+            row = place.transpose(np.argsort(transform.axes))
             normalize(clip, transform.normalization, row[: len(clip)])
-            row[len(clip) :] = 0
-        return {"video": torch.from_numpy(batch)}
+            row[len(clip) :] = np.zeros((), dtype)
+        return {"video": as_tensor(batch)}
 
 
 class DecoderStep(GraphStep):
-    """Fragments of one codec for `fn.decoders.video`. With `cache`, it keeps the decoded frames."""
+    """Fragments of one codec for `fn.decoders.video`. With `cache`, it keeps their frames."""
 
     def __init__(
-        self, transform: FrameTransform, samples: Sequence[Sample], cache: Storage | None
+        self, transform: FrameTransform, samples: Sequence[Sample], cache: VideoDataset | None
     ) -> None:
         self._transform, self._samples, self._cache = transform, samples, cache
         self._videos: list[Video] = [sample.notes for sample in samples]
@@ -72,7 +87,8 @@ class DecoderStep(GraphStep):
             "fragment": [sample.fields["video"] for sample in self._samples],
             "start_frame": first,
             "end_frame": first + np.array([video.frames for video in self._videos], np.int32),
-            **transform_feeds(self._transform, self._videos, shrunk=False),
+            **framing_feeds(self._transform, self._videos),
+            **mask_feeds(self._videos),
         }
 
     def finish(self, outputs: Tensors) -> Tensors:
@@ -80,7 +96,8 @@ class DecoderStep(GraphStep):
         if shapes != [[video.frames, *video.size, 3] for video in self._videos]:
             raise RuntimeError(f"it gave frames of shapes {shapes}")
         if self._cache:
-            for video, frames in zip(self._videos, outputs["decoded"].cpu().numpy(), strict=True):
-                height, width = video.size
-                store_frames(self._cache, video, frames[: video.frames, :height, :width])
+            for video, frames in zip(self._videos, outputs["scaled"].cpu().numpy(), strict=True):
+                crop = framing_to_keep(video.framing, self._transform, self._cache.train).crop
+                kept = crop.of(frames[: video.frames])
+                frame_cache.store(self._cache.storage.cache, video.cache_key, kept, video.facts())
         return {"video": outputs["video"]}

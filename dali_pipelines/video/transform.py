@@ -17,7 +17,7 @@ from python_ops.video.transform import FrameTransform
 @suggests_options
 @dataclass(frozen=True)
 class VideoTransform:
-    """Applied in the order of the arguments. Padding stays zero.
+    """Frames are scaled, cropped, made gray, flipped, masked and normalised. Padding stays zero.
 
     Args:
         resize: (height, width) to scale every frame to.
@@ -29,8 +29,12 @@ class VideoTransform:
         time_masking: In training, hide one run of frames for each second, up to 0.4 s each.
         spatial_masking: In training, hide one horizontal and one vertical band, up to 30 px each.
             Masks hold the clip's mean.
-        layout: "BTHWC" or "BCTHW".
-        dtype: "uint8", "float32" or "float16".
+        layout: "BTHWC", "BCTHW" or "BTCHW".
+        dtype: "uint8", "float32", "float16" or "bfloat16".
+        short_side: In place of `resize`, scale so that the shorter side has this many pixels.
+        random_resized_crop: (least, most) share of the frame's area. In training, a random region
+            of such an area is scaled to the size `crop`. Otherwise `crop` is centred in the frame
+            as `resize` or `short_side` scales it; without those, it spans the frame.
     """
 
     resize: Sequence[int] | int | None = None
@@ -41,18 +45,28 @@ class VideoTransform:
     horizontal_flip: bool = False
     time_masking: bool = False
     spatial_masking: bool = False
-    layout: Literal["BTHWC", "BCTHW"] = "BTHWC"
-    dtype: Literal["uint8", "float32", "float16"] = "uint8"
+    layout: Literal["BTHWC", "BCTHW", "BTCHW"] = "BTHWC"
+    dtype: Literal["uint8", "float32", "float16", "bfloat16"] = "uint8"
+    short_side: int | None = None
+    random_resized_crop: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         for name in "grayscale", "horizontal_flip", "time_masking", "spatial_masking":
             arguments.flag(name, getattr(self, name))
-        arguments.choice("layout", self.layout, ("BTHWC", "BCTHW"))
-        arguments.choice("dtype", self.dtype, ("uint8", "float32", "float16"))
+        arguments.choice("layout", self.layout, ("BTHWC", "BCTHW", "BTCHW"))
+        arguments.choice("dtype", self.dtype, ("uint8", "float32", "float16", "bfloat16"))
         resize, crop = _size("resize", self.resize), _size("crop", self.crop)
         if resize and crop and (crop[0] > resize[0] or crop[1] > resize[1]):
             arguments.refuse("crop", self.crop, f"no larger than resize={resize}")
-        checked = {"resize": resize, "crop": crop}
+        checked: dict[str, Any] = {"resize": resize, "crop": crop}
+        if self.short_side is not None:
+            checked["short_side"] = side = arguments.integer("short_side", self.short_side, 1)
+            if resize:
+                arguments.refuse("short_side", side, "None when resize is given")
+            if crop and min(crop) > side:
+                arguments.refuse("crop", self.crop, f"no larger than short_side={side}")
+        if self.random_resized_crop is not None:
+            checked["random_resized_crop"] = _area(self.random_resized_crop, crop)
         for name, value in (checked | {n: self._levels(n) for n in ("mean", "std")}).items():
             object.__setattr__(self, name, value)
 
@@ -61,7 +75,7 @@ class VideoTransform:
         if value is None:
             return None
         if self.dtype == "uint8":
-            arguments.refuse(name, value, "None unless dtype is 'float32' or 'float16'")
+            arguments.refuse(name, value, "None unless dtype is a floating-point one")
         values = list(value) if isinstance(value, Iterable) else [value]
         if len(values) not in (1, 1 if self.grayscale else 3):
             arguments.refuse(name, value, "one number, or one for each channel")
@@ -81,14 +95,26 @@ def resolved(transform: VideoTransform, train: bool) -> FrameTransform:
     return FrameTransform(
         gray=transform.grayscale,
         resize=cast(Any, transform.resize),
+        short_side=transform.short_side,
+        area=cast(Any, transform.random_resized_crop),
         crop=cast(Any, transform.crop),
         flip=transform.horizontal_flip and train,
         time_masks=transform.time_masking and train,
         space_masks=transform.spatial_masking and train,
         normalization=None if transform.dtype == "uint8" else normalization,
         dtype=transform.dtype,
-        channels_first=transform.layout == "BCTHW",
+        layout=transform.layout,
     )
+
+
+def _area(value: Any, crop: tuple[int, int] | None) -> tuple[float, float]:
+    shares = list(value) if isinstance(value, Iterable) else []
+    real = all(isinstance(share, numbers.Real) for share in shares)
+    if len(shares) != 2 or not real or not 0 < shares[0] <= shares[1] <= 1:
+        arguments.refuse("random_resized_crop", value, "(least, most), above 0 and up to 1")
+    if not crop:
+        arguments.refuse("random_resized_crop", value, "given with crop, the size of its output")
+    return float(shares[0]), float(shares[1])
 
 
 def _size(name: str, value: Any) -> tuple[int, int] | None:

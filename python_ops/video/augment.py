@@ -1,42 +1,11 @@
-"""A clip's random crop, flip and masks, drawn once for whichever decoder runs."""
-
-from typing import NamedTuple
+"""A clip's random masks, drawn once for whichever decoder runs."""
 
 import numpy as np
 
-from python_ops.errors import BadData
 from python_ops.plan.randomness import KeyedRandom
 
 _MASK_SECONDS = 0.4
 _BAND_PIXELS = 30
-
-
-class Crop(NamedTuple):
-    """A part of the upright frame, perhaps mirrored."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-    flip: bool = False
-
-    def of(self, frames: np.ndarray) -> np.ndarray:
-        """A view of (..., H, W, C) frames."""
-        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
-        return view[..., ::-1, :] if self.flip else view
-
-
-def draw_crop(
-    size: tuple[int, int], crop: tuple[int, int] | None, may_flip: bool, rng: KeyedRandom | None
-) -> Crop:
-    """Without `rng`, the centre and no flip."""
-    height, width = crop or size
-    if height > size[0] or width > size[1]:
-        raise BadData(f"its frames are {size[0]}x{size[1]}, smaller than crop={height}x{width}")
-    if rng is None:
-        return Crop((size[0] - height) // 2, (size[1] - width) // 2, height, width)
-    top, left = rng.up_to("top", size[0] - height), rng.up_to("left", size[1] - width)
-    return Crop(top, left, height, width, may_flip and rng.coin("flip", 0.5))
 
 
 def frames_kept(frames: int, seconds: float, rng: KeyedRandom) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A segment's compressed frames, with all that a decoder needs and no open file."""
+"""Compressed frames, with all that a decoder needs and no open file."""
 
 from typing import cast
 
@@ -50,7 +50,7 @@ class Picture(msgspec.Struct, frozen=True):
 
 
 class Clip(msgspec.Struct):
-    """Packets in decoding order, from a keyframe to the last one that the segment needs."""
+    """Packets in decoding order, from a keyframe to the last one that is needed."""
 
     picture: Picture
     packets: list[av.Packet]
@@ -58,10 +58,11 @@ class Clip(msgspec.Struct):
     ranks: list[int]
     """Each packet's place in display order."""
     wanted: list[int]
-    """The ranks of the segment's frames."""
-    seconds: float
-    start: float
-    origin: float
+    """The ranks of the frames to keep, which may repeat."""
+    times: list[float]
+    """When each of those starts."""
+    spare: set[int]
+    """The ranks of frames that need no decoding unless another refers to them."""
     regular: bool
     """Whether each packet is one frame, and the packets had timestamps of their own."""
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,16 +11,23 @@ from python_ops.errors import DataError, Mismatch, blame
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
+from python_ops.samples.values import checked_array
 from python_ops.storage.files import Storage
 from python_ops.video.augment import frames_kept, pixels_kept
-from python_ops.video.catalog import VideoPart
+from python_ops.video.catalog import Entry, VideoPart
 from python_ops.video.decoders import Decoding, ReaderRefusal, Route, Video
-from python_ops.video.sound import Sound
-from python_ops.video.timing import Segment
+from python_ops.video.sampling import Sampling
+from python_ops.video.timing import OVERRUN_SECONDS, Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
 
+if TYPE_CHECKING:  # A worker imports the audio libraries only if it needs them.
+    from python_ops.video.sound import Sound
+
 FIELDS = ("video", "tokens", "sample_id", "text")
+_TOKENS = Array("int64", 1)
+_SHARE_DROPPED = 0.1
+"""Of a video, by a duration in a sidecar, from which there is a warning."""
 
 
 @dataclass(eq=False)
@@ -28,8 +35,9 @@ class VideoDataset(Dataset):
     catalog: Catalog[VideoPart]
     storage: Storage
     text: TranscriptEncoder
-    sound: Sound | None
+    sound: "Sound | None"
     transform: FrameTransform
+    sampling: Sampling | None
     fields: Sequence[str]
     train: bool
     include_end: bool
@@ -38,8 +46,13 @@ class VideoDataset(Dataset):
     takes_fields: bool
     """Whether batches are dicts, which have room for the user's fields."""
 
-    arrays: ClassVar = {"video": Array("uint8", 4), "tokens": Array("int64", 1)}
-    reserved = (*FIELDS, "video_lens", "token_lens")
+    def __post_init__(self) -> None:
+        # Where text stays text, `map` may make the tokens.
+        arrays = {"video": Array("uint8", 4)} | ({} if self.text.raw else {"tokens": _TOKENS})
+        arrays |= {"audio": Array("float32", 1)} if self.sound else {}
+        self.arrays = arrays  # type: ignore[misc]
+        self.reserved = [*arrays, "sample_id", "text", "video_lens", "token_lens"]
+        self.reserved += ["audio_lens"] if self.sound else []
 
     def origin(self, row: int) -> tuple[str, str]:
         part, index = self.catalog.locate(row)
@@ -60,12 +73,14 @@ class VideoDataset(Dataset):
         decoding = Decoding(
             self.storage,
             self.transform,
+            self.sampling,
             self.max_bytes,
             entry.video,
-            Segment(entry.row.offset or 0.0, entry.row.duration, self.include_end),
+            self._segment(entry),
             given or Route(),
             draw.rng if self.train else None,
             empty,
+            self.cache_decoded,
             self.thorough,
             demuxed,
         )
@@ -74,7 +89,7 @@ class VideoDataset(Dataset):
             said = entry.transcript(self.storage)
             tokens, unknown = self.text.encode(entry.row, said)
             try:
-                pixels, video = decoding.run(self.cache_decoded)
+                pixels, video = decoding.run()
             except ReaderRefusal as why:
                 raise reader_refusal(entry.video.path, entry.location, str(why)) from None
         sample.fields = {
@@ -85,7 +100,8 @@ class VideoDataset(Dataset):
             **added,
         }
         augmented: list[str] = []
-        if self.sound and video.span:
+        video.warning = _dropped(entry, video.declared)
+        if self.sound:
             sample.fields["audio"], augmented = self.sound.load(entry, video.span, draw.rng, empty)
         sample.notes, sample.counts = (
             video,
@@ -98,12 +114,20 @@ class VideoDataset(Dataset):
         )
         return sample
 
+    def _segment(self, entry: Entry) -> Segment:
+        row = entry.row
+        is_rounded = entry.hearsay and (row.duration or 0) % 1 == 0  # perhaps up, to whole seconds
+        overrun = 1.0 if is_rounded else OVERRUN_SECONDS
+        return Segment(row.offset or 0.0, row.duration, self.include_end, overrun)
+
     def complete(self, sample: Sample) -> None:
         if not self.takes_fields and (added := sample.fields.keys() - FIELDS):
             raise ValueError(f"map added {sorted(added)}, which needs return_dict=True")
+        if self.text.raw and "tokens" in sample.fields:
+            sample.fields["tokens"] = checked_array("tokens", sample.fields["tokens"], _TOKENS)
         video: Video = sample.notes
-        height, width = video.crop.height, video.crop.width
-        if video.decoder == "pyav":  # `map` may have changed its shape.
+        height, width = video.framing.crop.size
+        if video.has_pixels:  # `map` may have changed its shape.
             pixels: Any = sample.fields["video"]
             video.frames, height, width, channels = pixels.shape
             if channels != self.transform.channels or not pixels.size:
@@ -113,6 +137,21 @@ class VideoDataset(Dataset):
             video.masks["frames_kept"] = frames_kept(video.frames, video.seconds, sample.draw.rng)
         if self.transform.space_masks:
             video.masks["pixels_kept"] = pixels_kept(height, width, sample.draw.rng)
+
+
+def _dropped(entry: Entry, declared: float | None) -> str | None:
+    """A warning, if the duration that another tool noted leaves out much of the video."""
+    duration = entry.row.duration
+    if not (entry.hearsay and declared) or duration is None:
+        return None
+    if declared - duration < _SHARE_DROPPED * declared - 1e-6:
+        return None
+    cause = (
+        f"its JSON gives a duration of {duration:g} s, so the rest of its {declared:g} s is left "
+        "out. Other samples may be cut short too, and are not warned of. To load them whole, "
+        "give a manifest without durations"
+    )
+    return str(DataError(entry.video.path, entry.location, cause))
 
 
 def reader_refusal(path: str, location: str, obstacle: str) -> Mismatch:

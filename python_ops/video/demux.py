@@ -11,39 +11,10 @@ from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import Place
 from python_ops.video import layout
-from python_ops.video.clip import Clip
 from python_ops.video.container import has_one_index, open_video
 from python_ops.video.packets import Packets
 from python_ops.video.timeline import NEAR_SECONDS, Approach, Timeline, TimelineReader
-from python_ops.video.timing import Segment, select_frames
-
-
-def cut_clip(line: Timeline, segment: Segment, max_bytes: int) -> Clip:
-    """The segment's packets. `max_bytes` limits what its frames would take as RGB."""
-    frames = select_frames(line.times, line.end if line.complete else None, segment)
-    check_size(len(frames), line.picture.height, line.picture.width, max_bytes)
-    chosen = line.shown[frames.start : frames.stop]
-    ranks = [0] * len(line.packets)
-    for rank, index in enumerate(line.order):
-        ranks[index] = rank
-    # With the B-frames that come before the last frame decoded, so that their order can be checked.
-    count = max(chosen) + 1
-    latest = max(ranks[:count])
-    while count < len(ranks) and ranks[count] < latest:
-        count += 1
-    if line.incomplete is not None and line.incomplete <= max(chosen):
-        raise BadData("is cut off or damaged: a frame is incomplete")
-    stop = line.times[frames.stop] if frames.stop < len(line.times) else line.end
-    return Clip(
-        picture=line.picture,
-        packets=line.packets[:count],
-        ranks=ranks[:count],
-        wanted=[ranks[index] for index in chosen],
-        seconds=stop - line.times[frames.start],
-        start=line.times[frames.start],
-        origin=line.origin * float(line.packets[0].stream.time_base or 1),
-        regular=line.regular,
-    )
+from python_ops.video.timing import Segment
 
 
 def _first_incomplete(extent: Extent, packets: list[av.Packet]) -> int | None:

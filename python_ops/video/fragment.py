@@ -17,7 +17,6 @@ from python_ops.video import headers
 from python_ops.video.clip import Clip, Picture, numbered_copy
 from python_ops.video.container import describe
 from python_ops.video.demux import open_timeline
-from python_ops.video.timeline import Timeline
 from python_ops.video.timing import Segment
 
 _NVDEC_LEAST = {  # (height, width)
@@ -47,6 +46,7 @@ class Survey(msgspec.Struct):
     picture: Picture
     times: list[float]
     end: float
+    origin: float
     obstacle: str | None
 
 
@@ -79,10 +79,11 @@ def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
 def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
     if obstacle := picture_obstacle(clip.picture, gpu):
         return obstacle
-    if not clip.regular or clip.wanted[-1] - clip.wanted[0] != len(clip.wanted) - 1:
+    if not clip.regular or clip.wanted != list(range(clip.wanted[0], clip.wanted[-1] + 1)):
         return "frames without timestamps of their own"
     # HEVC marks the frames that lean on the previous GOP so that they can be left out.
-    if clip.ranks[0] and (clip.picture.codec != "hevc" or clip.wanted[0] < clip.ranks[0]):
+    has_leading = min(clip.ranks) < clip.ranks[0]
+    if has_leading and (clip.picture.codec != "hevc" or clip.wanted[0] < clip.ranks[0]):
         return "open GOP"
     if clip.picture.codec in ("h264", "hevc", "mpeg4") and not clip.picture.extradata:
         return "no codec header"
@@ -117,10 +118,10 @@ def _nvdec_obstacle(clip: Clip) -> str | None:
     return None
 
 
-def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
+def fragment_of(clip: Clip) -> Fragment | None:
     """A Matroska file, which has no edit list, of a clip with no `clip_obstacle`.
 
-    The clip's `line` must still be open. None if FFmpeg refuses the packets.
+    The clip's file must still be open. None if FFmpeg refuses the packets.
     """
     # A fragment's frames are numbered without gaps, which ranks leave for packets not in the clip.
     kept = [i for i, rank in enumerate(clip.ranks) if rank >= clip.ranks[0]]
@@ -130,7 +131,7 @@ def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
     options = {"avoid_negative_ts": "disabled", "fflags": "+bitexact"}
     try:
         with av.open(file, "w", "matroska", container_options=options) as container:
-            stream = container.add_stream_from_template(line.packets[0].stream, opaque=True)
+            stream = container.add_stream_from_template(clip.packets[0].stream, opaque=True)
             for place, index in enumerate(kept):
                 packet = numbered_copy(clip.packets[index], numbers[clip.ranks[index]])
                 packet.stream, packet.time_base = stream, _TICK
@@ -143,7 +144,7 @@ def fragment_of(clip: Clip, line: Timeline) -> Fragment | None:
 
 def survey(extent: Extent, gpu: bool) -> Survey:
     with open_timeline(extent, Segment(), sys.maxsize) as line:
-        first = line.packets[0]
+        first, origin = line.packets[0], line.origin_seconds
         damaged = any(packet.is_corrupt for packet in line.packets)
         changes = _changes(line.picture, line.packets)
         # The GPU reader turns frame numbers into times by the declared rate.
@@ -161,4 +162,4 @@ def survey(extent: Extent, gpu: bool) -> Survey:
     }
     obstacle = picture_obstacle(line.picture, gpu)
     obstacle = obstacle or next((fault for fault, present in faults.items() if present), None)
-    return Survey(line.picture, line.times, line.end, obstacle)
+    return Survey(line.picture, line.times, line.end, origin, obstacle)

@@ -18,6 +18,7 @@ TELLS_B_FRAMES = {"h264", *_B_FRAMES}
 """The codecs that `is_b_frame` knows."""
 
 _H264_SLICE, _H264_IDR, _H264_SPS, _HEVC_SPS = 1, 5, 7, 33
+_HEVC_SLICES = 32  # The types below this hold pixels.
 # A slice begins with two Exp-Golomb numbers: its first block, here 0, and its type, 1 or 6 for B.
 _H264_B_SLICE = {*range(0b1_010_0000, 0b1_011_0000), *range(0b1_00111_00, 0b1_01000_00)}
 
@@ -34,6 +35,20 @@ def is_b_frame(picture: Picture, packet: av.Packet) -> bool:
 def is_idr(picture: Picture, packet: av.Packet) -> bool:
     """Whether an H.264 keyframe resets the decoder. A recovery point does not."""
     return any(unit[0] & 31 == _H264_IDR for unit in _units(picture, packet))
+
+
+def is_reference(picture: Picture, packet: av.Packet) -> bool:
+    """Whether other frames of an H.264 or HEVC stream may refer to this one."""
+    units = _units(picture, packet)
+    if picture.codec == "h264":
+        return any(unit[0] & 31 in (_H264_SLICE, _H264_IDR) and unit[0] >> 5 for unit in units)
+    # The even types up to 14 are those of frames that are no reference.
+    return any(kind % 2 or kind > 14 for unit in units if (kind := unit[0] >> 1) < _HEVC_SLICES)
+
+
+def temporal_layer(picture: Picture, packet: av.Packet) -> int:
+    """Of an HEVC frame. Most streams have only layer 0."""
+    return max((unit[1] & 7 for unit in _units(picture, packet)), default=1) - 1
 
 
 def may_change_picture(picture: Picture, keyframe: av.Packet) -> bool:

@@ -25,6 +25,10 @@ _BROADCAST, _LEAP_SECONDS = ("mpegts", "mpeg", "ogg"), 10
 def frame_ticks(stream: Any) -> float:
     """How long a frame usually lasts, in the stream's timestamps."""
     rate = stream.guessed_rate or stream.average_rate or Fraction(25)
+    if stream.container.format.name == "mpeg":
+        # FFmpeg guesses from the timestamps, and small frames share one with many others.
+        declared = stream.codec_context.framerate or 0
+        rate = declared if declared >= 2 * rate else rate
     return 1 / (float(rate) * float(stream.time_base or 1))
 
 

@@ -12,7 +12,7 @@ import av
 from python_ops.errors import BadData
 from python_ops.video import headers
 from python_ops.video.clip import Picture, numbered_copy, open_decoder
-from python_ops.video.container import describe
+from python_ops.video.container import declared_seconds, describe
 from python_ops.video.packets import REORDER, Packets, frame_ticks
 from python_ops.video.timing import Segment
 
@@ -40,6 +40,19 @@ class Timeline(NamedTuple):
     """Whether the timestamps had to be shifted, or a codec header or palette carried over."""
     incomplete: int | None = None
     """The index of the first packet of which a part is missing."""
+
+    @property
+    def origin_seconds(self) -> float:
+        return self.origin * float(self.packets[0].stream.time_base or 1)
+
+    def end_of(self, frame: int) -> float:
+        """When the frame that starts at `times[frame]` ends."""
+        return self.times[frame + 1] if frame + 1 < len(self.times) else self.end
+
+    def declared(self) -> float | None:
+        """The seconds that the file says it lasts."""
+        stream: Any = self.packets[0].stream
+        return declared_seconds(stream.container, stream)
 
 
 class Approach(Enum):

@@ -9,8 +9,9 @@ from python_ops.errors import BadData
 
 SLACK_SECONDS = 0.001
 """Manifests round their times, so a frame this close to a boundary counts as on it."""
-_OVERRUN_SECONDS = 0.5
+OVERRUN_SECONDS = 0.5
 _ROUNDING = 1e-9
+REACH = SLACK_SECONDS + _ROUNDING
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -19,11 +20,13 @@ class Segment(msgspec.Struct, frozen=True):
     offset: float = 0.0
     duration: float | None = None
     include_end: bool = False
+    overrun: float = OVERRUN_SECONDS
+    """How far it may go past the end of the stream."""
 
     @property
     def first_by(self) -> float:
         """The first frame is the last one that starts at or before this."""
-        return self.offset + SLACK_SECONDS + _ROUNDING
+        return self.offset + REACH
 
     @property
     def last_before(self) -> float:
@@ -31,8 +34,7 @@ class Segment(msgspec.Struct, frozen=True):
         if self.duration is None:
             return float("inf")
         end = self.offset + self.duration
-        reach = SLACK_SECONDS + _ROUNDING if self.include_end else -SLACK_SECONDS - _ROUNDING
-        return max(end + reach, self.first_by)
+        return max(end + REACH if self.include_end else end - REACH, self.first_by)
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -57,10 +59,15 @@ def select_frames(times: Sequence[float], stream_end: float | None, segment: Seg
                 f"the offset is {segment.offset:g} s, but the video ends at {stream_end:g} s"
             )
         end = segment.offset + (segment.duration or 0)
-        if end > stream_end + _OVERRUN_SECONDS + _ROUNDING:
+        if end > stream_end + segment.overrun + _ROUNDING:
             raise BadData(
                 f"the row ends at {end:g} s, but the video ends at {stream_end:g} s: "
                 "the file is cut off or the duration is wrong"
             )
+    return frames_of(times, segment)
+
+
+def frames_of(times: Sequence[float], segment: Segment) -> range:
+    """The same, without asking whether the stream is long enough."""
     first = max(0, bisect.bisect_right(times, segment.first_by) - 1)
     return range(first, max(first + 1, bisect.bisect_left(times, segment.last_before)))

@@ -134,6 +134,13 @@ def on_screen(times, offset, duration):
     return list(range(first, last + 1))
 
 
+def sampled(times, offset, duration, num_frames):
+    """The frame on screen in the middle of each equal part."""
+    middles = [offset + (part + 0.5) * duration / num_frames for part in range(num_frames)]
+    last = on_screen(times, offset, duration)[-1]
+    return [min(last, on_screen(times, middle + 1e-9, 0)[0]) for middle in middles]
+
+
 def write_manifest(path, rows):
     path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
     return path

@@ -25,14 +25,14 @@ TRANSFORMS = [
     VideoTransform(),
     VideoTransform(crop=88, time_masking=True, layout="BCTHW"),
     VideoTransform(mean=(0.1, 0.2, 0.3), spatial_masking=True, dtype="float32"),
+    VideoTransform(crop=88, random_resized_crop=(0.5, 1), layout="BTCHW", dtype="bfloat16"),
     EVERYTHING,
 ]
 GRAPHS = [Move("stacked"), Move("padded", 255), SweepGraph(True), SweepGraph(False)]
 for applied in (resolved(transform, True) for transform in TRANSFORMS):
     GRAPHS += [
-        FramesGraph(applied, shrunk=True),
-        FramesGraph(applied, shrunk=False),
-        DecoderGraph(applied, "h264", also_decoded=True),
+        FramesGraph(applied),
+        DecoderGraph(applied, "h264", also_scaled=True),
         ReaderGraph(applied, "rows.txt", 25),
     ]
 REGISTERED = {

@@ -13,8 +13,9 @@ from dali_pipelines.video import reader
 from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.synthetic.video import write_videos
-from python_ops.video.demux import cut_clip, open_timeline
+from python_ops.video.demux import open_timeline
 from python_ops.video.fragment import clip_obstacle, fragment_of
+from python_ops.video.selection import Row
 from python_ops.video.timing import Segment
 from tests.support.video import clips, loader_of, numbers, on_screen, rgb, row, write_video
 
@@ -37,6 +38,8 @@ TRANSFORMS = {
         layout="BCTHW",
         dtype="float16",
     ),
+    "region": VideoTransform(crop=40, random_resized_crop=(0.3, 1), horizontal_flip=True),
+    "short side": VideoTransform(short_side=48, crop=40, layout="BTCHW", dtype="bfloat16"),
     "colour": VideoTransform(
         mean=(0.4, 0.5, 0.6), std=(0.5, 1, 2), layout="BCTHW", dtype="float32"
     ),
@@ -46,8 +49,8 @@ TRANSFORMS = {
 def for_nvdec(data, segment):
     """The clip, and its fragment or the reason why NVDEC is not given it."""
     with open_timeline(MemoryExtent(data), segment, 2**30) as line:
-        clip = cut_clip(line, segment, 2**30)
-        return clip, clip_obstacle(clip, gpu=True) or fragment_of(clip, line)
+        (clip,) = Row(line, segment).select(None, None).clips()
+        return clip, clip_obstacle(clip, gpu=True) or fragment_of(clip)
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +90,7 @@ def test_graphs_agree_with_the_cpu_route(tmp_path, discs, name, decoder, train):
     expected = list(loader_of(tmp_path, discs, **options))
     loader = loader_of(tmp_path, discs, rehearse=True, decoder=decoder, **options)
     scale = 255 * np.min(transform.std) if transform and transform.std else 1
+    scale = 255 if name == "short side" else scale
     for ours, theirs in zip(loader, expected, strict=True):
         assert (ours[0].shape, ours[0].dtype) == (theirs[0].shape, theirs[0].dtype)
         difference = (ours[0].double() - theirs[0].double()).abs() * scale

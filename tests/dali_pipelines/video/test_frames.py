@@ -17,6 +17,7 @@ from tests.support.video import (
     on_screen,
     paint,
     row,
+    sampled,
     straight_decode,
     write_video,
 )
@@ -34,6 +35,7 @@ KINDS = {
     "h264.avi": {"options": {"bf": "2", "g": "20", "b_strategy": "0"}},
     "h264.flv": {"options": {"bf": "2", "g": "20", "b_strategy": "0"}},
     "h264.mpg": {"options": {"bf": "2", "g": "20", "b_strategy": "0"}},
+    "few-stamps.mpg": {"options": {"x264-params": "keyint=25:scenecut=0:bframes=3:b-adapt=0"}},
     "h264.h264": {"options": {"bf": "2", "g": "20", "b_strategy": "0"}},
     "hevc.mp4": {"codec": "libx265", "options": {"x265-params": X265 + "keyint=22:scenecut=0"}},
     "vp8.webm": {"codec": "libvpx", "options": {"g": "20"}},
@@ -66,7 +68,10 @@ def test_segments_are_the_frames_on_screen(tmp_path, name):
     spans += [(0, times[-1] + 0.03), (times[-1], 0.01), (times[100], 0.2)]
     got = clips(loader_of(tmp_path, [row(path, d, o) for o, d in spans], batch_size=4))
     assert [numbers(clip) for clip in got] == [on_screen(times, *span) for span in spans]
-    whole = got[-3]
+    whole, spans = got[-3], [(0, times[-1]), *((o / 2, times[-1] / 2) for o, _ in spans[:3])]
+    some = clips(loader_of(tmp_path, [row(path, d, o) for o, d in spans], num_frames=7))
+    assert [numbers(clip) for clip in some] == [sampled(times, *span, 7) for span in spans]
+    got += some
     for clip in got:
         np.testing.assert_array_equal(clip, whole[numbers(clip)])
 
@@ -226,6 +231,8 @@ def test_real_files_equal_a_straight_decode(real_data, tmp_path):
         got = clips(loader_of(tmp_path, [row(path, d, o) for o, d in spans]))
         for clip, span in zip(got, spans, strict=True):
             assert np.array_equal(clip, frames[on_screen(times, *span)]), (path.name, span)
+        (clip,) = clips(loader_of(tmp_path, [row(path, end)], num_frames=5))
+        assert np.array_equal(clip, frames[sampled(times, 0, end, 5)]), path.name
 
 
 def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):

@@ -60,7 +60,7 @@ PAIRS = {
 
 
 def assert_segments_are_straight(folder, path, count, **options):
-    """Seeded segments of a file of 25 fps, and the whole of it."""
+    """Seeded segments of a file of 25 fps, the whole of it, and a few of its frames."""
     frames, rng = np.stack(straight_frames(path)), random.Random(path.name)
     assert numbers(frames) == list(range(count))
     starts = [rng.randrange(count) for _ in range(14)]
@@ -70,6 +70,10 @@ def assert_segments_are_straight(folder, path, count, **options):
     assert [numbers(clip) for clip in got] == [list(range(n, n + length)) for n, length in spans]
     for clip, (start, length) in zip(got, spans, strict=True):
         np.testing.assert_array_equal(clip, frames[start : start + length])
+    rows = [row(path, (count - start) / 25, start / 25) for start in range(4)]
+    for start, clip in enumerate(clips(loader_of(folder, rows, fps=25 / 29, **options))):
+        assert numbers(clip) == list(range(start, count, 29))
+        np.testing.assert_array_equal(clip, frames[start::29])
 
 
 @pytest.mark.parametrize(

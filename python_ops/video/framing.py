@@ -1,0 +1,123 @@
+"""Which part of a clip's frames is kept, and at what size. It is the same for every decoder."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from python_ops.errors import BadData
+from python_ops.plan.randomness import KeyedRandom
+from python_ops.video.transform import FrameTransform
+
+Size = tuple[int, int]
+"""(height, width)"""
+_STRETCH = 4 / 3
+"""How much wider or taller than `crop` a random region may be, as in torchvision."""
+
+
+class Crop(NamedTuple):
+    """A part of the upright frame, perhaps mirrored."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    flip: bool = False
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    def of(self, frames: np.ndarray) -> np.ndarray:
+        """A view of (..., H, W, C) frames."""
+        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
+        return view[..., ::-1, :] if self.flip else view
+
+    def moved(self, old: Size, new: Size) -> "Crop":
+        """The same part of a frame that has been scaled from one size to another."""
+        starts, lengths = [], []
+        for start, length, before, after in zip(self[:2], self.size, old, new, strict=True):
+            starts.append(min(round(start * after / before), after - 1))
+            lengths.append(max(1, round((start + length) * after / before) - starts[-1]))
+        return Crop(starts[0], starts[1], lengths[0], lengths[1], self.flip)
+
+
+class Framing(NamedTuple):
+    """Take `region` of a frame of the size `source`, scale it to `scaled`, and take `crop`."""
+
+    source: Size
+    region: Crop
+    scaled: Size | None
+    crop: Crop
+
+
+def draw_framing(size: Size, transform: FrameTransform, rng: KeyedRandom | None) -> Framing:
+    """Without `rng`, the centre and no flip."""
+    scaled, region = _scaled_size(size, transform), Crop(0, 0, *size)
+    if transform.area and transform.crop and (rng or not scaled):
+        region = _draw_region(scaled or size, transform, rng).moved(scaled or size, size)
+        # On even pixels, where those of subsampled colour planes begin too.
+        region = region._replace(top=region.top & ~1, left=region.left & ~1)
+        scaled = transform.crop
+    rows, columns = scaled or size
+    height, width = transform.crop or (rows, columns)
+    if height > rows or width > columns:
+        state = "are scaled to" if scaled else "are"
+        raise BadData(f"its frames {state} {rows}x{columns}, smaller than crop={height}x{width}")
+    crop = Crop((rows - height) // 2, (columns - width) // 2, height, width)
+    if rng:
+        top, left = rng.up_to("top", rows - height), rng.up_to("left", columns - width)
+        crop = Crop(top, left, height, width, transform.flip and rng.coin("flip", 0.5))
+    return Framing(size, region, scaled, crop)
+
+
+def framing_to_keep(drawn: Framing, transform: FrameTransform, train: bool) -> Framing:
+    """The smallest frames from which every draw can still be made, for the decoded cache."""
+    if not train:
+        return drawn
+    size, scaled = drawn.source, _scaled_size(drawn.source, transform)
+    if transform.area and transform.crop:
+        # The shortest and the narrowest region are still to have as many pixels as the output.
+        base = scaled or size
+        low, high = _shapes(base, transform.crop, transform.area[0])
+        pixels = transform.area[0] * base[0] * base[1]
+        least = math.sqrt(pixels / high), math.sqrt(pixels * low)
+        height, width = (
+            min(size[axis], math.ceil(base[axis] * transform.crop[axis] / least[axis]))
+            for axis in (0, 1)
+        )
+        scaled = height, width
+    return Framing(size, Crop(0, 0, *size), scaled, Crop(0, 0, *(scaled or size)))
+
+
+def _scaled_size(size: Size, transform: FrameTransform) -> Size | None:
+    if side := transform.short_side:
+        return size[0] * side // min(size), size[1] * side // min(size)
+    return transform.resize
+
+
+def _draw_region(size: Size, transform: FrameTransform, rng: KeyedRandom | None) -> Crop:
+    """Without `rng`, the largest centred region of the crop's shape."""
+    assert transform.area and transform.crop
+    (rows, columns), (least, most) = size, transform.area
+    shape = transform.crop[1] / transform.crop[0]
+    # The largest share of the frame that a region of that shape can have.
+    share = min(shape * rows / columns, columns / rows / shape)
+    if rng:
+        share = rng.uniform("area", least, max(least, min(most, share * _STRETCH)))
+        low, high = _shapes(size, transform.crop, share)
+        shape = low * (high / low) ** rng.uniform("shape")
+    height = min(rows, max(1, round(math.sqrt(share * rows * columns / shape))))
+    width = min(columns, max(1, round(math.sqrt(share * rows * columns * shape))))
+    if not rng:
+        return Crop((rows - height) // 2, (columns - width) // 2, height, width)
+    top, left = rng.up_to("region top", rows - height), rng.up_to("region left", columns - width)
+    return Crop(top, left, height, width)
+
+
+def _shapes(size: Size, crop: Size, share: float) -> tuple[float, float]:
+    """The least and the most width for each unit of height, of a region with this share of the
+    frame's area. It is stretched further only where it would not fit otherwise."""
+    wanted, frame = crop[1] / crop[0], size[1] / size[0]
+    low, high = np.clip([wanted / _STRETCH, wanted * _STRETCH], frame * share, frame / share)
+    return float(low), float(high)

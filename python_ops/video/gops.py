@@ -1,0 +1,104 @@
+"""The packets that some frames need: for each, those from its keyframe on."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import av
+
+from python_ops.errors import BadData
+from python_ops.video import headers
+from python_ops.video.clip import Clip
+from python_ops.video.container import describe
+from python_ops.video.timeline import Timeline
+
+
+def cut_clips(line: Timeline, chosen: Sequence[int]) -> list[Clip]:
+    """One clip for each stretch of packets that has to be decoded. A GOP with none of the frames
+    is in none. `chosen` are indices into `line.times`, which may repeat but never fall."""
+    ranks = [0] * len(line.packets)
+    for rank, index in enumerate(line.order):
+        ranks[index] = rank
+    indices = [line.shown[number] for number in chosen]
+    if line.incomplete is not None and line.incomplete <= max(indices):
+        raise BadData("is cut off or damaged: a frame is incomplete")
+    starts = _starts(line, ranks, chosen)
+    clips = []
+    for (start, first), (_, after) in itertools.pairwise([*starts, (0, len(indices))]):
+        wanted = indices[first:after]
+        needed = {*wanted, *_witnesses(line, ranks, wanted)}
+        stop = max(needed) + 1
+        spare = stop - start > len(needed) and _may_skip(line, line.packets[start:stop])
+        clips.append(
+            Clip(
+                picture=line.picture,
+                packets=line.packets[start:stop],
+                ranks=ranks[start:stop],
+                wanted=[ranks[index] for index in wanted],
+                times=[line.times[number] for number in chosen[first:after]],
+                spare={ranks[i] for i in range(start, stop) if i not in needed} if spare else set(),
+                regular=line.regular,
+            )
+        )
+    return clips
+
+
+def _starts(line: Timeline, ranks: list[int], chosen: Sequence[int]) -> list[tuple[int, int]]:
+    """For each clip its first packet, and the place in `chosen` of its first frame."""
+    all_marked = all(packet.is_keyframe for packet in line.packets)
+    starts, reached, previous = {0: 0}, -1, -2
+    for place, number in enumerate(chosen):
+        index = line.shown[number]
+        for key in range(index, reached + 1, -1) if number > previous + 1 else ():
+            # A frame that is shown before its keyframe leans on the GOP before that.
+            if ranks[key] <= ranks[index] and _is_entry(line, line.packets[key], all_marked):
+                starts[place] = key
+                break
+        reached, previous = max(reached, index), number
+    return [(key, place) for place, key in starts.items()]
+
+
+def _is_entry(line: Timeline, packet: av.Packet, all_marked: bool) -> bool:
+    """Whether decoding can begin here. A keyframe of a gradual refresh shows nothing on its own,
+    and some files mark every frame as a keyframe."""
+    if not packet.is_keyframe:
+        return False
+    stream: Any = packet.stream
+    if line.picture.codec == "h264":
+        if headers.is_idr(line.picture, packet):
+            return True
+    elif not all_marked or stream.codec_context.codec.intra_only:
+        return True
+    try:
+        return describe(stream, packet, whole=True) is not None
+    except av.InvalidDataError:
+        return False
+
+
+def _witnesses(line: Timeline, ranks: list[int], wanted: list[int]) -> list[int]:
+    """Further packets to decode, so that wrong timestamps show as frames out of order.
+
+    Some tools stamp the B-frames between two other frames in decoding order. That is right unless
+    one of them is a reference for the rest, so then they are all decoded.
+    """
+    if line.picture.codec not in ("h264", "hevc"):
+        return []
+    found, asked = [], set(wanted)
+    latest = list(itertools.accumulate(ranks, max))
+    for _, places in itertools.groupby(range(len(ranks)), latest.__getitem__):
+        _, *group = places
+        if asked.isdisjoint(group) or asked.issuperset(group):
+            continue
+        in_turn = all(ranks[a] < ranks[b] for a, b in itertools.pairwise(group))
+        if in_turn and headers.is_reference(line.picture, line.packets[group[0]]):
+            found += group
+    return found
+
+
+def _may_skip(line: Timeline, packets: list[av.Packet]) -> bool:
+    """Whether FFmpeg can be trusted to leave out only frames that nothing refers to."""
+    codec = line.picture.codec
+    if codec == "hevc":  # It says only that no frame of the same temporal layer does.
+        return not any(headers.temporal_layer(line.picture, packet) for packet in packets)
+    # MPEG-4 with irregular timestamps may have two frames in a packet.
+    return codec in ("h264", "mpeg1video", "mpeg2video") or (codec == "mpeg4" and line.regular)

@@ -1,0 +1,48 @@
+"""Which of a row's frames `fps` and `num_frames` pick."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from python_ops.plan.randomness import KeyedRandom, key_of, random_fractions
+from python_ops.video.timing import REACH, Segment, frames_of
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """At least one of the two is given."""
+
+    fps: float | None
+    num_frames: int | None
+
+    @property
+    def window(self) -> float | None:
+        """The most seconds that the frames span, if that is not the whole row."""
+        return self.num_frames / self.fps if self.fps and self.num_frames else None
+
+    def instants(self, offset: float, seconds: float, rng: KeyedRandom | None) -> np.ndarray:
+        """The times to sample in a row that lasts `seconds`. Without `rng`, nothing is random."""
+        if not self.fps:
+            parts = np.arange(self.num_frames or 1)
+            within = random_fractions(key_of(rng.key, "frames"), parts) if rng else 0.5
+            return offset + (parts + within) * (seconds / len(parts))
+        count = max(1, math.ceil((seconds - REACH) * self.fps))
+        spare = max(0.0, seconds - (self.window or math.inf))
+        start = offset + spare * (rng.uniform("window") if rng else 0.5)
+        return start + np.arange(min(count, self.num_frames or count)) / self.fps
+
+
+def row_seconds(segment: Segment, last_start: float, last_end: float) -> float:
+    """How long a row lasts, given when its last frame is shown. That is its duration, unless the
+    video ends first, or `include_end` has added a frame."""
+    end = math.inf if segment.duration is None else segment.offset + segment.duration
+    is_added = segment.include_end and last_start >= end - REACH
+    return (last_end if is_added or last_end < end - REACH else end) - segment.offset
+
+
+def on_screen(times: Sequence[float], instants: np.ndarray, segment: Segment) -> list[int]:
+    """For each instant, the index into `times` of the row's frame that is shown then."""
+    row = frames_of(times, segment)
+    found = np.searchsorted(times, instants + REACH, "right") - 1
+    return found.clip(row.start, row.stop - 1).tolist()

@@ -1,0 +1,127 @@
+"""From a file and a row to the clips that hold the frames wanted of it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from python_ops.plan.randomness import KeyedRandom
+from python_ops.storage.extents import Extent
+from python_ops.video.clip import Clip, Picture
+from python_ops.video.container import declared_seconds, has_one_index, open_video
+from python_ops.video.demux import open_timeline
+from python_ops.video.gops import cut_clips
+from python_ops.video.sampling import Sampling, on_screen, row_seconds
+from python_ops.video.timeline import Timeline
+from python_ops.video.timing import REACH, Segment, Span, frames_of, select_frames
+
+LONG_SECONDS = 60.0
+"""A sampled row that is longer is read in pieces of at most this length, with a seek for each."""
+_SEEK_SECONDS = 10.0  # Reading on through a shorter gap is cheaper.
+
+
+class Selection(NamedTuple):
+    picture: Picture
+    count: int  # type: ignore[assignment]
+    span: Span
+    clips: Callable[[], Iterator[Clip]]
+    """Each clip's file is open until the next clip is taken."""
+    declared: float | None
+    """The seconds that the file says it lasts."""
+
+
+def sample_row(
+    times: list[float], whole: Span, segment: Segment, sampling: Sampling, rng: KeyedRandom | None
+) -> tuple[list[int], Span]:
+    """Indices into `times`, the starts of all of a row's frames, and the time that those span."""
+    seconds = row_seconds(segment, times[-1], whole.start + whole.seconds)
+    picked = on_screen(times, sampling.instants(segment.offset, seconds, rng), segment)
+    return picked, _spanned(whole, sampling, times[picked[0]], len(picked))
+
+
+def _spanned(whole: Span, sampling: Sampling, first: float, count: int) -> Span:
+    """With `fps` each frame stands for 1 / fps seconds, and else for its share of the row."""
+    return Span(first, count / sampling.fps, whole.origin) if sampling.fps else whole
+
+
+@dataclass
+class Selector:
+    extent: Extent
+    segment: Segment
+    max_bytes: int
+    seekable: Callable[[Extent], bool]
+    doubtful: bool
+    """The last two are `open_timeline`'s."""
+
+    @contextmanager
+    def all_frames(self) -> Iterator["Row"]:
+        with self._timeline(self.segment) as line:
+            yield Row(line, self.segment)
+
+    def long_end(self) -> float | None:
+        """About where the row ends, if it is long and its file allows seeking."""
+        offset, duration = self.segment.offset, self.segment.duration
+        if duration is not None and duration <= LONG_SECONDS:
+            return None
+        with open_video(self.extent) as (container, stream):
+            end = offset + duration if duration else declared_seconds(container, stream) or 0
+            indexed = has_one_index(self.extent, container, stream)
+            # A program stream or a raw one may have to be read from its start for each piece.
+            stamped = container.format.name != "mpeg" and stream.start_time is not None
+        is_long = end - offset > LONG_SECONDS and stamped
+        return end if is_long and (indexed or self.seekable(self.extent)) else None
+
+    def in_pieces(self, end: float, sampling: Sampling, rng: KeyedRandom | None) -> Selection:
+        """Memory and time then follow the frames that are wanted, and not the row's length."""
+        segment = self.segment
+        tail = Segment(end - 1, None if segment.duration is None else 1 + 2 * REACH, True)
+        with self._timeline(tail) as line:
+            last = select_frames(line.times, line.end if line.complete else None, segment)[-1]
+            last_start, last_end = line.times[last], line.end_of(last)
+        seconds = row_seconds(segment, last_start, last_end)
+        instants = sampling.instants(segment.offset, seconds, rng)
+        opening = Segment(float(instants[0]) if sampling.fps else segment.offset, 0)
+        with self._timeline(opening) as line:
+            start = min(line.times[frames_of(line.times, opening).start], last_start)
+            whole, declared = Span(start, last_end - start, line.origin_seconds), line.declared()
+
+        def clips() -> Iterator[Clip]:
+            for piece in _pieces(instants):
+                stretch = Segment(min(piece[0], last_start), piece[-1] - piece[0] + 3 * REACH)
+                with self._timeline(stretch) as line:
+                    yield from cut_clips(line, on_screen(line.times, piece, segment))
+
+        span = _spanned(whole, sampling, start, len(instants))
+        return Selection(line.picture, len(instants), span, clips, declared)
+
+    def _timeline(self, segment: Segment) -> AbstractContextManager[Timeline]:
+        return open_timeline(self.extent, segment, self.max_bytes, self.seekable, self.doubtful)
+
+
+class Row:
+    """All of a row's frames, in a file that is open."""
+
+    def __init__(self, line: Timeline, segment: Segment) -> None:
+        self.line, self._segment = line, segment
+        self.frames = select_frames(line.times, line.end if line.complete else None, segment)
+        self.times = line.times[self.frames.start : self.frames.stop]
+        seconds = line.end_of(self.frames[-1]) - self.times[0]
+        self.span = Span(self.times[0], seconds, line.origin_seconds)
+
+    def select(self, sampling: Sampling | None, rng: KeyedRandom | None) -> Selection:
+        line, chosen, span = self.line, list(self.frames), self.span
+        if sampling:
+            picked, span = sample_row(self.times, span, self._segment, sampling, rng)
+            chosen = [self.frames[index] for index in picked]
+        clips = cut_clips(line, chosen)
+        return Selection(line.picture, len(chosen), span, clips.__iter__, line.declared())
+
+
+def _pieces(instants: np.ndarray) -> Iterator[np.ndarray]:
+    apart = np.diff(instants) > _SEEK_SECONDS
+    apart |= np.diff((instants - instants[0]) // LONG_SECONDS) > 0
+    cuts = [0, *(np.flatnonzero(apart) + 1).tolist(), len(instants)]
+    return (instants[start:stop] for start, stop in itertools.pairwise(cuts))
