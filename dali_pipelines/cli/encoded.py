@@ -2,17 +2,11 @@
 
 import fcntl
 import hashlib
+import itertools
 import shutil
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    CancelledError,
-    Future,
-    ThreadPoolExecutor,
-    as_completed,
-    wait,
-)
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -83,14 +77,14 @@ def encode_all(
         return Outcome(path, str(target), reused)
 
     with ThreadPoolExecutor(workers) as pool:
-        running: set[Future[Outcome]] = set()
+        jobs = (pool.submit(encode, *video) for video in videos)
         try:
-            for video in videos:  # Only a few wait in the queue, as there may be millions.
-                running.add(pool.submit(encode, *video))
-                if len(running) >= 2 * workers:
-                    done, running = wait(running, return_when=FIRST_COMPLETED)
-                    yield from (future.result() for future in done)
-            yield from (future.result() for future in as_completed(running))
+            running = set(itertools.islice(jobs, 2 * workers))  # There may be millions in all.
+            while running:
+                # With a timeout, because a Ctrl-C that lands on a worker does not end this wait.
+                done, running = wait(running, 0.1, FIRST_COMPLETED)
+                running.update(itertools.islice(jobs, len(done)))
+                yield from (future.result() for future in done)
         finally:
             stopped.set()
 

@@ -17,6 +17,7 @@ from python_ops.storage.files import default_storage
 from python_ops.storage.paths import expand
 from python_ops.storage.tars import Place
 from python_ops.video.catalog import index_video
+from python_ops.video.forms import form_of
 from python_ops.video.reencode import Encoding
 
 _LEFT_OUT = "left-out.ndjson"
@@ -45,6 +46,9 @@ def run(
         shutil.rmtree(folder := work / "shards", ignore_errors=True)
         folder.mkdir()
         result: dict[str, Any] = packing.write(folder, shard_bytes)
+        for path in folder.iterdir():  # A power cut must not take both them and the work folder.
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
         os.replace(folder, destination)
     result["manifest"] = f"{destination}/manifest.jsonl"
     result["tar_filepaths"] = f"{destination}/shard-{{000000..{result['shards'] - 1:06}}}.tar"
@@ -75,7 +79,9 @@ class _Packing:
 
     def __init__(self, manifest: str, lenient: bool) -> None:
         self._storage, self._manifest, self._lenient = default_storage(), manifest, lenient
-        self.part = index_video(self._storage, expand("MANIFEST", manifest), [], {})
+        if form_of(paths := expand("MANIFEST", manifest)) == "shards":
+            raise DataError(manifest, "", "is a tar shard: give a manifest of loose videos")
+        self.part = index_video(self._storage, paths, [], {})
         if not self.part.count:
             raise DataError(manifest, "", "has no rows")
         self.problems: list[str] = []
@@ -139,6 +145,7 @@ class _Packing:
     def _as_it_was(self, index: int) -> dict[str, Any]:
         """A row whose paths hold from any folder. They lose their passwords: shards get shared."""
         fields, entry = self.part.fields(index), self.part.entry(index)
-        files = {"video": entry.video, "audio": entry.audio, "text": entry.text_file}
+        files = {"video": entry.video, "audio": entry.audio_file, "text": entry.text_file}
         fields.pop("video_filename", None)
-        return fields | {f"{kind}_filepath": redact(f.path) for kind, f in files.items() if f}
+        found = ((kind, file) for kind, file in files.items() if isinstance(file, Place))
+        return fields | {f"{kind}_filepath": redact(file.path) for kind, file in found}

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import webdataset
-
 from python_ops.errors import blame
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import base_name
@@ -47,6 +45,8 @@ class ShardWriter:
     """Writes `shard-000000.tar` and on into `folder`."""
 
     def __init__(self, storage: Storage, folder: Path, shard_bytes: int) -> None:
+        import webdataset  # It imports torch, which takes seconds.
+
         self._storage, self._folder, self._lines = storage, folder, dict[int, str]()
         self._writer = webdataset.ShardWriter(
             str(folder).replace("%", "%%") + "/shard-%06d.tar",
@@ -54,7 +54,7 @@ class ShardWriter:
             maxsize=shard_bytes,
             verbose=0,
             encoder=False,
-            opener=lambda name: Path(name).open("wb"),
+            opener=lambda name: open(name, "wb"),  # noqa: SIM115
         )
         self.videos = self.shards = 0
 

@@ -1,5 +1,6 @@
 """Encoding a video again, as an MP4 that is quick to load and has the same timing."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from python_ops.storage.media import ffmpeg_errors
 from python_ops.storage.tars import Place
 from python_ops.video.container import open_video
 from python_ops.video.demux import is_seekable
+from python_ops.video.soundtrack import sound_packets
 from python_ops.video.straight import OutOfOrder, Shown, shown_frames
 from python_ops.video.yuv420 import Yuv420
 
@@ -26,9 +28,10 @@ RULES = 1
 """Raise it when the same file and settings give another result, so that none is reused."""
 
 # The loader passes over frames that nothing refers to, so most are made such: fixed runs of
-# B-frames, which lean only on the I- or P-frame at either end of their run.
-_X264 = {"preset": "faster", "tune": "fastdecode", "crf": "20"}
-_FRAME_TYPES = "bframes=3:b-adapt=0:b-pyramid=none:open-gop=0:scenecut=0"
+# B-frames, which lean only on the I- or P-frame at either end of their run. "fastdecode" leaves out
+# CABAC and deblocking, which halves the time to decode for about a tenth more bytes.
+_X264 = {"preset": "medium", "tune": "fastdecode", "crf": "22"}
+_FRAME_TYPES = "bframes=7:b-adapt=0:b-pyramid=none:open-gop=0:scenecut=0"
 _FINE_CLOCK, _FINEST_CLOCK = 360_000, 1_200_000
 
 
@@ -51,9 +54,13 @@ class _Source(NamedTuple):
 
 
 def reencode(
-    storage: Storage, place: Place, encoding: Encoding, target: Path, on_frame: Callable[[], object]
+    storage: Storage,
+    place: Place,
+    encoding: Encoding,
+    target: Path,
+    on_packet: Callable[[], object],
 ) -> None:
-    """Write `target` whole or not at all. `on_frame` may raise, to give up."""
+    """Write `target` whole or not at all. `on_packet` may raise, to give up."""
     seekable = partial(is_seekable, storage, place)
     with place.open(storage) as extent:
         with open_video(extent) as (_, stream):
@@ -68,8 +75,13 @@ def reencode(
                 write_atomically(target) as file,
                 av.open(file, "w", "mp4", container_options=options) as output,
             ):
-                for packet in _encode(output, frames, source, encoding, on_frame):
-                    output.mux(packet)
+                first = next(frames)
+                video = _encode(output, first, frames, source, encoding)
+                with closing(sound_packets(output, extent, first.origin, seekable)) as sound:
+                    # Both add their streams when first asked, which is before anything is written.
+                    for packet in heapq.merge(video, sound, key=lambda p: p.dts * p.time_base):
+                        on_packet()
+                        output.mux(packet)
 
         try:
             write(doubtful=False)
@@ -87,13 +99,8 @@ def _describe(stream: Any) -> _Source:
 
 
 def _encode(
-    output: Any,
-    frames: Iterator[Shown],
-    source: _Source,
-    encoding: Encoding,
-    on_frame: Callable[[], object],
-) -> Iterator[av.Packet]:
-    first = next(frames)
+    output: Any, first: Shown, frames: Iterator[Shown], source: _Source, encoding: Encoding
+) -> Iterator[Any]:
     converter = Yuv420(first.frame, first.picture, encoding.short_side)
     stream = _add_stream(output, converter, source, encoding.gop)
     durations: dict[int, int] = {}
@@ -105,7 +112,6 @@ def _encode(
 
     stamp = -1
     for shown in itertools.chain([first], frames):
-        on_frame()
         frame = converter.convert(shown.frame)
         stamp = max(stamp + 1, round(shown.start * source.clock))  # MP4 allows no two alike.
         frame.pts, frame.time_base = stamp, Fraction(1, source.clock)
