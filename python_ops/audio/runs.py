@@ -16,6 +16,8 @@ from python_ops.audio.timing import sample_count
 
 MARGIN_SECONDS = 0.05
 """The resampler looks this far to either side of a sample, at the most."""
+SLIP_SECONDS = 0.7
+"""MPEG streams have a timestamp at least this often, so a wrong one is put right by then."""
 _DRIFT_SECONDS = 0.001
 """How far timestamps may wander from the count of samples within a run, beyond their rounding."""
 
@@ -70,11 +72,22 @@ def join_frames(frames: Sequence[Run], stamping: Stamping) -> list[Run]:
         before = (lengths.cumsum() - lengths) / rate
         # When the first of them starts, going by each one's timestamp. A gap is a step in these.
         starts = np.array([frame.start for frame in alike]) - before
+        _level_slips(starts, before, stamping.tick)
         for first, stop in itertools.pairwise(_steps(starts, stamping.tick)):
             start = (starts[first:stop].min() + starts[first:stop].max()) / 2 + before[first]
             start = _unrounded(float(start), lengths[first:stop].tolist(), rate, stamping)
             runs.append(Run(start, rate, np.concatenate([f.samples for f in alike[first:stop]])))
     return runs
+
+
+def _level_slips(starts: np.ndarray, times: np.ndarray, tick: float) -> None:
+    """Undo each step that is soon taken back. MPEG stamps blocks of bytes, so the frames of a
+    block may all be stamped one frame off."""
+    steps = _steps(starts, tick)[1:-1]
+    for first, stop in itertools.pairwise(steps):
+        is_back = abs(starts[stop] - starts[first - 1]) <= _DRIFT_SECONDS
+        if is_back and times[stop] - times[first] <= SLIP_SECONDS:
+            starts[first:stop] = starts[stop]
 
 
 def _steps(starts: np.ndarray, tick: float) -> list[int]:

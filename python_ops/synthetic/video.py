@@ -1,4 +1,4 @@
-"""Clips of a moving disc, whose transcripts name its colour and direction."""
+"""Clips of a moving disc, whose transcripts name its colour and direction. So do their tones."""
 
 import json
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import av
 import numpy as np
 
 FPS = 25
+_RATE = 16000
 _COLOURS = {
     "red": (200, 60, 60),
     "green": (60, 180, 80),
@@ -23,14 +24,28 @@ _ENCODERS = {
 }
 
 
-def encode(path: Path, frames: Iterable[np.ndarray], size: int, codec: str = "h264") -> None:
+def encode(
+    path: Path, frames: Iterable[np.ndarray], sound: np.ndarray, size: int, codec: str = "h264"
+) -> None:
     encoder, options = _ENCODERS[codec]
     with av.open(str(path), "w") as container:
         stream: Any = container.add_stream(encoder, FPS, {"g": str(FPS), **options})
         stream.width, stream.height, stream.pix_fmt, stream.thread_count = size, size, "yuv420p", 1
+        track = container.add_stream("aac", _RATE, {"aac_coder": "fast"}, layout="mono")
+        audio = av.AudioFrame.from_ndarray(sound[None], "fltp", "mono")
+        audio.rate, audio.pts = _RATE, 0
+        container.mux(track.encode(audio) + track.encode())
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
+
+
+def _tones(words: list[str], seconds: float) -> np.ndarray:
+    """One after the other, each word with a pitch of its own."""
+    time = np.linspace(0, seconds / len(words), round(seconds * _RATE) // len(words), False)
+    pitches = [300 + 200 * [*_COLOURS, *_DIRECTIONS].index(word) for word in words]
+    tones = 0.3 * np.hanning(len(time)) * np.sin(2 * np.pi * np.outer(pitches, time))
+    return tones.astype(np.float32).ravel()
 
 
 def write_videos(folder: Path, count: int = 24, size: int = 96, codec: str = "h264") -> Path:
@@ -48,8 +63,8 @@ def write_videos(folder: Path, count: int = 24, size: int = 96, codec: str = "h2
         frames = (
             (40 + glow * np.subtract(_COLOURS[colour], 40)).astype(np.uint8) for glow in glows
         )
-        encode(folder / f"clip{number}.mp4", frames, size, codec)
         text, seconds = f"{colour} {direction}", len(travel) / FPS
+        encode(folder / f"clip{number}.mp4", frames, _tones(text.split(), seconds), size, codec)
         rows.append({"video_filepath": f"clip{number}.mp4", "duration": seconds, "text": text})
     (manifest := folder / "manifest.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
     return manifest

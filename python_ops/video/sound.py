@@ -80,3 +80,6 @@ def _check_covered(excerpt: Excerpt, span: Span) -> None:
             f"its sound ends at {excerpt.end:.3f} s, but the frames end at {stop:.3f} s, and "
             f"{limit}: the sound is cut off, or the row is too long"
         )
+    is_heard = any(len(run.within(span.start, stop).samples) for run in excerpt.runs)
+    if span.seconds > allowed and not is_heard:
+        raise BadData(f"has no sound from {span.start:.3f} s to {stop:.3f} s, and {limit}")

@@ -11,10 +11,12 @@ import av
 
 from python_ops.errors import BadData
 from python_ops.video.packets import REORDER, Packets, frame_ticks
+from python_ops.video.timeline import Approach, TimelineReader
 
 _APART_SECONDS = 1.0
 """Sound is stored at most this far from the frames that it goes with."""
-_JUMP_SECONDS = 0.005
+JUMP_SECONDS = 0.005
+"""Timestamps that miss each other by more than this are not merely rounded."""
 
 
 @dataclass(eq=False)
@@ -66,8 +68,8 @@ def on_one_clock(container: Any, audio: Any, part: Part) -> Iterator[Timed]:
 
 
 def across_joins(container: Any, video: Any, audio: Any, origin: float) -> Iterator[Timed]:
-    """From the start of a file whose clock may start afresh. Each part's sound is shifted just as
-    `Packets` shifts its frames. `origin` is the timestamp of the first frame, in seconds."""
+    """From the start of a file whose clock may start afresh. Each part's sound moves with its
+    frames. `origin` is the timestamp of the first frame, in seconds."""
     part, coming = Part(-origin), deque[Part]()
     tick, expected, position = float(audio.time_base), None, 0
     for item in _parts_then_sound(container, video, audio, part):
@@ -91,7 +93,7 @@ def _belongs_to(new: Part, old: Part, time: float, expected: float | None, posit
     if expected is None:
         return is_past
     jump = time - expected
-    if abs(jump) > _JUMP_SECONDS:
+    if abs(jump) > JUMP_SECONDS:
         return is_past or abs(jump + new.shift - old.shift) < abs(jump)
     # The sound's own clock runs on. It changes over once it has covered the old part's frames.
     return is_past and time + old.shift >= old.end and time + new.shift < new.begin + _APART_SECONDS
@@ -101,29 +103,59 @@ def _parts_then_sound(
     container: Any, video: Any, audio: Any, part: Part
 ) -> Iterator[Part | av.Packet]:
     """The parts after `part`, and the audio packets, held back so that each follows its part."""
-    tap, tick, step = _Tap(container, audio), float(video.time_base), frame_ticks(video)
-    held: deque[tuple[float, av.Packet]] = deque()
-    first_shift, shift, reached = part.shift, 0, -math.inf
-    for packet in Packets(tap, video, indexed=False):
-        stamp, stored = _stamp(packet), tap.stamps.popleft()
-        if stamp is None or stored is None:
-            continue
-        if stamp - stored != shift:
-            shift, part.end = stamp - stored, reached
-            part = Part(first_shift + shift * tick, reached, position=packet.pos or 0)
-            yield part
-        shown = stamp if packet.pts is None else packet.pts
-        reached = max(reached, (shown + (packet.duration or step)) * tick + first_shift)
-        held.extend((reached, sound) for sound in tap.sound)
+    tap, held = _Tap(container, audio), deque[tuple[float, av.Packet]]()
+    moved, reached, first = 0, -math.inf, part
+    frames = itertools.chain(_frames(tap, video, origin=-part.shift), [None])
+    for frame, following in itertools.pairwise(frames):
+        assert frame is not None
+        if frame.stored is not None:
+            # Where a part's keyframe has no decoding timestamp, only the next frame is moved.
+            witness = following if frame.is_key and following and not following.is_key else frame
+            if witness.moved != moved:
+                moved, part.end = witness.moved, reached
+                part = Part(-math.inf, reached, position=frame.position)
+                yield part
+            # The frame with the lowest timestamp is shown when the part begins.
+            if part is not first and reached < part.begin + _APART_SECONDS / 2:
+                part.shift = max(part.shift, part.begin - frame.stored)
+        reached = max(reached, frame.end)
+        held.extend((reached, packet) for packet in tap.sound)
         tap.sound.clear()
         while held and held[0][0] < reached - _APART_SECONDS:
             yield held.popleft()[1]
-    yield from (sound for _, sound in held)
+    yield from (packet for _, packet in held)
     yield from tap.sound
 
 
-def _stamp(packet: av.Packet) -> int | None:
-    return packet.dts if packet.pts is None else packet.pts
+class _Frame(NamedTuple):
+    stored: float | None
+    """Its presentation timestamp in the file, in seconds."""
+    moved: int
+    """The ticks that `Packets` has added to that."""
+    end: float
+    """In seconds from the video's first frame."""
+    position: int
+    is_key: bool
+
+
+def _frames(tap: "_Tap", video: Any, origin: float) -> Iterator[_Frame]:
+    """The video's packets in decoding order, timed as its timeline times them."""
+    tick, step, moved = float(video.time_base), frame_ticks(video), 0
+    zero: float | None = None
+    packets: Iterator[Any] = iter(Packets(tap, video, indexed=False))
+    if is_counted := tap.format.name == "mpeg":
+        packets = TimelineReader(tap, video, Approach.SCAN, False, False)._count(packets)
+    for packet in packets:
+        pts = tap.stamps.popleft()
+        moved = moved if pts is None else packet.pts - pts
+        stamp = packet.dts if is_counted or pts is None else packet.pts
+        if zero is None:
+            zero = stamp * tick if is_counted else origin
+        if is_counted and not moved and pts is not None and pts * tick < origin - tick:
+            zero += step * tick  # It leans on a frame before the file's start, and is never shown.
+        end = -math.inf if stamp is None else (stamp + (packet.duration or step)) * tick - zero
+        stored = None if pts is None else pts * tick
+        yield _Frame(stored, moved, end, packet.pos or 0, packet.is_keyframe)
 
 
 class _Tap:
@@ -138,7 +170,7 @@ class _Tap:
     def demux(self, video: Any) -> Iterator[av.Packet]:
         for packet in demux(self._container, video, self._audio):
             if packet.stream_index == video.index:
-                self.stamps.append(_stamp(packet))
+                self.stamps.append(packet.pts)
                 yield packet
             else:
                 self.sound.append(packet)
