@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipelines.cli.pictures import audio_uri, birds_eye, image_uri, range_image
+from dali_pipelines.cli.pictures import audio_uri, birds_eye, frame_image, image_uri, range_image
 from python_ops.duplex.channels import ChannelWriter
-from python_ops.errors import printable, redact
-from python_ops.video.transform import FrameTransform
+from python_ops.errors import printable
+from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders import Video
 
-_FRAMES_SHOWN, _FRAME_PIXELS, _SWEEPS_SHOWN = 10, 224, 3
+SECONDS_PLAYED = 60
+_FRAMES_SHOWN, _SAMPLED_SHOWN, _SWEEPS_SHOWN = 10, 32, 3
 _COLUMN, _WAVE, _LANE = 13, 80, 84
 Piece = Callable[[int], str]
 
@@ -39,27 +41,39 @@ def _spread(count: int, most: int) -> list[int]:
     return np.unique(np.linspace(0, count - 1, most).round().astype(int)).tolist()
 
 
-def video_cards(
-    batch: Any, name_of: Callable[[int], str], transform: FrameTransform, piece: Piece
-) -> Iterator[str]:
-    keys = "video", "video_lens", "tokens", "token_lens", "sample_id", "text"
-    for video, length, tokens, token_count, row, transcript in zip(
-        *map(batch.get, keys), strict=True
-    ):
-        clip = (video.movedim(0, -1) if transform.channels_first else video)[:length]
-        figures = []
-        for number in _spread(len(clip), _FRAMES_SHOWN):
-            step = -(-max(clip.shape[1:3]) // _FRAME_PIXELS)
-            frame = clip[number, ::step, ::step].float().numpy()
-            if transform.normalization:
-                frame = (frame * transform.normalization.std + transform.normalization.mean) * 255
-            image = np.broadcast_to(frame.round().clip(0, 255), (*frame.shape[:2], 3))
-            figures.append(_figure(image.astype(np.uint8), f"frame {number}"))
-        body = f'<div class="strip">{"".join(figures)}</div><p class="said">{text(transcript)}</p>'
-        facts = f"{len(clip)} frames of {clip.shape[1]}x{clip.shape[2]}, {int(token_count)} tokens"
-        yield _card(
-            redact(name_of(int(row))), facts, body + _chips(tokens[:token_count].tolist(), piece)
-        )
+def video_card(
+    name: str,
+    sample: dict[str, Any],
+    video: Video,
+    rows: VideoDataset,
+    sound: tuple[np.ndarray | str | None, int],
+    piece: Piece,
+) -> str:
+    """`sound` is samples, or why there are none, and their rate."""
+    clip = sample["video"].movedim((0, 1, 2, 3), rows.transform.axes)
+    figures = []
+    for number in _spread(len(clip), _SAMPLED_SHOWN if rows.sampling else _FRAMES_SHOWN):
+        # `map` may have changed the frames, and then their times are not known.
+        when = f", {video.times[number]:.2f} s" if len(video.times) == len(clip) else ""
+        image = frame_image(clip[number], rows.transform.normalization)
+        figures.append(_figure(image, f"frame {number}{when}"))
+    body = f'<div class="strip">{"".join(figures)}</div>{_player(*sound)}'
+    body += f'<p class="said">{text(sample["text"])}</p>'
+    facts = "{} frames of {}x{}".format(*clip.shape)
+    if clip.shape[1:3] != video.size:
+        facts += ", from {}x{}".format(*video.size)
+    if "tokens" in sample:
+        facts += f", {len(sample['tokens'])} tokens"
+        body += _chips(sample["tokens"].tolist(), piece)
+    return _card(name, facts, body)
+
+
+def _player(audio: np.ndarray | str | None, rate: int) -> str:
+    if not isinstance(audio, np.ndarray):
+        return f"<p><small>No sound: {text(audio)}</small></p>" if audio else ""
+    played = audio[: SECONDS_PLAYED * rate]
+    note = f"<small>The first {SECONDS_PLAYED} s.</small>" * (len(played) < len(audio))
+    return f'<p><audio controls src="{audio_uri(played, rate)}"></audio>{note}</p>'
 
 
 def duplex_cards(batch: Any, writer: ChannelWriter, piece: Piece) -> Iterator[str]:

@@ -7,11 +7,14 @@ from typing import Any
 import av
 import numpy as np
 import soundfile
+import torch
 
 from python_ops.lidar.ranges import FARTHEST_M, NEAREST_M
+from python_ops.video.normalization import Normalization
 
 _RAMP = np.array([(250, 230, 40), (240, 120, 60), (190, 50, 130), (80, 30, 160), (30, 40, 110)])
 _MAP_PIXELS, _MAP_REACH_M = 420, 50.0
+_FRAME_PIXELS = 224
 
 
 def image_uri(image: np.ndarray) -> str:
@@ -30,6 +33,18 @@ def audio_uri(audio: np.ndarray, rate: int) -> str:
     file = io.BytesIO()
     soundfile.write(file, np.clip(audio, -1, 1), rate, format="WAV")
     return _uri("audio/wav", file.getvalue())
+
+
+def frame_image(frame: torch.Tensor, normalization: Normalization | None) -> np.ndarray:
+    """A batch's (H, W, 1 or 3) frame as uint8 RGB, shrunk to the size that the page needs."""
+    pixels = frame.float().movedim(-1, 0)[None]
+    if (scale := _FRAME_PIXELS / max(frame.shape[:2])) < 1:
+        size = [max(1, round(side * scale)) for side in frame.shape[:2]]
+        pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
+    image = pixels[0].movedim(0, -1).numpy()
+    if normalization:
+        image = (image * normalization.std + normalization.mean) * 255
+    return np.broadcast_to(image.round().clip(0, 255), (*image.shape[:2], 3)).astype(np.uint8)
 
 
 def colours(fractions: np.ndarray) -> np.ndarray:

@@ -1,20 +1,20 @@
 """`dali-pipelines preview`."""
 
 import itertools
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text, video_cards
+from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text
 from dali_pipelines.cli.clean import refuse_overwriting
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json
+from dali_pipelines.cli.video_preview import VideoPreview
+from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import redact
 from python_ops.storage.atomic import write_atomically
-from python_ops.video.dataset import VideoDataset
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -42,22 +42,14 @@ rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: 
 
 def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
     refuse_overwriting(output, [dataset.data])
-    defaults = {} if "max_batch_duration" in dataset.settings else {"batch_size": 4}
-    # In threads, as the stand-in for a tokenizer learns its words while it loads.
-    open_loader = partial(dataset.open, defaults, device="cpu", worker_type="thread")
-    loader = open_loader()
-    if isinstance(loader, VideoTextLoader):
-        loader = open_loader(return_dict=True)
+    loader, cards = _open(dataset)
     title = text(redact(dataset.data))
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     with loader:
         for batch in progress(
             itertools.islice(loader, batches), "Loading", min(batches, len(loader))
         ):
-            parts += [
-                f"<h2>Batch {loader.stats.batches}</h2>",
-                *_cards(loader._kind.dataset, batch, dataset),
-            ]
+            parts += [f"<h2>Batch {loader.stats.batches}</h2>", *cards(batch)]
     with write_atomically(output) as file:
         file.write("\n".join(parts).encode())
     if as_json:
@@ -72,18 +64,21 @@ def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
         say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
 
 
-def _cards(rows: object, batch: Any, dataset: Dataset) -> Iterator[str]:
-    if isinstance(rows, VideoDataset):
-        labels = getattr(rows.text.encoder, "labels", None)
-        piece = (
-            (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else dataset.piece
-        )
-        return video_cards(batch, partial(_video_name, rows), rows.transform, piece)
+def _open(dataset: Dataset) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]:
+    """The loader, and what turns its batches into cards."""
+    settings = dataset.settings
+    defaults: dict[str, Any] = {} if "max_batch_duration" in settings else {"batch_size": 4}
+    # In threads, as the stand-in for a tokenizer learns its words while it loads.
+    forced: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
+    if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
+        forced |= {"audio": settings.get("audio", True), "return_dict": True}
+    loader = dataset.open(defaults, **forced)
+    rows = loader._kind.dataset
     if isinstance(rows, DuplexDataset):
-        return duplex_cards(batch, rows.rules.writer, dataset.piece)
-    return lidar_cards(batch)
-
-
-def _video_name(rows: VideoDataset, row: int) -> str:
-    part, index = rows.catalog.locate(row)
-    return part.entry(index).row.video_filepath
+        return loader, lambda batch: duplex_cards(batch, rows.rules.writer, dataset.piece)
+    if not isinstance(loader, VideoTextLoader):
+        return loader, lidar_cards
+    # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
+    defaults |= {"tokenizer": None, "prefetch": 1}
+    loader = dataset.open(defaults, **forced | {"return_dict": True})
+    return loader, VideoPreview(loader, dataset.piece, settings.get("audio") is False).cards
