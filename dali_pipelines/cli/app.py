@@ -22,8 +22,8 @@ app.add_typer(pack, name="pack")
 Data = Annotated[
     str,
     typer.Argument(
-        help="A video manifest, a cuts manifest, a Shar folder, a folder of NPZ clips, tar shards, "
-        "or a YAML config. The kind is recognised.",
+        help="A video manifest, video files, a cuts manifest, a Shar folder, a folder of NPZ "
+        "clips, tar shards, or a YAML config. The kind is recognised.",
         metavar="DATA",
     ),
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json, show_table
+from dali_pipelines.cli.pack_advice import pack_advice
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.placement import resolve_workers
 from python_ops.errors import Mismatch
@@ -26,6 +27,8 @@ _ADVICE = {
 
 def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
     defaults = {} if "max_batch_duration" in dataset.settings else _DEFAULTS
+    if dataset.settings.get("audio"):
+        dataset.settings.setdefault("return_dict", True)
     first = dataset.open(defaults)
     kind, cores = first._identity["loader"], resolve_workers(first._options.num_workers, 1)
     counts = sorted({cores, *(2**n for n in range(cores.bit_length()))})
@@ -58,6 +61,9 @@ def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
         f", decoder={best['decoder']!r}" if best["decoder"] else ""
     )
     advice = [f"Fastest: {chosen}.", _ADVICE.get(best["slowest_stage"], _DECODING_ADVICE[kind])]
+    if kind == "video" and best["slowest_stage"] == "decode":
+        uncached = dataset.open(defaults, cache_decoded=False)
+        advice[1] = pack_advice(uncached, dataset.data) or advice[1]
     if as_json:
         show_json(
             {

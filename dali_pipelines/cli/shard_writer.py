@@ -22,7 +22,7 @@ _REPLACED = ("video_filename", "text_filepath", "shard_id")
 class PackedRow(NamedTuple):
     """A row with its transcript in it, and the files that it needs."""
 
-    index: int
+    number: int
     fields: dict[str, Any]
     audio: Place | None
     location: str
@@ -83,7 +83,7 @@ class ShardWriter:
             self._copy(name, place, location)
         self.videos, self.shards = self.videos + 1, self._writer.shard
         for row, fields in zip(rows, named, strict=True):
-            self._lines[row.index] = json.dumps({**fields, "shard_id": self.shards - 1}) + "\n"
+            self._lines[row.number] = json.dumps({**fields, "shard_id": self.shards - 1}) + "\n"
 
     def write_manifest(self) -> None:
         """The rows keep the order that they had."""

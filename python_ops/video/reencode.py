@@ -79,7 +79,7 @@ def reencode(
                 video = _encode(output, first, frames, source, encoding)
                 with closing(sound_packets(output, extent, first.origin, seekable)) as sound:
                     # Both add their streams when first asked, which is before anything is written.
-                    for packet in heapq.merge(video, sound, key=lambda p: p.dts * p.time_base):
+                    for packet in heapq.merge(video, sound, key=_decoded_at):
                         on_packet()
                         output.mux(packet)
 
@@ -87,6 +87,10 @@ def reencode(
             write(doubtful=False)
         except OutOfOrder:
             write(doubtful=True)
+
+
+def _decoded_at(packet: Any) -> Fraction:
+    return packet.dts * packet.time_base
 
 
 def _describe(stream: Any) -> _Source:

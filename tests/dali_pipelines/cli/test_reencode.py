@@ -178,7 +178,8 @@ def write_sounding(path, codec, first_tick=0, lead=0.0, rate=RATE, since=0.0):
     `lead` seconds before that frame."""
     with av.open(str(path), "w") as container:
         video = container.add_stream("libx264", 25, B_FRAMES, width=32, height=32)
-        audio = container.add_stream(codec, rate, layout="stereo", bit_rate=128_000)
+        options = {"aac_coder": "fast"} if codec == "aac" else {}
+        audio = container.add_stream(codec, rate, options, layout="stereo", bit_rate=128_000)
         video.thread_count = 1
         packets = []
         for number in range(75):
