@@ -32,7 +32,7 @@ def settings_of(name: str, given: Any, defaults: dict[str, Any], elsewhere: Mapp
     for key in settings.others:
         if key in DATA_DEFAULTS | MODEL_DEFAULTS:
             if key not in elsewhere:
-                warnings.warn(f"{key!r} has no effect in {name}", stacklevel=5)
+                warnings.warn(f"{key!r} has no effect in {name}", stacklevel=4)
         elif close := difflib.get_close_matches(str(key), defaults, 1, 0.85):
-            warnings.warn(f"{name} has the key {key!r}: was {close[0]!r} meant?", stacklevel=5)
+            warnings.warn(f"{name} has the key {key!r}: was {close[0]!r} meant?", stacklevel=4)
     return settings
