@@ -62,6 +62,10 @@ def test_grid(train, real_data, tmp_path):
     train("video_words", manifest, tokenizer_for(texts, tmp_path))
 
 
+def test_grid_with_its_sound(train, real_data):
+    train("audio_visual", real_data / "grid" / "manifest.jsonl")
+
+
 def test_librispeech_conversations(train, real_data, tmp_path):
     folder, cuts = real_data / "librispeech", []
     lines = (folder / "237-134500.trans.txt").read_text().splitlines()

@@ -23,7 +23,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize(
-    "name", ["video_words", "duplex_channels", "lidar_tokenizer", "own_dataset"]
+    "name", ["video_words", "audio_visual", "duplex_channels", "lidar_tokenizer", "own_dataset"]
 )
 def test_the_loss_falls(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])

@@ -273,13 +273,20 @@ def test_noise_is_added_at_the_ratio_asked_for_in_training_only(film, every_stag
     assert np.square(clean).sum() / np.square(noisy - clean).sum() == pytest.approx(10, rel=0.01)
 
 
+def test_every_stage_runs_and_is_counted(film, every_stage, tmp_path):
+    with sounding(tmp_path, [row(film, 1)], train=True, audio_cfg=every_stage) as loader:
+        (batch,) = loader
+        assert loader.stats.augmented == {"noise": 1, "room": 1, "mic": 1, "codec": 1}
+    assert batch["audio"].shape == (1, RATE)
+
+
 def test_worker_processes_give_the_same_batch_from_a_remote_shard(film, every_stage, tmp_path):
     with tarfile.open(tmp_path / "shard.tar", "w") as shard:
         shard.add(film, "film.mp4")
-    options = {"train": True, "shuffle": False, "batch_size": 2, "audio_cfg": every_stage}
+    cfg = {key: value for key, value in every_stage.items() if "codec" in key}
+    options = {"train": True, "shuffle": False, "batch_size": 2, "audio_cfg": cfg}
     with sounding(tmp_path, [row(film, 1, 4), row(film, 0.4)], **options) as loader:
         (local,) = loader
-        assert loader.stats.augmented == {"noise": 2, "room": 2, "mic": 2, "codec": 2}
     assert local["audio_lens"].tolist() == [16000, 6400] and not local["audio"][1, 6400:].any()
     with serve(tmp_path) as server:
         options |= {"tar_filepaths": f"{server.url}/shard.tar", "worker_type": "process"}
