@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Generator
 from fractions import Fraction
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import av
 import numpy as np
 
-from python_ops.audio.runs import MARGIN_SECONDS, render_runs
+from python_ops.audio.runs import MARGIN_SECONDS, Run, render_runs
 from python_ops.audio.timing import sample_count
 from python_ops.storage.extents import Extent
 from python_ops.storage.media import PYAV_MAJOR
@@ -85,25 +86,37 @@ def _copied(output: Any, extent: Extent, origin: float) -> Packets:
 
 def _flac(output: Any, extent: Extent, origin: float, seekable: Seekable) -> Packets:
     """What the loader hears, which is one channel. FLAC adds no second loss, and no priming."""
-    stream = None
-    for first, rate, samples in _heard(extent, origin, seekable):
+    stream, stretches = None, deque[tuple[float, float]]()
+
+    def outside_gaps(packets: list[Any]) -> Packets:
+        """A gap stays one: the loader refuses a row that lies in it, but would take silence."""
+        for packet in filter(lambda packet: packet.size, packets):
+            start, stop = packet.pts / rate, (packet.pts + packet.duration) / rate
+            while stretches and stretches[0][1] <= start:
+                stretches.popleft()
+            if stretches and stretches[0][0] < stop:
+                yield packet
+
+    for first, rate, samples, runs in _heard(extent, origin, seekable):
+        stretches = deque(sorted([*stretches, *((run.start, run.end) for run in runs)]))
         if stream is None:
             stream = output.add_stream("flac", rate, layout="mono", format="s16")
             stream.codec_context.thread_count = 1
         whole = np.rint(samples * 32768).clip(-32768, 32767).astype(np.int16)
         frame = av.AudioFrame.from_ndarray(whole[None], "s16", "mono")
         frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), first
-        yield from stream.encode(frame)
+        yield from outside_gaps(stream.encode(frame))
     if stream is not None:
-        yield from (packet for packet in stream.encode(None) if packet.size)
+        yield from outside_gaps(stream.encode(None))
 
 
 def _heard(
     extent: Extent, origin: float, seekable: Seekable
-) -> Generator[tuple[int, int, np.ndarray], None, None]:
+) -> Generator[tuple[int, int, np.ndarray, list[Run]], None, None]:
     """The sound from when it begins, or from time 0, to when it ends, with its gaps as silence.
 
-    Yields the number of a window's first sample, the rate that the track starts with, and samples.
+    For each window: the number of its first sample, the rate that the track starts with, the
+    samples, and the runs that they were made of.
     """
     rate = 0
     for start in itertools.count(0, WINDOW_SECONDS):
@@ -116,6 +129,6 @@ def _heard(
         if count > 0:
             samples = np.empty(count, np.float32)
             render_runs(runs, first / rate, samples, rate, _MOST_BYTES)
-            yield first, rate, samples
+            yield first, rate, samples, runs
         if end is not None and end <= stop:
             return

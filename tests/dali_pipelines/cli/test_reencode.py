@@ -9,9 +9,10 @@ import av
 import numpy as np
 import pytest
 
-from dali_pipelines import VideoTextLoader
+from dali_pipelines import DataError, VideoTextLoader
 from python_ops.video import soundtrack, straight
 from tests.support.cli import command
+from tests.support.sound import heard_at, write_film
 from tests.support.video import (
     clips,
     loader_of,
@@ -230,6 +231,15 @@ def test_sound_stays_in_step(tmp_path, monkeypatch):
             assert codec in (None, new.streams.audio[0].codec_context.name), path
             if codec == "aac":  # copied, and not encoded a second time
                 assert list(map(bytes, new.demux(audio=0))) == list(map(bytes, old.demux(audio=0)))
+
+
+def test_a_gap_in_the_sound_stays_a_gap(tmp_path):
+    path = write_film(tmp_path / "a.mkv", frames=(0, 2), keep=lambda _, time: not 0.3 < time < 1.4)
+    made, _ = pack(tmp_path, [row(path, 0.2, 1.6), row(path, 0.6, 0.6)], "--gop", 16)
+    loader = packed_loader(made, audio=True, return_dict=True)
+    assert heard_at(loader.sample(0)["audio"], 1.6) == pytest.approx(1.6, abs=0.001)
+    with pytest.raises(DataError, match="has no sound from 0.600 s"):
+        loader.sample(1)
 
 
 def test_a_real_video_keeps_its_pixels_and_its_sound(real_data, tmp_path):
