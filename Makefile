@@ -5,7 +5,7 @@ FLOORS ?= .venv-floors
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-floors lint bench bench-versions
+.PHONY: demo test test-floors lint bench bench-hd bench-versions
 
 demo: $(VENV)/.base
 	$(BIN)/dali-pipelines demo
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(NEMO)/.done
 	$(BIN)/python -m benchmarks.run --nemo-python $(NEMO)/bin/python $(ARGS)
+
+bench-hd: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.hd $(ARGS)
 
 bench-versions: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.versions $(ARGS)

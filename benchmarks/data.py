@@ -40,7 +40,7 @@ def write_lines(path: Path, rows: Iterable[dict]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def _pack(*arguments: object) -> None:
+def pack(*arguments: object) -> None:
     command = [sys.executable, "-m", "dali_pipelines", "pack", *map(str, arguments)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
@@ -80,7 +80,7 @@ def videos(folder: Path, size: int) -> None:
         rows.append({"video_filepath": str(path), "duration": frames / 25, "text": text})
     write_lines(folder / "manifest.jsonl", rows)
     write_tokenizer(folder)
-    _pack("video", folder / "manifest.jsonl", folder / "shards")
+    pack("video", folder / "manifest.jsonl", folder / "shards")
 
 
 @made_once
@@ -91,7 +91,7 @@ def many_videos(folder: Path) -> None:
         (path := folder / f"{number}.mp4").symlink_to(row["video_filepath"])
         rows.append(row | {"video_filepath": str(path)})
     write_lines(folder / "manifest.jsonl", rows)
-    _pack("video", folder / "manifest.jsonl", folder / "shards", "--shard-mb", 10)
+    pack("video", folder / "manifest.jsonl", folder / "shards", "--shard-mb", 10)
 
 
 @made_once
@@ -158,4 +158,4 @@ def sweeps(folder: Path, length: int) -> None:
 
 @made_once
 def packed_sweeps(folder: Path) -> None:
-    _pack("lidar", sweeps(21), folder)
+    pack("lidar", sweeps(21), folder)

@@ -28,6 +28,7 @@ _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contende
 _TURN_SECONDS = 0.25
 _WORKER_MODULES = {
     "ours.video": "python_ops.video.dataset",
+    "ours.hd": "python_ops.video.dataset",
     "ours.duplex": "python_ops.duplex.dataset",
     "ours.lidar": "python_ops.lidar.dataset",
 }
@@ -186,7 +187,7 @@ def _alone(contender: Contender) -> Iterator[tuple[Host, Callable[..., None]]]:
         yield host, partial(host.order, contender, fork=False, cache=empty)
 
 
-def memory(contender: Contender, **order: Any) -> dict[str, float]:
+def memory(contender: Contender, passes: int = 2, **order: Any) -> dict[str, float]:
     """Peak PSS over all processes in MB, less the cost of imports, and that cost."""
 
     def pss(member: psutil.Process) -> float:
@@ -195,7 +196,7 @@ def memory(contender: Contender, **order: Any) -> dict[str, float]:
     with _alone(contender) as (host, start):
         readings = [host.total(pss)]
         start(**order)
-        for _ in "first pass", "later":
+        for _ in range(passes):  # the first, and later ones
             while not host.has_answer(0.02):
                 readings.append(host.total(pss))
             host.listen()

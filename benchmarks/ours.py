@@ -41,6 +41,14 @@ def video(**options: Any) -> Batches:
     return _counted(video_loader, options, lambda batch: dict(zip(names, batch, strict=True)), 1)
 
 
+def hd(manifest: str, **options: Any) -> Batches:
+    def make(**options: Any) -> BaseLoader:
+        transform = VideoTransform(resize=224)
+        return VideoTextLoader(manifest, transform=transform, train=False, **options)
+
+    return _counted(make, options, lambda batch: {"video": batch[0]}, None)
+
+
 def duplex(**options: Any) -> Batches:
     return _counted(duplex_loader, options, lambda batch: batch["audio_data"], 1 / 16000)
 
@@ -50,7 +58,7 @@ def lidar(**options: Any) -> Batches:
 
 
 def _counted(make: Callable, options: dict, keys: Callable, unit: float | None) -> Batches:
-    """One long epoch, as the peers get. The units are frames, seconds of audio, or windows."""
+    """One long epoch, as the peers get. The units are frames, seconds of audio, or samples."""
     loader, done = make(**{"device": "cpu", **_LONG_EPOCH, **options}), 0.0
     for batch in loader:
         if loader.device.type == "cuda":

@@ -21,20 +21,20 @@ _HEADLINES = (
 def write(results: dict[str, Any]) -> None:
     cases = {name: found for name, found in results.items() if "rows" in found}
     gil = [(case, *map("{:.0%}".format, found.values())) for case, found in results["gil"].items()]
-    _fill(
+    fill(
         ROOT / "docs/performance.md",
         machine=results["machine"] + ".",
-        throughput=_table(
+        throughput=table(
             ["Case", "Loader", "Per second", "Spread", "First pass", "Peak MB", "Imports MB"],
             _throughput(cases),
         ),
-        speed_targets=_table(["Case", "Measured", "Target", ""], targets.speed(cases)),
-        scale_targets=_table(["What", "Measured", "Target", ""], targets.scale(results)),
-        gil=_table(["Case", "Threads", "Processes"], gil),
+        speed_targets=table(["Case", "Measured", "Target", ""], targets.speed(cases)),
+        scale_targets=table(["What", "Measured", "Target", ""], targets.scale(results)),
+        gil=table(["Case", "Threads", "Processes"], gil),
         tokens="{mismatches} of {compared:,} rows differ.".format(**results["tokens"]),
     )
     header = ["Case", "Fastest peer", "Speed-up", "With `cache_decoded`"]
-    _fill(ROOT / "README.md", headlines=_table(header, _headlines(cases)))
+    fill(ROOT / "README.md", headlines=table(header, _headlines(cases)))
     _chart(cases, ROOT / "docs/performance.svg")
 
 
@@ -47,11 +47,11 @@ def write_ratios(**tables: tuple[dict[str, dict[str, float]], float]) -> None:
             yield [*cells, "{least:.2f} to {most:.2f}".format(**found), target, verdict]
 
     header = ["Case", "Measured", "Range", "Target", ""]
-    filled = {name: _table(header, rows(*table)) for name, table in tables.items()}
-    _fill(ROOT / "docs/performance.md", **filled)
+    filled = {name: table(header, rows(*each)) for name, each in tables.items()}
+    fill(ROOT / "docs/performance.md", **filled)
 
 
-def _fill(page: Path, **sections: str) -> None:
+def fill(page: Path, **sections: str) -> None:
     text = page.read_text()
     for name, content in sections.items():
         before, _, after = re.split(rf"(?<=<!-- {name} -->)(.*?)(?=<!-- end -->)", text, flags=re.S)
@@ -59,11 +59,11 @@ def _fill(page: Path, **sections: str) -> None:
     page.write_text(text)
 
 
-def _table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _rate(value: float) -> str:
+def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
@@ -73,9 +73,9 @@ def _throughput(cases: dict[str, Any]) -> Iterator[list[str]]:
             yield [
                 "" if number else f"**{case}** ({found['unit']})",
                 name,
-                _rate(row["median"]),
+                rate(row["median"]),
                 f"{row['spread']:.0%}",
-                _rate(row["first"]),
+                rate(row["first"]),
                 *(f"{row[key]:,.0f}" if key in row else "" for key in ("peak", "imports")),
             ]
 

@@ -16,7 +16,7 @@ from benchmarks import nemo_tokens, report, scale, throughput
 from benchmarks.data import WORK
 
 
-def _machine(rounds: int) -> str:
+def machine(rounds: int) -> str:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     packages = "torch", "nvidia-dali-cuda120", "av", "torchcodec", "decord", "numpy"
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="the least length of a run")
     arguments = parser.parse_args()
-    saved, results = WORK / "results.json", {"machine": _machine(arguments.rounds)}
+    saved, results = WORK / "results.json", {"machine": machine(arguments.rounds)}
     if arguments.only and saved.exists():
         earlier = json.loads(saved.read_text())
         results = earlier if earlier["machine"] == results["machine"] else results

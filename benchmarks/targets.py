@@ -28,7 +28,7 @@ def at_least(what: str, value: float, least: float, form: str = "{:.2f}x") -> Ro
     return _row(what, form.format(value), f"{least:g}x", value >= least)
 
 
-def _at_most(what: str, value: float, most: float, form: str = "{:.2f}x") -> Row:
+def at_most(what: str, value: float, most: float, form: str = "{:.2f}x") -> Row:
     return _row(what, form.format(value), f"at most {form.format(most)}", value <= most)
 
 
@@ -72,32 +72,32 @@ def _lidar(case: str, rows: dict[str, Any]) -> Iterator[Row]:
 
 def scale(results: dict[str, Any]) -> Iterator[Row]:
     for kind, found in results["overlap"].items():
-        yield _at_most(f"Waiting for data, {kind}", found["waiting"], 0.02, "{:.1%}")
+        yield at_most(f"Waiting for data, {kind}", found["waiting"], 0.02, "{:.1%}")
     what = "2 s from the end of a ten-minute video, against its start"
-    yield _at_most(what, results["seek"]["end / start"], 2)
+    yield at_most(what, results["seek"]["end / start"], 2)
     for name, found in results["late_cuts"].items():
         what = f"5 s from the end of an hour of {name}, against its start"
-        yield _at_most(f"{what} (first use: {found['first_s']:.0f} s)", found["ratio"], 2)
+        yield at_most(f"{what} (first use: {found['first_s']:.0f} s)", found["ratio"], 2)
     for key in "memory", "threads", "files":
         worst = max(found[key] for found in results["growth"].values())
-        yield _at_most(f"Growth in {key} from epoch 10 to 200, worst loader", worst, 0.05, "{:.1%}")
+        yield at_most(f"Growth in {key} from epoch 10 to 200, worst loader", worst, 0.05, "{:.1%}")
     yield from _catalog(results["catalog"])
     plan, what = results["planning"], "10,000 clips of 1 to 15 s in a budget of 120 s"
-    yield _at_most(f"{what}: padding", plan["padding"], 0.05, "{:.1%}")
-    yield _at_most(f"{what}: batches", plan["batches"], 740, "{}")
-    yield _at_most("Planning for rank 0 of 1,024, against 0 of 1", plan["1024 / 1"], 1.2)
+    yield at_most(f"{what}: padding", plan["padding"], 0.05, "{:.1%}")
+    yield at_most(f"{what}: batches", plan["batches"], 740, "{}")
+    yield at_most("Planning for rank 0 of 1,024, against 0 of 1", plan["1024 / 1"], 1.2)
     what = "Bytes fetched for each byte used, four ranks on remote tars"
-    yield _at_most(what, results["remote"]["fetched / used"], 1.2, "{:.2f}")
+    yield at_most(what, results["remote"]["fetched / used"], 1.2, "{:.2f}")
 
 
 def _catalog(runs: dict[str, Any]) -> Iterator[Row]:
     empty, million, large = (runs[f"first {rows}"] for rows in (64, 10**6, 10**7))
     one_pass, second = runs["json"]["seconds"], runs["second"]["seconds"]
     what = f"1 million rows: first batch, against a `json.loads` pass of {one_pass:.1f} s"
-    yield _at_most(what, million["seconds"] / one_pass, 1.5)
-    yield _at_most("The same on a second start", second / one_pass, 0.5)
-    yield _at_most("Resuming at 90%, against that start", runs["resumed"]["seconds"] / second, 1.5)
+    yield at_most(what, million["seconds"] / one_pass, 1.5)
+    yield at_most("The same on a second start", second / one_pass, 0.5)
+    yield at_most("Resuming at 90%, against that start", runs["resumed"]["seconds"] / second, 1.5)
     held, held_large = (run["held"] - empty["held"] for run in (million, large))
-    yield _at_most("Bytes held for each row", held / 10**6, 150, "{:.0f}")
-    yield _at_most("10 million rows against 1: time", large["seconds"] / million["seconds"], 12)
-    yield _at_most("10 million rows against 1: memory", held_large / held, 12)
+    yield at_most("Bytes held for each row", held / 10**6, 150, "{:.0f}")
+    yield at_most("10 million rows against 1: time", large["seconds"] / million["seconds"], 12)
+    yield at_most("10 million rows against 1: memory", held_large / held, 12)

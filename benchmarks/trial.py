@@ -33,7 +33,7 @@ def _used(batches: Batches) -> Batches:
 
 
 def timed(
-    batches: Batches, first_pass: int, seconds: float, start: float, paused: str | None
+    batches: Batches, first_pass: int, seconds: float, start: float, paused: str | None, skip: int
 ) -> None:
     """Tell the units a second of the first pass over the files, start-up included, and then later.
 
@@ -47,7 +47,7 @@ def timed(
 
     units = sum(count for count, _ in itertools.islice(batches, first_pass))
     _tell(units / (clock() - start))
-    for _ in itertools.islice(batches, 4):  # What was prefetched may belong to the first pass.
+    for _ in itertools.islice(batches, skip):  # What was prefetched may belong to the first pass.
         pass
     units, start = 0, clock()
     for number, (count, _) in enumerate(batches, 1):
@@ -83,7 +83,8 @@ def _run(module: ModuleType, order: dict[str, Any]) -> None:
         save_outputs(batches, order["first_pass"], order["outputs"])
         _tell("saved")
     else:
-        timed(_used(batches), order["first_pass"], order["seconds"], start, order.get("paused"))
+        paused, skip = order.get("paused"), order.get("skip", 4)
+        timed(_used(batches), order["first_pass"], order["seconds"], start, paused, skip)
     signal.pause()  # The harness ends this process and all of its workers.
 
 
