@@ -27,8 +27,6 @@ _ADVICE = {
 
 def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
     defaults = {} if "max_batch_duration" in dataset.settings else _DEFAULTS
-    if dataset.settings.get("audio"):
-        dataset.settings.setdefault("return_dict", True)
     first = dataset.open(defaults)
     kind, cores = first._identity["loader"], resolve_workers(first._options.num_workers, 1)
     counts = sorted({cores, *(2**n for n in range(cores.bit_length()))})

@@ -51,6 +51,8 @@ class Dataset:
         self.data, self.settings = data, _parse(settings or [])
         if tars:
             self.settings["tar_filepaths"] = tars
+        if self.settings.get("audio"):
+            self.settings.setdefault("return_dict", True)
         self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
         self._words = Words()
 

@@ -55,7 +55,7 @@ class Summary:
         return result | self._totals
 
     def _add_video(self, sample: Sample, video: Video) -> None:
-        tokens, text = len(sample.fields["tokens"]), sample.fields["text"]
+        tokens, text = len(sample.fields.get("tokens", ())), sample.fields["text"]
         unknown: Any = sample.counts.get("unknown_characters", 0)
         self._seconds.append(video.seconds)
         self._kinds["codecs"][video.codec] += 1

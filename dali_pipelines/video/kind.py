@@ -116,11 +116,10 @@ class VideoKind(Kind):
             text = f"decoding some clips with PyAV, and not with DALI: {reason}"
             job.pool.warn(text, UserWarning)
         if not self._has_warned:
-            for text in [sample.notes.warning for sample in job.samples if sample.notes.warning][
-                :1
-            ]:
+            texts = (sample.notes.warning for sample in job.samples)
+            if first := next(filter(None, texts), None):
                 self._has_warned = True
-                job.pool.warn(text, UserWarning)
+                job.pool.warn(first, UserWarning)
         if not batch:
             return None
         return tuple(batch[key] for key in self._tuple_keys) if self._tuple_keys else batch

@@ -16,6 +16,7 @@ from python_ops.video.decoders import Video
 from python_ops.video.framing import framing_to_keep
 from python_ops.video.normalization import normalize
 from python_ops.video.transform import FrameTransform
+from python_ops.workers.arena import block_of
 
 
 def mask_feeds(videos: Sequence[Video]) -> Feeds:
@@ -60,6 +61,9 @@ class FramesStep(GraphStep):
             or self._samples[0].notes.decoder != "pyav"
         ):
             return None
+        is_plain = transform.layout == "BTHWC" and not transform.normalization
+        if is_plain and len(clips) == 1 and (block := block_of(clips[0])) and not block.is_shared:
+            return {"video": as_tensor(clips[0][None])}  # A long clip is then not held twice.
         shape = (max(map(len, clips)), *clips[0].shape[1:])
         dtype = BFLOAT16 if transform.dtype == "bfloat16" else transform.dtype
         batch = empty((len(clips), *(shape[axis] for axis in transform.axes)), dtype)

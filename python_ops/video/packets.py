@@ -32,6 +32,19 @@ def frame_ticks(stream: Any) -> float:
     return 1 / (float(rate) * float(stream.time_base or 1))
 
 
+def counted(stream: Any, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+    """Number the packets. A block's timestamp may land a frame off, so only a gap counts."""
+    step, clock = frame_ticks(stream), None
+    doubt = step * (3.5 if stream.codec_context.has_b_frames else 1.5)
+    for packet in packets:
+        if clock is None or (packet.pos and packet.dts and packet.dts - clock > doubt):
+            clock = float(packet.dts or 0)
+        packet.dts = round(clock)
+        held = packet.duration or 0  # longer than a step where fields are repeated
+        clock += held if held > 1.25 * step else step
+        yield packet
+
+
 class Packets:
     """Each iteration reads on from where the container stands."""
 

@@ -13,7 +13,7 @@ from python_ops.errors import BadData
 from python_ops.video import headers
 from python_ops.video.clip import Picture, numbered_copy, open_decoder
 from python_ops.video.container import declared_seconds, describe
-from python_ops.video.packets import REORDER, Packets, frame_ticks
+from python_ops.video.packets import REORDER, Packets, counted, frame_ticks
 from python_ops.video.timing import Segment
 
 NEAR_SECONDS = 2.0
@@ -120,19 +120,7 @@ class TimelineReader:
 
     def _demux(self) -> Iterator[av.Packet]:
         packets = iter(self._packets)
-        return self._count(packets) if self._counted else packets
-
-    def _count(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
-        """Number the packets. A block's timestamp may land a frame off, so only a gap counts."""
-        step, clock = frame_ticks(self._stream), None
-        doubt = step * (3.5 if self._stream.codec_context.has_b_frames else 1.5)
-        for packet in packets:
-            if clock is None or (packet.pos and packet.dts and packet.dts - clock > doubt):
-                clock = float(packet.dts or 0)
-            packet.dts = round(clock)
-            held = packet.duration or 0  # longer than a step where fields are repeated
-            clock += held if held > 1.25 * step else step
-            yield packet
+        return counted(self._stream, packets) if self._counted else packets
 
     def _stamped(self, packets: list[av.Packet]) -> bool:
         """Whether these packets' times can be trusted."""

@@ -66,7 +66,7 @@ class _SeekFailed(Exception):
 class _Track:
     def __init__(self, extent: Extent, container: Any, video: Any, origin: float) -> None:
         self._extent, self._container, self._video, self._origin = extent, container, video, origin
-        self._audio = _audio_stream(extent, container, video)
+        self._audio = audio_stream(extent, container, video)
         self._indexed = has_one_index(extent, container, video)
         if PYAV_MAJOR >= 17:
             self._audio.discard = av.stream.Discard.default
@@ -142,7 +142,7 @@ def _from(packets: Iterator[Timed], time: float) -> Iterator[Timed]:
     return itertools.chain(before, packets)
 
 
-def _audio_stream(extent: Extent, container: Any, video: Any) -> Any:
+def audio_stream(extent: Extent, container: Any, video: Any) -> Any:
     """FFmpeg's choice among the tracks that go with this video."""
     streams = container.streams
     audio = streams.best("audio", video) or next(iter(streams.audio), None)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import av
 
 from python_ops.errors import BadData
-from python_ops.video.packets import REORDER, Packets, frame_ticks
-from python_ops.video.timeline import Approach, TimelineReader
+from python_ops.video.packets import REORDER, Packets, counted, frame_ticks
 
 _APART_SECONDS = 1.0
 """Sound is stored at most this far from the frames that it goes with."""
@@ -144,7 +143,7 @@ def _frames(tap: "_Tap", video: Any, origin: float) -> Iterator[_Frame]:
     zero: float | None = None
     packets: Iterator[Any] = iter(Packets(tap, video, indexed=False))
     if is_counted := tap.format.name == "mpeg":
-        packets = TimelineReader(tap, video, Approach.SCAN, False, False)._count(packets)
+        packets = counted(video, packets)
     for packet in packets:
         pts = tap.stamps.popleft()
         moved = moved if pts is None else packet.pts - pts

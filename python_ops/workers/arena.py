@@ -28,7 +28,7 @@ class Block:
     address = 0
 
     def __init__(self, size: int, descriptor: int = -1, offset: int = 0) -> None:
-        self.size, self.offset = size, offset
+        self.size, self.offset, self.is_shared = size, offset, descriptor >= 0
         self.touched = 0
         """The size of the largest array that it has held."""
         self.locked = 0

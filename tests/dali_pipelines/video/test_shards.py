@@ -178,6 +178,25 @@ def test_webvid_shards_load_as_a_bare_tar_or_a_pattern(tmp_path, videos):
         VideoTextLoader(first, decoder="dali_reader")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_sidecars_duration_may_be_rounded_and_is_warned_of_if_it_drops_much(tmp_path):
+    def frames(count, *durations):
+        video, members = write_video(tmp_path / "a.mp4", count).read_bytes(), {}
+        for key, duration in enumerate(durations):
+            members |= {f"{key}.mp4": video, f"{key}.json": json.dumps(duration).encode()}
+        shard = str(write_tar(tmp_path / "v.tar", members))
+        loader = VideoTextLoader(shard, train=False, batch_size=2, device="cpu")
+        return [len(clip) for clip in clips(loader)]
+
+    assert frames(80, {"duration": "PT00H00M03S"}, {"duration": "PT00H00M04S"}) == [75, 80]
+    assert frames(80, {"duration": 1, "offset": 1}, {"duration": 1, "pack_version": 1}) == [25, 25]
+    with pytest.warns(UserWarning, match=r"v.tar \(0.mp4\).*of 3 s.*its 3.4 s") as warned:
+        assert frames(85, {"duration": "PT00H00M03S"}, {"duration": 2}) == [75, 50]
+    assert len(warned) == 1
+    with pytest.raises(DataError, match="row ends at 5 s, but the video ends at 3.2 s"):
+        frames(80, {"duration": "PT00H00M05S"})
+
+
 def test_a_stem_finds_the_video_and_not_its_sound(tmp_path, videos):
     shard = write_tar(tmp_path / "v.tar", {"a.mkv": videos[1], "a.wav": b"sound"})
     assert firsts(loader_of(tmp_path, [row("a.mp4", 1)], tar_filepaths=shard)) == [100]

@@ -131,3 +131,15 @@ def test_only_a_name_or_a_folder_needs_transformers(batch_of, monkeypatch):
             batch_of(TEXTS, tokenizer=path)
     with pytest.raises(ValueError, match="pip install transformers"):
         batch_of(TEXTS, tokenizer="someone/tiny")
+
+
+def test_map_may_make_the_tokens_of_raw_text(tmp_path):
+    def tokenize(sample, _):
+        return sample | {"tokens": list(sample["text"].encode())}
+
+    path = write_video(tmp_path / "a.mp4", 2)
+    rows = [{"video_filepath": path, "text": text} for text in ("ab", "c")]
+    options = {"return_dict": True, "batch_size": 2, "train": False, "device": "cpu"}
+    (batch,) = VideoTextLoader(rows, map=tokenize, pad_id=-1, **options)
+    assert batch["tokens"].tolist() == [[97, 98], [99, -1]]
+    assert batch["token_lens"].tolist() == [2, 1]
