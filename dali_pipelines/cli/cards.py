@@ -10,7 +10,7 @@ from dali_pipelines.cli.pictures import audio_uri, birds_eye, frame_image, image
 from python_ops.duplex.channels import ChannelWriter
 from python_ops.errors import printable
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.decoders import Video
+from python_ops.video.route import Video
 
 SECONDS_PLAYED = 60
 _FRAMES_SHOWN, _SAMPLED_SHOWN, _SWEEPS_SHOWN = 10, 32, 3

@@ -20,12 +20,12 @@ from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTran
 from dali_pipelines.cli.output import progress, say, show_json, show_table
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.cuda import each_tensor
-from dali_pipelines.video.kind import TOLERANCE
 from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import write_videos
 
+TOLERANCE = 3.0
 _TRANSFORM = VideoTransform(
     resize=(112, 112), crop=(88, 88), grayscale=True, horizontal_flip=True, time_masking=True,
     spatial_masking=True, layout="BCTHW", dtype="float32",

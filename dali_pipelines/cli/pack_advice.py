@@ -13,9 +13,9 @@ from python_ops.errors import BadData, DataError, redact
 from python_ops.plan.steps import first_draw
 from python_ops.video.container import open_video
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.decoders import Video
 from python_ops.video.framing import framing_to_keep
 from python_ops.video.manifest import LIST_NAME
+from python_ops.video.route import Video
 
 _SAMPLES = 8
 _SHORT_GOP, _LONG_GOP = 16, 64

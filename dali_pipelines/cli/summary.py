@@ -10,7 +10,7 @@ from python_ops.duplex.conversation import Conversation
 from python_ops.errors import redact
 from python_ops.lidar.clip import CONTRACT
 from python_ops.samples.sample import Dataset, Sample
-from python_ops.video.decoders import Video
+from python_ops.video.route import Video
 
 
 class Summary:

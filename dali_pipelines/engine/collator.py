@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dali_pipelines.engine.columns import Column, Origin, Padding, column_of, numbers
-from dali_pipelines.engine.cuda import Uploader
+from dali_pipelines.engine.cuda import Uploader, release_pool
 from dali_pipelines.engine.graph_steps import Bundle, GraphStep, Tensors, Upload
 from dali_pipelines.engine.kind import Target
 from dali_pipelines.engine.pipeline import Graph, Pipeline
@@ -77,6 +77,7 @@ class Collator:
             self.uploader.settle()
         while self._pipelines:
             self._pipelines.popitem()[1].close()
+        release_pool(self.device)
         self._arena.close()
 
     def _columns(self, samples: list[Sample], taken: Collection[str]) -> dict[str, Any]:
@@ -99,7 +100,7 @@ class Collator:
     def _steps(self, step: GraphStep | None, columns: Mapping[str, Column]) -> list[GraphStep]:
         steps, rest = [step] if step else [], {}
         for key, column in columns.items():
-            fits = not steps or (steps[0].size == len(column.rows) and not steps[0].pipeline)
+            fits = not steps or steps[0].size == len(column.rows)
             if fits and Upload.takes(column):
                 steps.append(Upload(key, column))
             else:
@@ -110,7 +111,7 @@ class Collator:
         feeds = {name: feed for step in steps for name, feed in step.feeds().items()}
         graphs = tuple(step.graph for step in steps)
         with self._lock:
-            pipeline = steps[0].pipeline or self._take_pipeline(graphs, steps[0].size)
+            pipeline = self._take_pipeline(graphs, steps[0].size)
             try:
                 outputs = (
                     self.uploader.run(pipeline, feeds) if self.uploader else pipeline.run(feeds)
@@ -118,8 +119,7 @@ class Collator:
             except BaseException:
                 pipeline.close()
                 raise
-            if not steps[0].pipeline:
-                self._pipelines[graphs] = pipeline
+            self._pipelines[graphs] = pipeline
         return outputs
 
     def _take_pipeline(self, graphs: tuple[Graph, ...], size: int) -> Pipeline:

@@ -6,13 +6,13 @@ stream and an event is recorded behind them; the caller's stream is then made to
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
+from nvidia.dali import backend
 
 from dali_pipelines.engine.pipeline import Feeds, Pipeline
 from python_ops.workers.arena import Block, block_of
@@ -20,6 +20,19 @@ from python_ops.workers.process import Warn
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 _LOCK_UNIT = 64 * 1024
+
+
+class _DecodeCaps(ctypes.Structure):
+    """CUVIDDECODECAPS, as far as it is read here."""
+
+    _fields_ = (
+        ("codec", c_int),
+        ("chroma_format", c_int),
+        ("bit_depth_and_reserved", c_uint * 4),
+        ("is_supported", ctypes.c_ubyte),
+        ("engines", ctypes.c_ubyte),
+        ("rest", ctypes.c_ubyte * 254),
+    )
 
 
 class _Driver:
@@ -39,10 +52,21 @@ class _Driver:
     def unregister(self, address: int) -> None:
         self._in_context("cuMemHostUnregister", c_void_p(address))
 
+    def nvdec_engines(self) -> int:
+        caps = _DecodeCaps(codec=4, chroma_format=1)  # H.264 in 4:2:0
+        with self._current():
+            failed = ctypes.CDLL("libnvcuvid.so.1").cuvidGetDecoderCaps(byref(caps))
+        return 0 if failed else caps.engines
+
     def _in_context(self, name: str, *arguments: object) -> None:
+        with self._current():
+            self._call(name, *arguments)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent_v2", self._context)  # A block may be dropped on any thread.
         try:
-            self._call(name, *arguments)
+            yield
         finally:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
@@ -50,6 +74,46 @@ class _Driver:
         if status := getattr(self._library, name)(*arguments):
             self._library.cuGetErrorName(c_int(status), byref(text := c_char_p()))
             raise OSError(f"{name} gave {text.value.decode() if text.value else status}")
+
+
+@cache
+def nvdec_engines(index: int) -> int:
+    """Of a GPU; 1 if the driver does not say. Where NVDEC is missing, DALI reports that."""
+    with suppress(OSError):
+        return _Driver(index).nvdec_engines() or 1
+    return 1
+
+
+def release_pool(device: torch.device) -> None:
+    """Give back the memory that DALI is not using. It would keep that from torch for good."""
+    if device.type == "cuda":
+        backend.ReleaseUnusedMemory()
+
+
+def wait_for_gpu(device: torch.device) -> None:
+    """Until the work on this thread's stream is done."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record(torch.cuda.current_stream(device))
+        done.synchronize()
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """For a background thread, whose CUDA work would else go onto the trainer's default stream.
+    That work is done on leaving."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        yield
+        wait_for_gpu(device)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, as torch keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)
 
 
 class PageLocker:
@@ -60,7 +124,7 @@ class PageLocker:
         self._driver: _Driver | None = None
         self.refused = False
 
-    def lock(self, array: np.ndarray) -> bool:
+    def lock(self, array: Any) -> bool:
         """Returns whether the array is page-locked. A small one, which has no block, is not."""
         block = block_of(array)
         if block and block.locked < block.touched and not self.refused:
@@ -95,7 +159,7 @@ class Uploader:
         self.locker = PageLocker(device.index, warn)
         self._last: torch.cuda.Event | None = None
         self._in_use: list[object] = []
-        """What the GPU may still be reading for the last batch: its samples and DALI's outputs."""
+        """What the GPU may still be reading for the last batch."""
 
     @contextmanager
     def making_batch(self) -> Iterator[torch.cuda.Event]:
@@ -112,9 +176,7 @@ class Uploader:
         arrays = {name: feed if isinstance(feed, list) else [feed] for name, feed in feeds.items()}
         locked = [name for name in feeds if all(map(self.locker.lock, arrays[name]))]
         self._in_use.append(feeds)
-        self._in_use.append(outputs := pipeline.run(feeds, locked))
-        # DALI would reuse its memory without waiting for the caller's stream, as torch's will.
-        return {name: tensor.clone() for name, tensor in outputs.items()}
+        return pipeline.run(feeds, locked)
 
     def hand_over(self, batch: Any, event: torch.cuda.Event) -> None:
         stream = torch.cuda.current_stream(self._device)

@@ -8,7 +8,7 @@ import torch
 from nvidia.dali import fn
 
 from dali_pipelines.engine.columns import Column
-from dali_pipelines.engine.pipeline import Feeds, Graph, Inputs, Node, Pipeline
+from dali_pipelines.engine.pipeline import Feeds, Graph, Inputs, Node
 from python_ops.samples.sample import Empty
 from python_ops.workers.arena import block_of
 
@@ -21,8 +21,6 @@ class GraphStep(ABC):
 
     size: int
     graph: Graph
-    pipeline: Pipeline | None = None
-    """One that has been built already, of `graph` and `Bundle.graph`."""
 
     @abstractmethod
     def feeds(self) -> Feeds: ...

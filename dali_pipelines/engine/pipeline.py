@@ -1,5 +1,8 @@
 """A DALI pipeline behind a `DALIGenericIterator`, run one batch at a time."""
 
+import atexit
+import ctypes
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +13,7 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 Node = Any
-Feeds = Mapping[str, np.ndarray | list[np.ndarray]]
+Feeds = Mapping[str, np.ndarray | list[np.ndarray] | list[torch.Tensor]]
 """For each input, one array whose first axis is the batch, or one contiguous array a sample."""
 
 
@@ -30,14 +33,26 @@ class Inputs:
         node = self.host(name, layout)
         return node.gpu() if self.gpu else node
 
-    def _take(self, name: str, layout: str | None) -> Any:
+    def resident(self, name: str, layout: str) -> Node:
+        """An input of tensors that are on the device already, and complete."""
+
+        def take() -> list:
+            # DALI asks for a torch tensor's CUDA stream, wherever the tensor is.
+            return [tensor if self.gpu else tensor.numpy() for tensor in self._next(name)]
+
+        return dali.fn.external_source(take, device="gpu" if self.gpu else "cpu", layout=layout)
+
+    def _next(self, name: str) -> Any:
         # The iterator asks for the next batch before it returns this one. Ending DALI's "epoch"
         # keeps it from waiting for that, and keeps each error with its own batch.
         if name not in self.waiting:
             raise StopIteration
+        return self.waiting.pop(name)
+
+    def _take(self, name: str, layout: str | None) -> Any:
         # DALI does not ask the driver. Unless told, it copies an input into locked memory of its
         # own. A layout given to `external_source` would make it forget what it was told.
-        feed, locked = self.waiting.pop(name), name in self.page_locked
+        feed, locked = self._next(name), name in self.page_locked
         if isinstance(feed, list):
             return [TensorCPU(array, layout or "", locked) for array in feed]
         return TensorListCPU(feed, layout or "", locked)
@@ -49,6 +64,12 @@ Graph = Callable[[Inputs], dict[str, Node]]
 
 class _StreamOrdered(dali.Pipeline):
     """The iterator would wait on the host for each batch. Here torch's stream waits instead."""
+
+    @property
+    def exec_dynamic(self) -> bool:
+        """Only the iterator asks, and then copies outputs into torch's memory. Else it would lend
+        DALI's, which is freed only after a wait for the whole GPU, the trainer's work included."""
+        return False
 
     def share_outputs(self, cuda_stream: Any = None) -> Any:
         return super().share_outputs(torch.cuda.current_stream(self.device_id))
@@ -74,21 +95,43 @@ class Pipeline:
         self._inputs, self._started = Inputs(device.type == "cuda"), False
         self._pipeline, names = define(graphs, self._inputs, batch_size, threads, device.index)
         self._iterator = DALIGenericIterator(self._pipeline, names, prepare_first_batch=False)
+        self._is_busy = False
+        _built.add(self)
 
     def run(self, feeds: Feeds, page_locked: Collection[str] = ()) -> dict[str, torch.Tensor]:
         """One batch. After an exception the pipeline is dead.
 
         On a GPU the work is only queued, on the current stream. Until it is done, the feeds must
-        stay as they are. The outputs are in DALI's memory.
+        stay as they are. The outputs are in torch's memory.
         """
         self._inputs.waiting.update(feeds)
         self._inputs.page_locked = page_locked
         if self._started:
             self._iterator.reset()
         self._started = True
-        ((outputs,),) = self._iterator
+        self._is_busy = True
+        try:
+            ((outputs,),) = self._iterator
+        finally:
+            self._is_busy = False
         return outputs
 
     def close(self) -> None:
         # DALI has no public way to stop a pipeline's threads before it is collected.
+        self._is_busy = True
         self._pipeline._shutdown()
+        self._is_busy = False
+
+
+_built: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_stuck_pipelines() -> None:
+    """This runs after the loaders have been closed, and before DALI shuts down every pipeline that
+    is left. It would wait for ever for one that is stuck, and any of its neighbours may be."""
+    left = list(_built)
+    if any(pipeline._is_busy for pipeline in left):
+        for pipeline in left:
+            dali.Pipeline._pipes.discard(weakref.ref(pipeline._pipeline))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))  # Nor is it collected.

@@ -1,12 +1,15 @@
-"""The video graphs: three ways to get frames, and one way to transform them."""
+"""The video graphs: two that decode and shrink frames, and one that makes a batch of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_pipelines.engine.pipeline import Inputs, Node
+from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
+from dali_pipelines.video.matrices import colour_matrix
 from python_ops.video.normalization import Normalization
+from python_ops.video.route import Video
 from python_ops.video.transform import FrameTransform
 
 
@@ -24,20 +27,32 @@ def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs) -> N
     return fn.pad(video, axes=[transform.axis("T")])
 
 
-def _scale(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
-    """With `_crop`, what the host decoder does by itself."""
-    if transform.gray:
-        video = fn.color_space_conversion(video, image_type=types.RGB, output_type=types.GRAY)
-    if not transform.scales:
-        return video
-    region = {name: inputs.host(name) for name in ("roi_start", "roi_end")}
-    return fn.resize(video, size=inputs.host("scaled"), antialias=True, **region)
+def shrink(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
+    """From frames as DALI decodes them to scaled ones in RGB or gray. Colour comes last, where the
+    frames are small. They are cropped and flipped as they are copied into their batch."""
+    if transform.scales:
+        region = {name: inputs.host(name) for name in ("roi_start", "roi_end")}
+        # It takes a float32 copy, scaled in one direction, of `minibatch_size` frames at a time.
+        video = fn.resize(
+            video, size=inputs.host("scaled"), antialias=True, minibatch_size=8, **region
+        )
+    matrix, offset = inputs.host("matrix"), inputs.host("offset")
+    return fn.coord_transform(video, M=matrix, T=offset, dtype=types.UINT8)
 
 
-def _crop(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
-    if transform.crop:
-        video = fn.slice(video, start=inputs.host("corner"), shape=transform.crop, axes=[1, 2])
-    return fn.flip(video, horizontal=inputs.host("flip")) if transform.flip else video
+def shrinking_feeds(transform: FrameTransform, videos: Sequence[Video], is_ycbcr: bool) -> Feeds:
+    """What `shrink` takes."""
+    colours = [colour_matrix(video.matrix, is_ycbcr, transform.gray) for video in videos]
+    feeds = {
+        "matrix": np.stack([matrix for matrix, _ in colours]),
+        "offset": np.stack([offset for _, offset in colours]),
+    }
+    if transform.scales:
+        regions = np.array([video.framing.region[:4] for video in videos], np.float32)
+        feeds["scaled"] = np.array([video.framing.scaled for video in videos], np.float32)
+        feeds["roi_start"] = regions[:, :2].copy()
+        feeds["roi_end"] = regions[:, :2] + regions[:, 2:]
+    return feeds
 
 
 def _mask(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
@@ -62,67 +77,61 @@ def _normalize(transform: FrameTransform, video: Node, normalization: Normalizat
 
 @dataclass(frozen=True)
 class FramesGraph:
-    """Frames that have been decoded, scaled and cropped already."""
+    """Frames that are decoded, scaled and cropped already: by DALI, if they are `resident`."""
 
     transform: FrameTransform
+    resident: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
-        frames = inputs.device("frames", "FHWC")
+        frames = (inputs.resident if self.resident else inputs.device)("frames", "FHWC")
         return {"video": apply_transform(self.transform, frames, inputs)}
 
 
 @dataclass(frozen=True)
 class DecoderGraph:
-    """`fn.decoders.video` on fragments. Each codec gets a pipeline of its own."""
+    """`fn.decoders.video` on fragments."""
 
     transform: FrameTransform
-    codec: str | None
-    also_scaled: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         video = fn.decoders.video(
             inputs.host("fragment"),
-            start_frame=inputs.host("start_frame"),
-            end_frame=inputs.host("end_frame"),
-            pad_mode="none",  # so that a short fragment shows in the shape and not as black frames
+            frames=inputs.host("frames"),
+            pad_mode="none",  # so that too few packets are an error and not black frames
             affine=False,
             device="mixed" if inputs.gpu else "cpu",
         )
-        scaled = _scale(self.transform, video, inputs)
-        cropped = _crop(self.transform, scaled, inputs)
-        outputs = {
-            "video": apply_transform(self.transform, cropped, inputs),
-            "shape": video.shape(),
-        }
-        if self.also_scaled:
-            outputs["scaled"] = fn.pad(scaled)
-        return outputs
+        return {"video": fn.pad(shrink(self.transform, video, inputs)), "shape": video.shape()}
 
 
 @dataclass(frozen=True)
 class ReaderGraph:
-    """DALI's video reader over a list of `path label start end` rows, one sample each."""
+    """DALI's video reader over a list of `path label start end` rows, each padded to `longest`."""
 
     transform: FrameTransform
     file_list: str
     longest: int
+    stride: int
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         common = {
             "file_list": self.file_list,
             "sequence_length": self.longest,
+            "stride": self.stride,
             "enable_frame_num": "sequence",
             "random_shuffle": False,
+            "lazy_init": True,
         }
         if inputs.gpu:
             video, labels, numbers = fn.readers.video(
                 device="gpu",
+                image_type=types.YCbCr,
                 file_list_frame_num=True,
                 file_list_include_preceding_frame=True,  # no effect here, but it warns if unset
                 pad_sequences=True,
                 **common,
             )
-        else:
+        else:  # It fails on YCbCr, and so gives RGB as the decoder does.
             video, labels, numbers = fn.experimental.readers.video(
                 device="cpu",
                 file_list_format="frames",
@@ -130,10 +139,5 @@ class ReaderGraph:
                 pad_mode="constant",
                 **common,
             )
-        video = fn.slice(video, start=[0], shape=inputs.host("length"), axes=[0])
-        video = _crop(self.transform, _scale(self.transform, video, inputs), inputs)
-        return {
-            "video": apply_transform(self.transform, video, inputs),
-            "label": labels,
-            "numbers": numbers,
-        }
+        listed = {"label": labels, "numbers": numbers, "shape": video.shape()}
+        return {"video": shrink(self.transform, video, inputs), **listed}

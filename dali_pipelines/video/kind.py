@@ -6,25 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
+from nvidia import dali
 
 from dali_pipelines.engine.columns import Origin, Padding, numbers
-from dali_pipelines.engine.graph_steps import GraphStep
+from dali_pipelines.engine.cuda import nvdec_engines
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.stats import Stats
-from dali_pipelines.video.reader import Reader
-from dali_pipelines.video.steps import DecoderStep, FramesStep
-from python_ops.errors import Mismatch, redact, summary
+from dali_pipelines.video.routes import DIFFERS, FAILED, DaliRoutes, encoded
+from dali_pipelines.video.steps import FramesStep
+from python_ops.errors import Mismatch
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.decoders import DecoderName, Route
+from python_ops.video.route import DecoderName, Route
 from python_ops.video.transform import FrameTransform
 
-TOLERANCE = 3.0
-"""The mean absolute difference from PyAV that a frame may have, of 255."""
-_FAILED, _DIFFERS = "dali_decoder failed", "dali_decoder differs from PyAV"
-_SAID_ALREADY = {None, _FAILED, _DIFFERS}
+_SAID_ALREADY = {None, FAILED, DIFFERS}
+_CPU_ENGINES = 2  # DALI's CPU backend only stands in for NVDEC.
+# Its decoder takes all video for BT.601, which we correct. A later one may follow the tag itself.
+_IGNORES_MATRIX = dali.__version__.startswith("2.4.")
 
 
 @dataclass
@@ -69,47 +70,47 @@ class VideoKind(Kind):
         dataset: VideoDataset,
         filters: dict[str, Any],
         decoder: DecoderName,
+        budget: int,
         batch_size: int,
         tuple_keys: Sequence[str] | None,
     ) -> None:
-        """Batches are tuples of the `tuple_keys`, or without them dicts."""
+        """Batches are tuples of the `tuple_keys`, or without them dicts. `budget` is in bytes."""
         padded = {"tokens": Padding("token_lens", dataset.text.pad)}
         if dataset.sound:
             padded["audio"] = Padding("audio_lens")
         super().__init__(dataset, filters, padded)
         self._decoder, self._batch_size, self._tuple_keys = decoder, batch_size, tuple_keys
         self.in_order = decoder.startswith("dali")
-        self._reader: Reader | None = None
-        self._unproven = decoder == "auto"
-        """Whether DALI's first frames have yet to be compared with PyAV's."""
-        self._has_failed = self._has_warned = False
-        self._abandoned: str | None = None
-        """Why everything now goes through PyAV."""
+        self._budget, self._has_warned = budget, False
+        self._dali: DaliRoutes | None = None
 
     def prepare(self, target: Target, draw: Draw) -> Route:
+        abandoned = self._dali.abandoned if self._dali else None
         on_host = target.graph == "never" or (self._decoder == "auto" and target.graph != "always")
-        if on_host or self._abandoned:
-            return Route("pyav", reason=self._abandoned)
-        return Route(self._decoder, target.device.type == "cuda")
+        if on_host or abandoned or self._decoder == "pyav":
+            return Route("pyav", reason=abandoned)
+        return self._route(target.device)
 
     def length(self, sample: Sample) -> int:
         return sample.notes.frames
 
     def batch(self, job: Job) -> Any:
-        if self._abandoned:
-            _decode_on_host(job, self._abandoned)
-        try:
-            batch = self._collate(job)
-        except RuntimeError as error:
-            self._give_way(job, error)
-        else:
-            if not (self._unproven and _for_dali(job.samples)) or self._agrees(job, batch["video"]):
-                return self._shaped(job, batch)
-        return self._shaped(job, self._collate(job))
+        decoded, device = None, job.collator.device
+        _check_one_size(job.samples, job.collator.origin)
+        if encoded(job.samples):
+            if not self._dali:
+                self._dali = DaliRoutes(self.dataset, self._route(device), device, self._batch_size)
+            decoded = self._dali.decode(job)
+        return self._shaped(job, self._collate(job, decoded) if job.samples else {})
 
     def close(self) -> None:
-        if self._reader:
-            self._reader.close()
+        if self._dali:
+            self._dali.close()
+
+    def _route(self, device: torch.device) -> Route:
+        gpu = device.type == "cuda"
+        engines = nvdec_engines(device.index) if gpu else _CPU_ENGINES
+        return Route(self._decoder, gpu, None, self._budget, engines, not _IGNORES_MATRIX)
 
     def _shaped(self, job: Job, batch: dict[str, Any]) -> Any:
         for reason in {sample.notes.fallback_reason for sample in job.samples} - _SAID_ALREADY:
@@ -124,107 +125,31 @@ class VideoKind(Kind):
             return None
         return tuple(batch[key] for key in self._tuple_keys) if self._tuple_keys else batch
 
-    def _collate(self, job: Job) -> dict[str, Any]:
-        """One pipeline run, and one more for each further decoder or codec in the batch."""
-        steps = self._steps(job)
-        samples, collator = job.samples, job.collator
-        if not samples:
-            return {}
-        _check_one_size(samples, collator.origin)
+    def _collate(self, job: Job, decoded: torch.Tensor | None) -> dict[str, Any]:
+        """One pipeline run, and one more for each further decoder in the batch."""
+        samples, collator, transform = job.samples, job.collator, self.dataset.transform
         own = {"video_lens": numbers([self.length(sample) for sample in samples], "int64")}
         ids = [sample.fields.get("sample_id", sample.draw.row) for sample in samples]
         if ids == [sample.draw.row for sample in samples]:  # unless `map` gave ids of its own
             own["sample_id"] = numbers(ids, "int32")
-        first, *others = steps
-        batch = collator.collate(samples, first, taken={"video", *own}, further=own)
-        if others:
-            parts = [batch["video"], *(collator.run(step, {})["video"] for step in others)]
-            batch["video"] = _joined(parts, list(steps.values()), self.dataset.transform)
-        if self.dataset.transform.dtype == "bfloat16":  # which DALI lacks
-            batch["video"] = batch["video"].bfloat16()
-        return {"video": batch["video"], "video_lens": batch["video_lens"], **batch}
-
-    def _steps(self, job: Job) -> dict[GraphStep, list[int]]:
-        """Each with the places of its samples in the batch."""
-        transform = self.dataset.transform
-        if job.samples and job.samples[0].notes.decoder == "dali_reader":
-            self._reader = self._reader or Reader(transform, self._batch_size)
-            if listed := self._reader.step(job):
-                return {listed: list(range(len(job.samples)))}
-            _decode_on_host(job, "a substitute, which the reader's list lacks")
-        routes = defaultdict(list)
-        for place, video in enumerate(sample.notes for sample in job.samples):
-            routes[video.decoder, None if video.has_pixels else video.codec].append(place)
-        steps: dict[GraphStep, list[int]] = {}
-        for (_, codec), places in routes.items():
-            samples = [job.samples[place] for place in places]
-            keep = all(sample.notes.cache_key for sample in samples) and not self._unproven
-            cache = self.dataset if keep else None
-            step = (
-                DecoderStep(transform, samples, cache) if codec else FramesStep(transform, samples)
-            )
-            steps[step] = places
-        return steps
-
-    def _give_way(self, job: Job, error: RuntimeError) -> None:
-        """After DALI has failed on a batch, have PyAV decode what DALI was to."""
-        if self._decoder == "dali_reader":
-            paths = (job.collator.origin(sample.draw.row)[0] for sample in job.samples)
-            files = ", ".join(dict.fromkeys(paths))
-            raise RuntimeError(redact(f"DALI's video reader failed on {files}: {error}")) from error
-        if not _for_dali(job.samples):
-            raise error
-        if not self._has_failed:
-            text = f"{_FAILED} (...{summary(error)[-400:]}); decoding with PyAV"
-            job.pool.warn(text, UserWarning)
-        self._has_failed = True
-        if self._unproven:
-            self._abandoned = _FAILED
-        _decode_on_host(job, _FAILED)
-
-    def _agrees(self, job: Job, video: torch.Tensor) -> bool:
-        """Compare DALI's frames with PyAV's. Where they differ, PyAV's take their place."""
-        samples, transform = _for_dali(job.samples), self.dataset.transform
-        outcomes = job.load([sample.draw for sample in samples], lambda _: Route("pyav"))
-        twins = [outcome for outcome in outcomes if isinstance(outcome, Sample)]
-        if len(twins) < len(samples):
-            _decode_on_host(job, "in a batch with a damaged clip")
-            return False
-        reference = job.collator.run(FramesStep(transform, twins), {})["video"]
-        ours = [video[job.samples.index(sample)] for sample in samples]
-        worst = max(_difference(a, b, transform) for a, b in zip(ours, reference, strict=True))
-        self._unproven = False
-        if worst > TOLERANCE:
-            self._abandoned = _DIFFERS
-            detail = f"by {worst:.1f} of 255 in a frame, where {TOLERANCE:g} is allowed"
-            job.pool.warn(
-                f"{self._abandoned} {detail}; decoding with PyAV from now on", UserWarning
-            )
-            _decode_on_host(job, self._abandoned)
-        return worst <= TOLERANCE
-
-
-def _for_dali(samples: list[Sample]) -> list[Sample]:
-    """Those that are still encoded."""
-    return [sample for sample in samples if not sample.notes.has_pixels]
-
-
-def _decode_on_host(job: Job, reason: str) -> None:
-    job.reload(_for_dali(job.samples), lambda _: Route("pyav", reason=reason))
-
-
-def _difference(ours: torch.Tensor, theirs: torch.Tensor, transform: FrameTransform) -> float:
-    """The mean absolute difference of the worst frame, of 255."""
-    ours, theirs = (clip.movedim((0, 1, 2, 3), transform.axes) for clip in (ours, theirs))
-    scale = ours.new_tensor(
-        [255 * std for std in transform.normalization.std] if transform.normalization else 1,
-        dtype=torch.float32,
-    )
-    # Frame by frame, as a whole HD clip in float32 takes gigabytes.
-    means = [
-        ((a.float() - b.float()).abs() * scale).mean() for a, b in zip(ours, theirs, strict=False)
-    ]
-    return float(torch.stack(means).max())
+        groups = defaultdict(list)
+        for place, video in enumerate(sample.notes for sample in samples):
+            groups[video.decoder, video.has_pixels].append(place)
+        batch, parts = None, []
+        for (_, has_pixels), places in groups.items():
+            members = [samples[place] for place in places]
+            step = FramesStep(transform, members, None if has_pixels else decoded)
+            if decoded is not None and not has_pixels and transform.is_plain:
+                parts.append(decoded)
+            elif batch is None:
+                batch = collator.collate(samples, step, taken={"video", *own}, further=own)
+                parts.append(batch.pop("video"))
+            else:
+                parts.append(collator.run(step, {})["video"])
+        batch = batch or collator.collate(samples, taken={"video", *own}, further=own)
+        video = _joined(parts, list(groups.values()), transform) if parts[1:] else parts[0]
+        video = video.bfloat16() if transform.dtype == "bfloat16" else video  # which DALI lacks
+        return {"video": video, "video_lens": batch["video_lens"], **batch}
 
 
 def _joined(

@@ -28,7 +28,7 @@ from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.decoders import DecoderName
+from python_ops.video.route import DecoderName
 from python_ops.video.sampling import Sampling
 
 _TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
@@ -72,6 +72,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         transform: What to do to the frames.
         decoder: "pyav" decodes on the CPU, and "dali_decoder" and "dali_reader" on NVDEC. On a GPU,
             "auto" is "dali_decoder" for clips from 720p up that qualify, and else "pyav".
+        gpu_decode_bytes: The GPU memory that NVDEC's frames may take on their way into the batch.
+            More than that is decoded in parts.
         include_end_frame: Add a frame that starts exactly at a row's end, as NeMo does.
         use_start_end_token: Add the tokenizer's BOS and EOS. "tokenizer" applies a Hugging Face
             tokenizer's own template, such as BERT's CLS and SEP.
@@ -107,6 +109,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         audio_cfg: Mapping[str, Any] | None = None,
         transform: VideoTransform | None = None,
         decoder: DecoderName = "auto",
+        gpu_decode_bytes: int = 2 * 2**30,
         include_end_frame: bool = False,
         use_start_end_token: bool | Literal["tokenizer"] = True,
         parser: Literal["en", "base", "ru"] | Callable[[str], Any] = "en",
@@ -160,7 +163,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         sound = sound_of(audio, sample_rate, audio_cfg, as_dict, settings, storage)
         sources = video_sources(manifest_filepath, tar_filepaths)
         sampling = _sampling(fps, num_frames)
-        _check_decoder(decoder, sources, settings, sampling)
+        _check_decoder(decoder, sources, settings)
         has_budget = settings.max_batch_duration is not None
         catalog = video_catalog(sources, storage, bounds, max_utts, has_budget, text_field)
         dataset = VideoDataset(
@@ -184,7 +187,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
                 part.durations = np.minimum(cast(np.ndarray, part.durations), sampling.window)
         keys = None if as_dict else _TUPLE_KEYS[: 4 + sample_ids]
         decoder = "pyav" if settings.map else decoder
-        kind = VideoKind(dataset, filters, decoder, settings.batch_size or 1, keys)
+        budget = arguments.integer("gpu_decode_bytes", gpu_decode_bytes, 1)
+        kind = VideoKind(dataset, filters, decoder, budget, settings.batch_size or 1, keys)
         super().__init__(kind, settings, plan)
 
     def get_manifest_sample(self, sample_id: int) -> dict[str, Any]:
@@ -203,9 +207,7 @@ def _sampling(fps: Any, count: Any) -> Sampling | None:
     return Sampling(fps, count) if fps or count else None
 
 
-def _check_decoder(
-    decoder: str, sources: list[Source], settings: Options, sampling: Sampling | None
-) -> None:
+def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> None:
     arguments.choice("decoder", decoder, get_args(DecoderName))
     if settings.map and decoder in ("dali_reader", "dali_decoder"):
         arguments.refuse("decoder", decoder, "'auto' or 'pyav' with map, which runs on the CPU")
@@ -213,7 +215,6 @@ def _check_decoder(
         "tar shards": any(source.tar_filepaths is not None for source in sources),
         "max_batch_duration": settings.max_batch_duration is not None,
         "cache_decoded": settings.cache_decoded,
-        "fps or num_frames": sampling is not None,
     }
     for name, present in conflicts.items():
         if present and decoder == "dali_reader":

@@ -15,8 +15,10 @@ from python_ops.samples.values import checked_array
 from python_ops.storage.files import Storage
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoPart
-from python_ops.video.decoders import Decoding, ReaderRefusal, Route, Video
+from python_ops.video.decoders import Decoding
+from python_ops.video.route import Route, Video
 from python_ops.video.sampling import Sampling
+from python_ops.video.survey import ReaderRefusal
 from python_ops.video.timing import OVERRUN_SECONDS, Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform

@@ -4,93 +4,38 @@ Each is given a row's frame numbers. The host decoder returns pixels. DALI's two
 the batch's graph, so here they return what that graph must be fed.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any
 
 import av
-import msgspec
 import numpy as np
 
-from python_ops.errors import BadData
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 from python_ops.storage.files import Storage
-from python_ops.storage.paths import is_remote
 from python_ops.storage.tars import Place
 from python_ops.video import frame_cache
 from python_ops.video.clip import Clip, Picture
 from python_ops.video.decode import Misordered, decode_into
 from python_ops.video.demux import check_size, is_seekable
-from python_ops.video.fragment import Survey, clip_obstacle, fragment_of, survey
+from python_ops.video.fragment import fragments_of
 from python_ops.video.framing import Framing, Size, draw_framing, framing_to_keep
+from python_ops.video.obstacles import clip_obstacle, needs_new_decoder
+from python_ops.video.parts import decoder_cost, in_parts, reader_cost
+from python_ops.video.route import Route, Video
 from python_ops.video.sampling import Sampling
 from python_ops.video.selection import Row, Selection, Selector, sample_row
+from python_ops.video.survey import ReaderRefusal, survey
 from python_ops.video.timing import Segment, Span, select_frames
 from python_ops.video.transform import FrameTransform
 
-DecoderName = Literal["auto", "dali_reader", "dali_decoder", "pyav"]
 NVDEC_FROM_SIDE = 720
 """Under "auto". NVDEC has a fixed cost for each frame, which small frames do not earn back."""
-
-
-class Route(NamedTuple):
-    """What the training process allows for a sample."""
-
-    decoder: DecoderName = "pyav"
-    gpu: bool = False
-    reason: str | None = None
-    """Why it is "pyav" though the user asked for another."""
-
-
-class ReaderRefusal(BadData):
-    """A sound file that DALI's reader cannot take."""
-
-
-class Video(msgspec.Struct, array_like=True):
-    """What is known of a sample's video, beside its pixels."""
-
-    decoder: str
-    fallback_reason: str | None
-    frames: int
-    span: Span
-    framing: Framing
-    times: list[float] = []
-    """When each frame starts."""
-    declared: float | None = None
-    """The seconds that the file says it lasts."""
-    decoded: int = 0
-    """The packets that the decoder was given."""
-    codec: str = ""
-    first_frame: int = 0
-    """For DALI's decoders: the number of the row's first frame, in the fragment or the file."""
-    cached: bool = False
-    cache_key: Any = None
-    """Where to keep the frames once DALI has decoded them."""
-    masks: dict[str, np.ndarray] = {}
-    nvdec_obstacle: str | None = None
-    """Only for `check`."""
-    warning: str | None = None
-
-    @property
-    def size(self) -> Size:
-        """As decoded and stood upright."""
-        return self.framing.source
-
-    @property
-    def seconds(self) -> float:
-        return self.span.seconds
-
-    @property
-    def has_pixels(self) -> bool:
-        """False while it is encoded, and waits for DALI."""
-        return self.decoder == "pyav" or self.cached
-
-    def facts(self) -> frame_cache.Facts:
-        return frame_cache.Facts(
-            self.decoder, self.fallback_reason, self.size, self.times, self.span, self.declared
-        )
+NEW_DECODER_FROM_FRAMES = 100
+"""A new NVDEC decoder is said to cost 50 to 70 ms, which fewer do not earn back."""
 
 
 @dataclass
@@ -115,7 +60,7 @@ class Decoding:
     def run(self) -> tuple[Any, Video]:
         if self.route.decoder == "dali_reader":
             return None, self._for_reader()
-        key = self._cache_key() if self.use_cache else None
+        key = self._cache_key() if self.use_cache and self.route.probe is None else None
         if key and (found := frame_cache.load(self.storage.cache, key)):
             pixels, video = self._from_kept(*found)
             video.cached, video.fallback_reason = True, self.route.reason or video.fallback_reason
@@ -134,7 +79,9 @@ class Decoding:
     def _from_packets(self, key: Any, doubtful: bool) -> tuple[np.ndarray, Video]:
         seekable = partial(is_seekable, self.storage, self.place)
         with self.place.open(self.storage) as extent:
-            selector = Selector(extent, self.segment, self.max_bytes, seekable, doubtful)
+            selector = Selector(
+                extent, self.segment, self.max_bytes, seekable, doubtful, self.route.probe
+            )
             if self.sampling and (end := selector.long_end()):
                 selection = selector.in_pieces(end, self.sampling, self.rng)
                 return self._decode(selection, None if self._picks_anew else key)
@@ -148,17 +95,13 @@ class Decoding:
         video = self._video(selection.picture.upright_size, selection.count, selection.span)
         video.codec, video.declared = selection.picture.codec, selection.declared
         if self.thorough:
-            video.nvdec_obstacle = self._obstacle(selection, gpu=True)
+            video.nvdec_obstacle = _obstacle(selection, gpu=True)
         if self._wants_dali(selection.picture):
-            video.fallback_reason = self._obstacle(selection, self.route.gpu)
-            if not video.fallback_reason:
-                (clip,) = _noting(selection, video)
-                if fragment := fragment_of(clip):
-                    self.demuxed()
-                    video.decoder, video.first_frame = "dali_decoder", fragment.start_frame
-                    video.cache_key = key
-                    return np.frombuffer(fragment.data, np.uint8), video
-                video.fallback_reason = "cannot be repacked"
+            video.fallback_reason = self._kept_from_dali(selection.picture)
+            if not video.fallback_reason and (fragments := self._for_decoder(selection, video)):
+                self.demuxed()
+                video.cache_key = key
+                return np.frombuffer(fragments, np.uint8), video
         self.demuxed()
         out = self._empty(video)
         # With the cache on, a random region is scaled twice, whether or not there is room.
@@ -175,15 +118,38 @@ class Decoding:
         small = min(picture.height, picture.width) < NVDEC_FROM_SIDE
         return not (self.route.decoder == "pyav" or (self.route.decoder == "auto" and small))
 
-    def _obstacle(self, selection: Selection, gpu: bool) -> str | None:
-        picture = selection.picture
-        if self.sampling:
-            return "sampled frames"
-        if self.use_cache and self.rng and self.transform.area:
-            return "random_resized_crop with cache_decoded"
-        if selection.count * picture.height * picture.width * 3 > self.max_bytes:
-            return "frames that take more than max_sample_bytes at their full size"
-        return next(filter(None, (clip_obstacle(clip, gpu) for clip in selection.clips())), None)
+    def _kept_from_dali(self, picture: Picture) -> str | None:
+        if self.use_cache and (self._picks_anew or (self.rng and self.transform.area)):
+            return "cache_decoded with num_frames or random_resized_crop in training"
+        if self.route.only_bt601 and not picture.bt601:
+            return "colour matrix other than BT.601, with a DALI other than 2.4"
+        return None
+
+    def _for_decoder(self, selection: Selection, video: Video) -> bytearray | None:
+        """The fragments of the parts, end to end. None if PyAV is to decode the frames."""
+        cost = decoder_cost(video.framing)
+        most = cost.frames_within(self.route.budget)
+        least = NEW_DECODER_FROM_FRAMES if needs_new_decoder(selection.picture) else 0
+        usual = min(most, max(least, cost.frames_within(self.route.budget // self.route.engines)))
+        data, parts, stretches = bytearray(), [], 0
+        for clip in _noting(selection, video):
+            stretches += 1
+            if obstacle := clip_obstacle(clip, self.route.gpu):
+                video.fallback_reason = obstacle
+                return None
+            try:
+                for part, fragment in fragments_of(clip, usual, most):
+                    part.fragment = len(data), len(data) + len(fragment)
+                    parts.append(part)
+                    data += fragment
+            except av.FFmpegError:
+                video.fallback_reason = "cannot be repacked"
+                return None
+        if self.route.decoder == "auto" and video.decoded < least * stretches:
+            return None
+        video.decoder, video.parts = "dali_decoder", parts
+        video.matrix = selection.picture.colorspace
+        return data
 
     def _kept_framing(self, drawn: Framing) -> Framing:
         return framing_to_keep(drawn, self.transform, self.rng is not None)
@@ -198,6 +164,8 @@ class Decoding:
         self.demuxed()
         framing = draw_framing(every.picture.upright_size, self.transform, self.rng)
         video = Video("pyav", None, every.count, every.span, framing, declared=every.declared)
+        if self._wants_dali(every.picture):
+            video.fallback_reason = self._kept_from_dali(every.picture)
         frames = self._decode_to_keep(every, video)
         frame_cache.store(self.storage.cache, key, frames, video.facts())
         return frames, video.facts()
@@ -220,20 +188,31 @@ class Decoding:
         return out, video
 
     def _for_reader(self) -> Video:
-        if is_remote(self.place.path):
-            raise ReaderRefusal("not a local file")
-        version = self.storage.version(self.place.path)
-        file, times = _surveyed(self.storage, self.place, version, self.route.gpu)
-        if file.obstacle:
-            raise ReaderRefusal(file.obstacle)
-        frames = select_frames(times.tolist(), file.end, self.segment)
-        start = float(times[frames.start])
-        stop = float(times[frames.stop]) if frames.stop < len(times) else file.end
-        check_size(len(frames), *file.picture.upright_size, self.max_bytes)
-        span = Span(start, stop - start, file.origin)
+        file = survey(self.storage, self.place, self.route.gpu)
+        times: list[float] = file.times.tolist()
+        row = select_frames(times, file.end, self.segment)
+        stop = times[row.stop] if row.stop < len(times) else file.end
+        frames, span = list(row), Span(times[row.start], stop - times[row.start], file.origin)
+        if self.sampling:
+            own = times[row.start : row.stop]
+            picked, span = sample_row(own, span, self.segment, self.sampling, self.rng)
+            frames = [row[index] for index in picked]
+        strides = sorted(set(np.diff(frames).tolist()) - {0})
+        if len(strides) > 1:
+            raise ReaderRefusal(
+                f"the sampled frames are {strides[0]} to {strides[-1]} apart, and it has only one "
+                "stride, as with an fps that divides the video's"
+            )
         video = self._video(file.picture.upright_size, len(frames), span)
-        video.decoder, video.times = "dali_reader", times[frames.start : frames.stop].tolist()
-        video.codec, video.first_frame = file.picture.codec, frames.start
+        video.decoder, video.stride = "dali_reader", strides[0] if strides else None
+        video.codec, video.matrix = file.picture.codec, file.picture.colorspace
+        # A reader is set up again for a file with more reference frames, and may then write frames
+        # of the size coded into room for the size shown.
+        if needs_new_decoder(file.picture):
+            video.header = f"{zlib.crc32(file.picture.extradata or b''):08x}"
+        most = reader_cost(video.framing, self.route.engines).frames_within(self.route.budget)
+        video.parts = in_parts(frames, file.keys.tolist(), most, most)
+        video.times = [times[frame] for frame in frames]
         self.demuxed()
         return video
 
@@ -256,6 +235,10 @@ class Decoding:
         return self.empty(shape, np.uint8)
 
 
+def _obstacle(selection: Selection, gpu: bool) -> str | None:
+    return next(filter(None, (clip_obstacle(clip, gpu) for clip in selection.clips())), None)
+
+
 def _noting(selection: Selection, video: Video) -> Iterator[Clip]:
     """The selection's clips, whose frames are noted in `video` as they pass."""
     video.times, video.decoded = [], 0
@@ -263,12 +246,3 @@ def _noting(selection: Selection, video: Video) -> Iterator[Clip]:
         video.times += clip.times
         video.decoded += len(clip.packets)
         yield clip
-
-
-@lru_cache(2000)
-def _surveyed(
-    storage: Storage, place: Place, _version: str, gpu: bool
-) -> tuple[Survey, np.ndarray]:
-    with place.open(storage) as extent:
-        found = survey(extent, gpu)
-    return msgspec.structs.replace(found, times=[]), np.array(found.times)

@@ -8,7 +8,7 @@ import av
 
 from python_ops.errors import BadData
 from python_ops.video import headers
-from python_ops.video.clip import Clip
+from python_ops.video.clip import Clip, Picture
 from python_ops.video.container import describe
 from python_ops.video.timeline import Timeline
 
@@ -51,21 +51,21 @@ def _starts(line: Timeline, ranks: list[int], chosen: Sequence[int]) -> list[tup
         index = line.shown[number]
         for key in range(index, reached + 1, -1) if number > previous + 1 else ():
             # A frame that is shown before its keyframe leans on the GOP before that.
-            if ranks[key] <= ranks[index] and _is_entry(line, line.packets[key], all_marked):
+            if ranks[key] <= ranks[index] and is_entry(line.picture, line.packets[key], all_marked):
                 starts[place] = key
                 break
         reached, previous = max(reached, index), number
     return [(key, place) for place, key in starts.items()]
 
 
-def _is_entry(line: Timeline, packet: av.Packet, all_marked: bool) -> bool:
+def is_entry(picture: Picture, packet: av.Packet, all_marked: bool) -> bool:
     """Whether decoding can begin here. A keyframe of a gradual refresh shows nothing on its own,
     and some files mark every frame as a keyframe."""
     if not packet.is_keyframe:
         return False
     stream: Any = packet.stream
-    if line.picture.codec == "h264":
-        if headers.is_idr(line.picture, packet):
+    if picture.codec == "h264":
+        if headers.is_idr(picture, packet):
             return True
     elif not all_marked or stream.codec_context.codec.intra_only:
         return True

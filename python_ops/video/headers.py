@@ -18,6 +18,7 @@ TELLS_B_FRAMES = {"h264", *_B_FRAMES}
 """The codecs that `is_b_frame` knows."""
 
 _H264_SLICE, _H264_IDR, _H264_SPS, _HEVC_SPS = 1, 5, 7, 33
+_HEVC_IDR = 19, 20
 _HEVC_SLICES = 32  # The types below this hold pixels.
 # A slice begins with two Exp-Golomb numbers: its first block, here 0, and its type, 1 or 6 for B.
 _H264_B_SLICE = {*range(0b1_010_0000, 0b1_011_0000), *range(0b1_00111_00, 0b1_01000_00)}
@@ -33,8 +34,19 @@ def is_b_frame(picture: Picture, packet: av.Packet) -> bool:
 
 
 def is_idr(picture: Picture, packet: av.Packet) -> bool:
-    """Whether an H.264 keyframe resets the decoder. A recovery point does not."""
+    """Whether an H.264 or HEVC keyframe resets the decoder. That of an open GOP does not."""
+    if picture.codec == "hevc":
+        return any(unit[0] >> 1 in _HEVC_IDR for unit in _units(picture, packet))
     return any(unit[0] & 31 == _H264_IDR for unit in _units(picture, packet))
+
+
+def is_shown(picture: Picture, packet: av.Packet) -> bool:
+    """Whether a packet of VP8, or of VP9's first profile, is one new frame that is shown."""
+    data = memoryview(packet)
+    if picture.codec == "vp8":
+        return bool(data[0] & 0x10)
+    # Not an old frame shown again; and not several frames, which an index follows.
+    return data[0] & 0b1010 == 0b0010 and data[-1] & 0xE0 != 0xC0
 
 
 def is_reference(picture: Picture, packet: av.Packet) -> bool:

@@ -21,6 +21,7 @@ from python_ops.video.timing import REACH, Segment, Span, frames_of, select_fram
 LONG_SECONDS = 60.0
 """A sampled row that is longer is read in pieces of at most this length, with a seek for each."""
 _SEEK_SECONDS = 10.0  # Reading on through a shorter gap is cheaper.
+_PROBED = 6
 
 
 class Selection(NamedTuple):
@@ -42,6 +43,15 @@ def sample_row(
     return picked, _spanned(whole, sampling, times[picked[0]], len(picked))
 
 
+def probed(count: int) -> list[int]:
+    """Which of a sample's frames DALI's are checked by: a few, from the first to the last."""
+    return sorted({round(n * (count - 1) / (_PROBED - 1)) for n in range(_PROBED)})
+
+
+def _moved(line: Timeline, chosen: list[int], by: int | None) -> list[int]:
+    return [min(max(n + by, 0), len(line.times) - 1) for n in chosen] if by else chosen
+
+
 def _spanned(whole: Span, sampling: Sampling, first: float, count: int) -> Span:
     """With `fps` each frame stands for 1 / fps seconds, and else for its share of the row."""
     return Span(first, count / sampling.fps, whole.origin) if sampling.fps else whole
@@ -54,12 +64,14 @@ class Selector:
     max_bytes: int
     seekable: Callable[[Extent], bool]
     doubtful: bool
-    """The last two are `open_timeline`'s."""
+    """This and the one before are `open_timeline`'s."""
+    probe: int | None = None
+    """As in `Route`."""
 
     @contextmanager
     def all_frames(self) -> Iterator["Row"]:
         with self._timeline(self.segment) as line:
-            yield Row(line, self.segment)
+            yield Row(line, self.segment, self.probe)
 
     def long_end(self) -> float | None:
         """About where the row ends, if it is long and its file allows seeking."""
@@ -88,13 +100,17 @@ class Selector:
             start = min(line.times[frames_of(line.times, opening).start], last_start)
             whole, declared = Span(start, last_end - start, line.origin_seconds), line.declared()
 
+        span = _spanned(whole, sampling, start, len(instants))
+        if self.probe is not None:
+            instants = instants[probed(len(instants))]
+
         def clips() -> Iterator[Clip]:
             for piece in _pieces(instants):
                 stretch = Segment(min(piece[0], last_start), piece[-1] - piece[0] + 3 * REACH)
                 with self._timeline(stretch) as line:
-                    yield from cut_clips(line, on_screen(line.times, piece, segment))
+                    chosen = on_screen(line.times, piece, segment)
+                    yield from cut_clips(line, _moved(line, chosen, self.probe))
 
-        span = _spanned(whole, sampling, start, len(instants))
         return Selection(line.picture, len(instants), span, clips, declared)
 
     def _timeline(self, segment: Segment) -> AbstractContextManager[Timeline]:
@@ -104,8 +120,8 @@ class Selector:
 class Row:
     """All of a row's frames, in a file that is open."""
 
-    def __init__(self, line: Timeline, segment: Segment) -> None:
-        self.line, self._segment = line, segment
+    def __init__(self, line: Timeline, segment: Segment, probe: int | None = None) -> None:
+        self.line, self._segment, self._probe = line, segment, probe
         self.frames = select_frames(line.times, line.end if line.complete else None, segment)
         self.times = line.times[self.frames.start : self.frames.stop]
         seconds = line.end_of(self.frames[-1]) - self.times[0]
@@ -116,6 +132,8 @@ class Row:
         if sampling:
             picked, span = sample_row(self.times, span, self._segment, sampling, rng)
             chosen = [self.frames[index] for index in picked]
+        if self._probe is not None:
+            chosen = _moved(line, [chosen[n] for n in probed(len(chosen))], self._probe)
         clips = cut_clips(line, chosen)
         return Selection(line.picture, len(chosen), span, clips.__iter__, line.declared())
 

@@ -195,7 +195,7 @@ class TimelineReader:
             self._numbered or None not in [packet.pts for packet in packets]
         )
         regular = regular and len(set(stamps)) == len(stamps)
-        if picture.codec == "vp8" and not all(memoryview(p)[0] & 0x10 for p in packets):
+        if picture.codec == "vp8" and not all(headers.is_shown(picture, p) for p in packets):
             regular = False  # It keeps frames that are never shown in packets of their own.
         trusted = regular and not self._doubtful and not self._in_decoding_order(picture, packets)
         if trusted and (origin is not None or min(stamps) == stamps[0]):

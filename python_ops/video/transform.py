@@ -34,6 +34,12 @@ class FrameTransform:
         return bool(self.resize or self.short_side or self.area)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether nothing follows the flip but padding."""
+        changes = self.time_masks or self.space_masks or self.normalization
+        return self.layout == "BTHWC" and not changes
+
+    @property
     def pixel_bytes(self) -> int:
         return self.channels * {"uint8": 1, "float32": 4}.get(self.dtype, 2)
 

@@ -32,8 +32,9 @@ GRAPHS = [Move("stacked"), Move("padded", 255), SweepGraph(True), SweepGraph(Fal
 for applied in (resolved(transform, True) for transform in TRANSFORMS):
     GRAPHS += [
         FramesGraph(applied),
-        DecoderGraph(applied, "h264", also_scaled=True),
-        ReaderGraph(applied, "rows.txt", 25),
+        FramesGraph(applied, resident=True),
+        DecoderGraph(applied),
+        ReaderGraph(applied, "rows.txt", 25, 2),
     ]
 REGISTERED = {
     "cpu": backend.RegisteredCPUOps(),
@@ -117,7 +118,12 @@ def test_cuda_batches_are_safe_on_a_busy_stream(kind, eleven):
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
 def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
     size = (720, 1280) if decoder == "auto" else (160, 160)
-    path = write_video(tmp_path / "a.mp4", 150, codec=codec, size=size, options={"g": "20"})
+    plain = {
+        "libx265": {"x265-params": "log-level=none:keyint=20:open-gop=0"},
+        "libvpx-vp9": {"auto-alt-ref": "0"},  # no hidden frames
+    }.get(codec, {})
+    kind = {"codec": codec, "size": size, "colorspace": "ITU709", "options": {"g": "20", **plain}}
+    path = write_video(tmp_path / "a.mp4", 150, **kind)
     rows = [row(path, [0.01, 1, 0.4][n % 3], n * 0.23) for n in range(21)]
     for transform, scale in (None, 1), (EVERYTHING, 255 * 0.2):
         options = {"batch_size": 4, "transform": transform, "train": True}
@@ -125,6 +131,24 @@ def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
         for ours, theirs in zip(loader, loader_of(tmp_path, rows, **options), strict=True):
             difference = (ours[0].cpu().float() - theirs[0].float()).abs() * scale
             assert difference.squeeze(1 if transform else -1).flatten(2).mean(2).max() <= 3
-        assert loader.stats.decoded_by["pyav"] < len(rows) / 2
-    on_gpu = clips(loader_of(tmp_path, rows, device="cuda", decoder=decoder))
-    assert list(map(numbers, on_gpu)) == list(map(numbers, clips(loader_of(tmp_path, rows))))
+        assert not loader.stats.decoded_by["pyav"]
+    for options in {}, {"fps": 5}, {"fps": 50}, {"gpu_decode_bytes": 2**24}:
+        loader = loader_of(tmp_path, rows, device="cuda", decoder=decoder, **options)
+        expected = clips(loader_of(tmp_path, rows, **options))
+        assert list(map(numbers, clips(loader))) == list(map(numbers, expected))
+        assert not loader.stats.decoded_by["pyav"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decoder", ["dali_reader", "dali_decoder"])
+def test_nvdec_keeps_to_its_budget_and_gives_its_memory_back(tmp_path, decoder):
+    """These frames take 3.3 GB at their full size. The GPU must be otherwise idle."""
+    path = write_video(tmp_path / "a.mp4", 300, size=(720, 1280), options={"g": "30"})
+    options = {"transform": VideoTransform(resize=64), "batch_size": 4, "device": "cuda"}
+    options |= {"decoder": decoder, "gpu_decode_bytes": 2**28}
+    clips(loader_of(tmp_path, [row(path, 2)] * 4, **options))  # DALI keeps its NVDEC decoders.
+    before = torch.cuda.mem_get_info()[0]
+    with loader_of(tmp_path, [row(path, 12)] * 4, **options) as loader:
+        assert numbers(next(iter(loader))[0][3].cpu()) == list(range(300))
+        assert before - torch.cuda.mem_get_info()[0] < 2**28 + 2**30  # with the readers' decoders
+    assert before - torch.cuda.mem_get_info()[0] < 2**27

@@ -7,19 +7,36 @@ import av
 import numpy as np
 import pytest
 import torch
+from av.bitstream import BitStreamFilterContext
 
 from dali_pipelines import DataError, VideoTransform
-from dali_pipelines.video import reader
+from dali_pipelines.video import graphs, reader
 from python_ops.storage.extents import MemoryExtent
-from python_ops.storage.files import Storage
+from python_ops.storage.files import Storage, default_storage
+from python_ops.storage.tars import Place
 from python_ops.synthetic.video import write_videos
 from python_ops.video.demux import open_timeline
-from python_ops.video.fragment import clip_obstacle, fragment_of
+from python_ops.video.fragment import fragments_of
+from python_ops.video.obstacles import clip_obstacle
+from python_ops.video.sampling import Sampling
 from python_ops.video.selection import Row
+from python_ops.video.survey import ReaderRefusal, survey
 from python_ops.video.timing import Segment
-from tests.support.video import clips, loader_of, numbers, on_screen, rgb, row, write_video
+from tests.support.cli import command
+from tests.support.video import (
+    clips,
+    loader_of,
+    numbers,
+    on_screen,
+    rgb,
+    row,
+    sampled,
+    write_manifest,
+    write_video,
+)
 
 VP9 = {"codec": "libvpx-vp9", "options": {"g": "20"}}
+X265 = "log-level=none:pools=none:keyint=22:scenecut=0"
 ROUTES = ["dali_decoder", "dali_reader"]
 TRANSFORMS = {
     "none": None,
@@ -46,11 +63,12 @@ TRANSFORMS = {
 }
 
 
-def for_nvdec(data, segment):
-    """The clip, and its fragment or the reason why NVDEC is not given it."""
+def for_nvdec(data, segment, sampling=None, usual=1000, most=1000):
+    """The parts with their fragments, or the reason why NVDEC is not given them."""
     with open_timeline(MemoryExtent(data), segment, 2**30) as line:
-        (clip,) = Row(line, segment).select(None, None).clips()
-        return clip, clip_obstacle(clip, gpu=True) or fragment_of(clip)
+        found = list(Row(line, segment).select(sampling, None).clips())
+        obstacle = next(filter(None, (clip_obstacle(clip, gpu=True) for clip in found)), None)
+        return obstacle or [each for clip in found for each in fragments_of(clip, usual, most)]
 
 
 @pytest.fixture(scope="module")
@@ -104,17 +122,16 @@ def test_graphs_agree_with_the_cpu_route(tmp_path, discs, name, decoder, train):
 def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
     others = {
         "codec h264 on DALI's CPU backend": {},
-        "colour matrix other than BT.601": {**VP9, "colorspace": "ITU709"},
         "full colour range": {**VP9, "color_range": 2},
         "pixel format yuv444p": {**VP9, "pix_fmt": "yuv444p"},
         "rotated": {**VP9, "rotation": 180},
     }
     paths = [write_video(tmp_path / f"{n}.mp4", **kind) for n, kind in enumerate(others.values())]
     rows = [row(path, 0.2 + n / 10) for n, path in enumerate([*paths[:2], *painted, *paths[2:]])]
-    loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=7)
+    loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=6)
     for ours, theirs in zip(clips(loader), clips(loader_of(tmp_path, rows)), strict=True):
         assert np.abs(ours.astype(int) - theirs).mean() <= 3
-    assert loader.stats.decoded_by == {"dali_decoder": 2, "pyav": 5}
+    assert loader.stats.decoded_by == {"dali_decoder": 2, "pyav": 4}
     assert loader.stats.fallback_reasons == dict.fromkeys(others, 1)
 
 
@@ -130,18 +147,25 @@ def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
 )
 def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind):
     data = write_video(tmp_path / name, 200, size=(144, 144), **kind).read_bytes()
+
+    def shown(*arguments):
+        for part, fragment in for_nvdec(data, *arguments):
+            with av.open(io.BytesIO(fragment)) as container:
+                container.streams.video[0].thread_count = 1
+                frames = list(container.decode(video=0))
+            assert frames[0].key_frame
+            assert [frame.pts for frame in frames] == [40 * n for n in range(len(frames))]
+            assert part.frames[0] <= 33 and len(frames) <= part.frames[-1] + 4
+            yield from np.repeat(numbers([rgb(frames[n]) for n in part.frames]), part.repeats)
+
+    times = np.arange(200) / 25
     for offset in np.arange(0, 7, 0.31).tolist():
-        clip, fragment = for_nvdec(data, Segment(offset, 1.0))
-        end = fragment.start_frame + len(clip.wanted)
-        with av.open(io.BytesIO(fragment.data)) as container:
-            container.streams.video[0].thread_count = 1
-            frames = list(container.decode(video=0))
-        assert frames[0].key_frame
-        assert [frame.pts for frame in frames[:end]] == [40 * n for n in range(end)]
-        assert fragment.start_frame <= 30 and len(frames) <= end + 4
-        wanted = frames[fragment.start_frame : end]
-        got = numbers([rgb(frame) for frame in wanted])
-        assert got == on_screen(np.arange(200) / 25, offset, 1)
+        assert list(shown(Segment(offset, 1.0))) == on_screen(times, offset, 1)
+    for sizes in (70, 70), (1, 9):
+        assert list(shown(Segment(0.3, 7), None, *sizes)) == on_screen(times, 0.3, 7)
+        for count in 3, 17, 250:
+            got = shown(Segment(0.3, 7), Sampling(None, count), *sizes)
+            assert list(got) == sampled(times, 0.3, 7, count)
 
 
 @pytest.mark.parametrize(
@@ -158,15 +182,69 @@ def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind
 )
 def test_nvdec_is_not_given_what_it_cannot_take(tmp_path, kind, reason):
     data = write_video(tmp_path / "a.mkv", 5, **kind).read_bytes()
-    assert for_nvdec(data, Segment(0, 0.1))[1] == reason
+    assert for_nvdec(data, Segment(0, 0.1)) == reason
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
 def test_nvdec_starts_only_at_an_idr_frame(tmp_path, name):
     options = {"x264-params": "open-gop=1:keyint=20:bframes=3:b-adapt=0:scenecut=0"}
     data = write_video(tmp_path / name, 100, size=(360, 64), options=options).read_bytes()
-    assert for_nvdec(data, Segment(0, 0.2))[1].start_frame == 0
-    assert for_nvdec(data, Segment(2.6, 0.2))[1] == "open GOP"
+    assert for_nvdec(data, Segment(0, 0.2))[0][0].frames == [0, 1, 2, 3, 4]
+    assert for_nvdec(data, Segment(2.6, 0.2)) == "open GOP"
+
+
+def test_check_says_that_nvdec_takes_ordinary_hd(tmp_path):
+    options = {"colorspace": "ITU709", "options": {"bf": "3", "b_strategy": "0"}}
+    paths = [
+        write_video(tmp_path / f"{side}.mp4", 6, size=(side, side * 16 // 9), **options)
+        for side in (720, 1080)
+    ]
+    manifest = write_manifest(tmp_path / "m.jsonl", [row(path, 0.24) for path in paths])
+    report = command("check", manifest, "--json")
+    assert (len(report["sizes"]), report["nvdec_would_refuse"]) == (2, {})
+
+
+ALT_REF = {"deadline": "realtime", "cpu-used": "5", "auto-alt-ref": "1", "lag-in-frames": "25"}
+
+
+def test_nvdec_is_not_given_hidden_frames(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 60, codec="libvpx-vp9", size=(128, 128), options=ALT_REF)
+    with av.open(str(path)) as container:
+        splitter = BitStreamFilterContext("vp9_superframe_split", container.streams.video[0])
+        assert sum(len(splitter.filter(p)) for p in container.demux(video=0) if p.size) > 60
+    assert for_nvdec(path.read_bytes(), Segment(0, 2)) == "hidden frames in VP9"
+    with pytest.raises(ReaderRefusal, match="hidden frames in VP9"):
+        survey(default_storage(), Place(str(path)), gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "reason"),
+    [
+        ("a.mp4", {"options": {"g": "20", "bf": "3", "b_strategy": "0"}}, None),
+        ("a.mp4", {"codec": "libx265", "options": {"x265-params": X265 + ":open-gop=0"}}, None),
+        ("a.mp4", {"codec": "libvpx-vp9", "options": {"auto-alt-ref": "0"}}, None),
+        ("a.avi", {"options": {"bf": "0"}}, "AVI"),
+        ("a.mp4", {"options": {"x264-params": "open-gop=1:keyint=20:b-adapt=0"}}, "not IDR"),
+        ("a.mp4", {"codec": "libx265", "options": {"x265-params": X265}}, "not IDR"),
+        ("a.mp4", {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}}, "open GOP"),
+    ],
+)
+def test_the_gpus_reader_is_not_given_what_it_would_hang_on(tmp_path, name, kind, reason):
+    place = Place(str(write_video(tmp_path / name, 50, size=(144, 144), **kind)))
+    if reason is None:
+        assert len(survey(default_storage(), place, gpu=True).times) == 50
+    else:
+        with pytest.raises(ReaderRefusal, match=reason):
+            survey(default_storage(), place, gpu=True)
+
+
+def test_auto_keeps_a_short_clip_that_needs_a_new_decoder_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 64)
+    path = write_video(tmp_path / "a.mp4", 110, size=(72, 64), **VP9)
+    for duration, decoder in (3.6, "pyav"), (4.4, "dali_decoder"):
+        loader = loader_of(tmp_path, [row(path, duration)], rehearse=True)
+        assert numbers(clips(loader)[0]) == list(range(round(duration * 25)))
+        assert (loader.stats.decoded_by, loader.stats.fallback_reasons) == ({decoder: 1}, {})
 
 
 def test_auto_chooses_for_each_clip_and_opens_no_file_early(tmp_path, painted, monkeypatch):
@@ -195,14 +273,16 @@ def test_auto_chooses_for_each_clip_and_opens_no_file_early(tmp_path, painted, m
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 0.2}])
 def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
-    # With the colour check off, DALI really does give other colours for these BT.709 clips.
-    monkeypatch.setattr("python_ops.video.fragment.picture_obstacle", lambda *_: None)
+    # Without the correcting matrix, DALI really does give other colours for these BT.709 clips.
+    monkeypatch.setattr(
+        graphs, "colour_matrix", lambda *_: (np.eye(3, dtype="f"), np.zeros(3, "f"))
+    )
     images = [np.full((720, 720, 3), (200, 40, 60), np.uint8)] * 3
     rows = [
         row(write_video(tmp_path / "a.mp4", images=images, colorspace="ITU709", **VP9), 0.1)
     ] * 7
     loader = loader_of(tmp_path, rows, rehearse=True, **options)
-    with pytest.warns(UserWarning, match="differs from PyAV") as warned:
+    with pytest.warns(UserWarning, match="differ from PyAV's for .*a.mp4.*colours") as warned:
         got = clips(loader)
     np.testing.assert_array_equal(got, clips(loader_of(tmp_path, rows)))
     assert loader.stats.decoded_by == {"pyav": 7} and len(warned) == 1
@@ -211,13 +291,14 @@ def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
 
 def test_where_dali_fails_pyav_decodes_those_clips_alone_and_it_is_said(tmp_path, monkeypatch):
     # With the codec check off, DALI's CPU backend really does fail on H.264.
-    monkeypatch.setattr("python_ops.video.fragment._CPU_CODECS", ("h264",))
+    monkeypatch.setattr("python_ops.video.obstacles._CPU_CODECS", ("h264",))
     paths = write_video(tmp_path / "a.mp4"), write_video(tmp_path / "b.mp4", first=100, **VP9)
     rows = [row(path, 0.1) for path in paths] * 3
     loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=2)
     with pytest.warns(UserWarning) as warned:
         assert list(map(numbers, clips(loader))) == [[0, 1, 2], [100, 101, 102]] * 3
-    assert sum("dali_decoder failed" in str(each.message) for each in warned) == 1
+    (said,) = [str(each.message) for each in warned if "dali_decoder failed" in str(each.message)]
+    assert "DALI says" in said and "Failed to create video decoder" in said
     assert loader.stats.fallback_reasons == {
         "dali_decoder failed": 3,
         "codec vp9 on DALI's CPU backend": 3,

@@ -1,0 +1,104 @@
+"""What DALI's decoders would refuse, get wrong without a word, or hang on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import av
+
+from python_ops.video import headers
+from python_ops.video.clip import Clip, Picture
+from python_ops.video.container import describe
+
+_NVDEC_LEAST = {  # (height, width)
+    "h264": (64, 48),
+    "hevc": (144, 144),
+    "mpeg4": (64, 48),
+    "vp8": (64, 48),
+    "vp9": (128, 128),
+}
+_NVDEC_MOST = {"mpeg4": 2032, "h264": 4096, "vp8": 4096}
+_CPU_CODECS = ("vp8", "vp9", "mjpeg")
+# DALI pools NVDEC decoders across the process, and lends one made for 96x96 to an 88x88 clip, which
+# is coded alike. So of each set of sides that round up to one multiple of 16, only one is decoded.
+_USUAL_SIDES = {368: 360, 544: 540, 1088: 1080}
+CHANGES = "size, colours or codec header that change"
+UNSTAMPED = "frames without timestamps of their own"
+
+
+def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
+    """Why NVDEC, or DALI's CPU backend, would refuse the stream or get its pixels wrong."""
+    codec, height, width = picture.codec, picture.height, picture.width
+    if gpu:
+        if codec not in _NVDEC_LEAST:
+            return f"codec {codec} on NVDEC"
+        least_height, least_width = _NVDEC_LEAST[codec]
+        if height < least_height or width < least_width:
+            return "too small for NVDEC"
+        if max(height, width) > _NVDEC_MOST.get(codec, 8192):
+            return "too large for NVDEC"
+    elif codec not in _CPU_CODECS:
+        return f"codec {codec} on DALI's CPU backend"
+    plain_jpeg = codec == "mjpeg" and picture.pixel_format == "yuvj420p"
+    faults = {
+        f"pixel format {picture.pixel_format}": picture.pixel_format != "yuv420p"
+        and not plain_jpeg,
+        "odd size": height % 2 or width % 2,
+        "full colour range": picture.full_range and not plain_jpeg,
+        "rotated": picture.transposed or picture.flip_x or picture.flip_y,
+        "interlaced": picture.interlaced,
+    }
+    return next((fault for fault, present in faults.items() if present), None)
+
+
+def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
+    """For `fn.decoders.video`. The clip's file must still be open."""
+    picture = clip.picture
+    if obstacle := picture_obstacle(picture, gpu) or (gpu and hidden_frames(picture, clip.packets)):
+        return obstacle
+    if not clip.regular:
+        return UNSTAMPED
+    # HEVC marks the frames that lean on the previous GOP so that they can be left out.
+    has_leading = min(clip.ranks) < clip.ranks[0]
+    if has_leading and (picture.codec != "hevc" or clip.wanted[0] < clip.ranks[0]):
+        return "open GOP"
+    if picture.codec in ("h264", "hevc", "mpeg4") and not picture.extradata:
+        return "no codec header"
+    if any(packet.is_corrupt for packet in clip.packets):
+        return "a join between transport streams"
+    if changes(picture, clip.packets):
+        return CHANGES
+    return _nvdec_obstacle(clip) if gpu else None
+
+
+def changes(picture: Picture, packets: Sequence[av.Packet]) -> bool:
+    """DALI sets its decoder up once, from the container's header. The container must be open."""
+    keyframes = [packet for packet in packets if packet.is_keyframe]
+    if any(packet.has_sidedata("new_extradata") for packet in keyframes):
+        return True
+    stream: Any = packets[0].stream
+    doubted = (key for key in keyframes[1:] if headers.may_change_picture(picture, key))
+    return any(describe(stream, key) not in (picture, None) for key in doubted)
+
+
+def hidden_frames(picture: Picture, packets: Sequence[av.Packet]) -> str | None:
+    """On a GPU DALI gives every picture that it decodes, shown or not, which moves later frames."""
+    if picture.codec in ("vp8", "vp9") and not all(headers.is_shown(picture, p) for p in packets):
+        return f"hidden frames in {picture.codec.upper()}"
+    return None
+
+
+def needs_new_decoder(picture: Picture) -> bool:
+    """DALI 2.4 files its NVDEC decoders under the size shown, and looks for them under the size
+    coded. Where those differ, it makes a new one for each fragment."""
+    return bool(picture.height % 16 or picture.width % 16)
+
+
+def _nvdec_obstacle(clip: Clip) -> str | None:
+    picture = clip.picture
+    for side in picture.height, picture.width:
+        coded = -(-side // 16) * 16
+        if side != _USUAL_SIDES.get(coded, coded):
+            return "size that NVDEC's decoder pool confuses with another"
+    if picture.codec == "h264" and not headers.is_idr(picture, clip.packets[0]):
+        return "open GOP"
+    return None

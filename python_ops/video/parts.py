@@ -1,0 +1,68 @@
+"""A sample's frames in parts that DALI can decode within a budget of GPU memory."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from python_ops.video.framing import Framing
+
+
+class Part(msgspec.Struct, array_like=True):
+    """Frames that DALI decodes in one go, from a keyframe on."""
+
+    frames: list[int]
+    """Their numbers, which rise: in the fragment, or for the reader in the file."""
+    repeats: list[int]
+    """How many times the sample has each."""
+    fragment: tuple[int, int] = (0, 0)
+    """Where its bytes begin and end in the sample's field "video"."""
+
+
+def in_parts(wanted: Iterable[int], keys: Sequence[int], usual: int, most: int) -> list[Part]:
+    """`wanted` are frame numbers that never fall, and `keys` those where decoding can begin.
+
+    Whole GOPs are joined up to `usual` frames. One of over `most` is cut, which costs decoding its
+    start again for each piece.
+    """
+    repeats = {frame: len(list(same)) for frame, same in itertools.groupby(wanted)}
+    parts: list[list[int]] = []
+    for _, members in itertools.groupby(repeats, lambda frame: bisect.bisect_right(keys, frame)):
+        gop = list(members)
+        if parts and len(parts[-1]) + len(gop) <= usual:
+            parts[-1] += gop
+        else:
+            parts += [gop[start : start + most] for start in range(0, len(gop), most)]
+    return [Part(frames, [repeats[frame] for frame in frames]) for frames in parts]
+
+
+class Cost(NamedTuple):
+    """The bytes of GPU memory that a part takes while it is decoded."""
+
+    fixed: int
+    each_frame: int
+
+    def of(self, frames: int) -> int:
+        return self.fixed + frames * self.each_frame
+
+    def frames_within(self, budget: int) -> int:
+        return max(1, (budget - self.fixed) // self.each_frame)
+
+
+def decoder_cost(framing: Framing) -> Cost:
+    """DALI puts each fragment's frames in order in 8 buffers. Its output is then scaled, given its
+    colours, padded, and copied to torch."""
+    return Cost(_bytes(framing, 8, 0), _bytes(framing, 1, 4))
+
+
+def reader_cost(framing: Framing, readers: int) -> Cost:
+    """For a part in every reader at once. Each has a buffer, and so has the one that is to follow
+    it. Those all make their first output at the same time."""
+    return Cost(0, _bytes(framing, 3 * readers + 1, 4 * readers))
+
+
+def _bytes(framing: Framing, at_full_size: int, scaled: int) -> int:
+    (rows, columns), (height, width) = framing.source, framing.scaled or framing.source
+    return 3 * (at_full_size * rows * columns + scaled * height * width)

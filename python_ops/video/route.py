@@ -1,0 +1,81 @@
+"""What the training process tells a worker about a sample's video, and what it is told back."""
+
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from python_ops.video import frame_cache
+from python_ops.video.framing import Framing, Size
+from python_ops.video.parts import Part
+from python_ops.video.timing import Span
+
+DecoderName = Literal["auto", "dali_reader", "dali_decoder", "pyav"]
+
+
+class Route(NamedTuple):
+    """What the training process allows for a sample."""
+
+    decoder: DecoderName = "pyav"
+    gpu: bool = False
+    reason: str | None = None
+    """Why it is "pyav" though the user asked for another."""
+    budget: int = 0
+    """The bytes that DALI may take to decode."""
+    engines: int = 1
+    """How many parts it decodes at a time."""
+    only_bt601: bool = False
+    """Whether it is unknown what DALI's decoder makes of another colour matrix."""
+    probe: int | None = None
+    """To check DALI against: only a few of the frames, each moved on by this many."""
+
+
+class Video(msgspec.Struct, array_like=True):
+    """What is known of a sample's video, beside its pixels."""
+
+    decoder: str
+    fallback_reason: str | None
+    frames: int
+    span: Span
+    framing: Framing
+    times: list[float] = []
+    """When each frame starts."""
+    declared: float | None = None
+    """The seconds that the file says it lasts."""
+    decoded: int = 0
+    """The packets that the decoder was given."""
+    codec: str = ""
+    matrix: int = 2
+    """The number of its colour matrix in ITU-T H.273."""
+    parts: list[Part] = []
+    """What DALI is to decode."""
+    stride: int | None = None
+    """For DALI's reader: from the number of one frame to that of the next, if there are two."""
+    header: str | None = None
+    """For DALI's reader: a checksum of the codec header, where all files must have the same."""
+    cached: bool = False
+    cache_key: Any = None
+    """Where to keep the frames once DALI has decoded them."""
+    masks: dict[str, np.ndarray] = {}
+    nvdec_obstacle: str | None = None
+    """Only for `check`."""
+    warning: str | None = None
+
+    @property
+    def size(self) -> Size:
+        """As decoded and stood upright."""
+        return self.framing.source
+
+    @property
+    def seconds(self) -> float:
+        return self.span.seconds
+
+    @property
+    def has_pixels(self) -> bool:
+        """False while it is encoded, and waits for DALI."""
+        return self.decoder == "pyav" or self.cached
+
+    def facts(self) -> frame_cache.Facts:
+        return frame_cache.Facts(
+            self.decoder, self.fallback_reason, self.size, self.times, self.span, self.declared
+        )
