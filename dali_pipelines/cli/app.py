@@ -162,7 +162,9 @@ def lidar(
 
 @pack.command()
 def video(
-    manifest: Annotated[str, typer.Argument(help="A manifest of loose videos.")],
+    manifest: Annotated[
+        str, typer.Argument(help="A manifest of loose videos, or WebDataset shards.")
+    ],
     destination: Annotated[
         Path, typer.Argument(metavar="DST", help="A new folder.", file_okay=False)
     ],

@@ -20,7 +20,7 @@ from python_ops.video.reencode import RULES, Encoding, reencode
 class Outcome(NamedTuple):
     """What became of the video at `source`."""
 
-    source: str
+    source: Place
     result: str | DataError
     """The new file, or why there is none."""
     reused: bool = False
@@ -50,12 +50,12 @@ def work_folder(destination: Path) -> Iterator[Path]:
 
 def encode_all(
     storage: Storage,
-    videos: Iterable[tuple[str, str]],
+    videos: Iterable[tuple[Place, str]],
     encoding: Encoding,
     folder: Path,
     workers: int,
 ) -> Generator[Outcome, None, None]:
-    """Encode each (path, location in the manifest) into `folder`, and yield them as they finish.
+    """Encode each (video, location of its row) into `folder`, and yield them as they finish.
 
     The workers are threads: FFmpeg does the work without the GIL, and no thread outlives a kill.
     """
@@ -65,16 +65,16 @@ def encode_all(
         if stopped.is_set():
             raise CancelledError
 
-    def encode(path: str, location: str) -> Outcome:
+    def encode(video: Place, location: str) -> Outcome:
         try:
-            with blame(path, location):
-                target = folder / _name(storage, path, encoding)
+            with blame(video.path, location):
+                target = folder / _name(storage, video, encoding)
                 if not (reused := target.exists()):
-                    reencode(storage, Place(path), encoding, target, give_up_if_stopped)
+                    reencode(storage, video, encoding, target, give_up_if_stopped)
         except DataError as error:
             # A copy: the original's traceback would keep the video's packets alive.
-            return Outcome(path, DataError(error.path, error.location, error.cause))
-        return Outcome(path, str(target), reused)
+            return Outcome(video, DataError(error.path, error.location, error.cause))
+        return Outcome(video, str(target), reused)
 
     with ThreadPoolExecutor(workers) as pool:
         jobs = (pool.submit(encode, *video) for video in videos)
@@ -89,8 +89,8 @@ def encode_all(
             stopped.set()
 
 
-def _name(storage: Storage, path: str, encoding: Encoding) -> str:
+def _name(storage: Storage, video: Place, encoding: Encoding) -> str:
     """It changes with the source's content and with the settings."""
-    facts = RULES, encoding, path, storage.version(path)
+    facts = RULES, encoding, video.identity(storage)
     digest = hashlib.sha256(ascii(facts).encode()).hexdigest()
     return f"{digest[:2]}/{digest[2:32]}.mp4"

@@ -48,10 +48,10 @@ def pack_advice(loader: BaseLoader, data: str) -> str | None:
     gop = _SHORT_GOP if decoded > 1.5 * kept else _LONG_GOP
     options = (f"--short-side {side} " if too_large else "") + f"--gop {gop}"
     why = ", and ".join(reasons).capitalize()
-    if source := _loose_source(rows, data):
+    if source := _source(rows, data):
         command = f"dali-pipelines pack video {shlex.quote(source)} packed_videos {options}"
         return f"{why}. Try: {command}"
-    return f"{why}. Give the loose videos to `dali-pipelines pack video` with {options}."
+    return f"{why}. Give the loose videos, or shards, to `dali-pipelines pack video {options}`."
 
 
 def _some_videos(loader: BaseLoader, rows: VideoDataset) -> Iterator[tuple[Video, float]]:
@@ -81,11 +81,11 @@ def _side_needed(video: Video, rows: VideoDataset) -> int:
     return 2 * math.ceil(round(scale * min(video.size), 6) / 2)
 
 
-def _loose_source(rows: VideoDataset, data: str) -> str | None:
-    """What to give `pack video`, which takes neither shards, folders nor configs."""
+def _source(rows: VideoDataset, data: str) -> str | None:
+    """What to give `pack video`, which takes no folder, config, or manifest of shards."""
     part, *others = rows.catalog.parts
-    if others or part.tars:
+    if others or (part.tars and part.manifests):
         return None
     if not (os.path.isdir(data) or data.lower().endswith((".yaml", ".yml"))):
         return redact(data)
-    return None if LIST_NAME in part.manifests else redact(",".join(part.manifests))
+    return None if LIST_NAME in part.manifests else redact(",".join(part.manifests or part.tars))

@@ -79,45 +79,45 @@ class _Packing:
 
     def __init__(self, manifest: str, lenient: bool) -> None:
         self._storage, self._manifest, self._lenient = default_storage(), manifest, lenient
-        if form_of(paths := expand("MANIFEST", manifest)) == "shards":
-            raise DataError(manifest, "", "is a tar shard: give a manifest of loose videos")
-        self.part = index_video(self._storage, paths, [], {})
+        paths = expand("MANIFEST", manifest)
+        manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
+        self.part = index_video(self._storage, manifests, shards, {})
         if not self.part.count:
             raise DataError(manifest, "", "has no rows")
         self.problems: list[str] = []
         self.left_out: list[int] = []
         self.reused = 0
-        self._encoded: dict[str, str] = {}
-        self._rows_of: dict[str, list[int]] = defaultdict(list)
+        self._encoded: dict[Place, Place] = {}
+        self._rows_of: dict[Place, list[int]] = defaultdict(list)
         for index in range(self.part.count):
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
-                path = self.part.entry(index).video.path
-                self._rows_of[path].append(index)
+                video = self.part.entry(index).video
+                self._rows_of[video].append(index)
 
     def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
         if workers is None:
             from dali_pipelines.engine.placement import resolve_workers  # It imports torch.
 
             workers = resolve_workers(None, 1)
-        firsts = [(path, rows[0]) for path, rows in self._rows_of.items()]
-        videos = ((path, self.part.entry(row).location) for path, row in firsts)
+        firsts = [(video, rows[0]) for video, rows in self._rows_of.items()]
+        videos = ((video, self.part.entry(row).location) for video, row in firsts)
         with closing(encode_all(self._storage, videos, encoding, work, workers)) as outcomes:
             for outcome in progress(outcomes, "Encoding", len(firsts), logged=True):
                 if isinstance(outcome.result, DataError):
                     self._leave_out(self._rows_of.pop(outcome.source), outcome.result)
                 else:
-                    self._encoded[outcome.source] = outcome.result
+                    self._encoded[outcome.source] = Place(outcome.result)
                     self.reused += outcome.reused
 
     def write(self, folder: Path, shard_bytes: int) -> dict[str, int]:
         with closing(ShardWriter(self._storage, folder, shard_bytes)) as writer:
-            for path, indices in progress(self._rows_of.items(), "Packing", len(self._rows_of)):
+            for video, indices in progress(self._rows_of.items(), "Packing", len(self._rows_of)):
                 rows = []
                 for index in indices:
                     with self._leaving_out([index]):
                         rows.append(read_row(self._storage, self.part, index))
                 if rows:
-                    writer.add(Place(self._encoded.get(path, path)), rows)
+                    writer.add(self._encoded.get(video, video), rows)
         if not writer.rows:
             raise DataError(
                 self._manifest, "", f"has no row that can be packed: {self.problems[0]}"
@@ -140,7 +140,8 @@ class _Packing:
     def _leave_out(self, rows: list[int], error: DataError) -> None:
         say(f"not packed: {error}", "red", aside=True)
         self.problems.append(str(error))
-        self.left_out += rows
+        if not self.part.tars:  # A manifest cannot point into a shard.
+            self.left_out += rows
 
     def _as_it_was(self, index: int) -> dict[str, Any]:
         """A row whose paths hold from any folder. They lose their passwords: shards get shared."""

@@ -1,6 +1,7 @@
 """Videos, their rows and their sound files as WebDataset shards, with a manifest."""
 
 import json
+import math
 import os
 import tarfile
 import time
@@ -13,6 +14,7 @@ from python_ops.storage.files import Storage
 from python_ops.storage.paths import base_name
 from python_ops.storage.tars import Place
 from python_ops.video.catalog import VideoPart
+from python_ops.video.container import declared_seconds, open_video
 from python_ops.video.shards import VIDEO_SUFFIXES
 
 FORMAT_VERSION = 1
@@ -37,7 +39,14 @@ def read_row(storage: Storage, part: VideoPart, index: int) -> PackedRow:
         with blame(entry.audio.path, entry.location):
             entry.audio.open(storage).close()
     kept = {name: value for name, value in fields.items() if name not in _REPLACED}
-    kept["source_filename"] = base_name(entry.video.path)
+    kept["source_filename"] = _name(entry.video)
+    if entry.hearsay:  # It may have been rounded up, which the rows that we write never are.
+        with (
+            blame(entry.video.path, entry.location),
+            entry.video.open(storage) as extent,
+            open_video(extent) as opened,
+        ):
+            kept["duration"] = min(entry.row.duration or 0, declared_seconds(*opened) or math.inf)
     return PackedRow(index, kept, entry.audio, entry.location)
 
 
@@ -102,8 +111,12 @@ class ShardWriter:
             self._writer.size += extent.size
 
 
+def _name(place: Place) -> str:
+    return base_name(place.member.name if place.member else place.path)
+
+
 def _suffix(place: Place) -> str:
-    return os.path.splitext(base_name(place.path))[1].lower()
+    return os.path.splitext(_name(place))[1].lower()
 
 
 def _video_suffix(place: Place) -> str:

@@ -166,7 +166,22 @@ def test_what_pack_video_cannot_do_is_refused(tmp_path):
     refusal = command("pack", "video", "m.jsonl", tmp_path / "out", "--workers", 2, status=1)
     assert "--workers is for re-encoding" in refusal
     shard = write_tar(tmp_path / "a.tar", {"a.txt": b"a"})
-    assert "is a tar shard" in command("pack", "video", shard, tmp_path / "out", status=1)
+    assert "has no rows" in command("pack", "video", shard, tmp_path / "out", status=1)
+
+
+def test_webdataset_shards_are_encoded_again(tmp_path):
+    members = {"c.mp4": b"no video", "c.txt": b"gone"}
+    for key, first, duration in ("a", 0, "PT00H00M02S"), ("b", 100, "PT00H00M01S"):
+        members[f"{key}.mkv"] = write_video(tmp_path / "a.mkv", 27, first=first).read_bytes()
+        members[f"{key}.json"] = json.dumps({"duration": duration}).encode()
+        members[f"{key}.txt"] = key.encode()
+    shard = write_tar(tmp_path / "in.tar", members)
+    made = command("pack", "video", shard, tmp_path / "out", "--short-side", 32, "--json", status=1)
+    assert len(made["problems"]) == 1 and "c.mp4" in made["problems"][0]
+    (batch,) = VIDEO.open(made["tar_filepaths"], train=False, batch_size=2, transform=None)
+    assert (batch["video"].shape, batch["text"]) == ((2, 27, 32, 32, 3), ["a", "b"])
+    got = [numbers(clip[:n]) for clip, n in zip(batch["video"], batch["video_lens"], strict=True)]
+    assert got == [list(range(27)), list(range(100, 125))]
 
 
 def test_packed_clips_keep_every_member_and_give_the_same_batches(tmp_path):
