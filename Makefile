@@ -10,8 +10,9 @@ INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint co
 demo: $(VENV)/.base
 	$(BIN)/dali-pipelines demo
 
+# The tests start hundreds of processes, which must not each compile the source.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-floors: $(FLOORS)/.done
 	$(FLOORS)/bin/pytest -q --numprocesses=2 --dist=loadfile $(ARGS)

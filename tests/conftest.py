@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def pytest_runtest_setup(item):
         if os.environ.get("DALI_PIPELINES_REQUIRE_GPU") == "1":
             pytest.fail("DALI_PIPELINES_REQUIRE_GPU=1, but there is no GPU")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Else each collection goes through all of torch, Lightning and Transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
