@@ -24,13 +24,17 @@ class Case:
     size: tuple[int, int] = (0, 0)
     """The (height, width) of a video file."""
     resize: tuple[int, int] | None = None
+    bt709: bool = False
+    """Whether the files are tagged so, as real HD is. Else they have no colour tags."""
 
     @property
     def files(self) -> int:
         return BATCHES * self.batch_size
 
     def shortened(self) -> "Case":
-        return replace(self, batch_size=min(self.batch_size, 2), frames=min(self.frames, 3))
+        """For a quick run. Large frames come one clip to a batch."""
+        batch_size = 1 if self.resize else min(self.batch_size, 2)
+        return replace(self, batch_size=batch_size, frames=min(self.frames, 2))
 
 
 CASES = {
@@ -38,8 +42,9 @@ CASES = {
     for case in [
         Case("96x96", "video", 8, 50, (96, 96)),
         Case("224x224", "video", 8, 50, (224, 224)),
-        Case("720p", "video", 4, 32, (720, 1280), resize=(224, 224)),
-        Case("1080p", "video", 4, 32, (1080, 1920), resize=(224, 224)),
+        Case("720p", "video", 4, 32, (720, 1280), resize=(224, 224), bt709=True),
+        # With fewer frames, "auto" would keep clips of this size on the host.
+        Case("1080p", "video", 2, 100, (1080, 1920), resize=(224, 224), bt709=True),
         Case("duplex", "duplex", 16),
         Case("lidar", "lidar", 1, 21),
     ]

@@ -25,6 +25,17 @@ def load_reference(folder: Path) -> list[Batch]:
     return torch.load(folder / "reference.pt", weights_only=True)
 
 
+def taken_for_bt601(frames: torch.Tensor) -> torch.Tensor:
+    """What a decoder that ignores the tag makes of these uint8 RGB frames of a BT.709 file."""
+
+    def to_ycbcr(red: float, blue: float) -> torch.Tensor:
+        luma, unit = torch.tensor([red, 1 - red - blue, blue]), torch.eye(3)
+        return torch.stack([luma, (unit[2] - luma) / (1 - blue), (unit[0] - luma) / (1 - red)])
+
+    matrix = to_ycbcr(0.299, 0.114).inverse() @ to_ycbcr(0.2126, 0.0722)
+    return (frames.float() @ matrix.T).round().clamp(0, 255).byte()
+
+
 def compare(
     batches: list[Batch], reference: list[Batch], device: str, omits: Collection[str] = ()
 ) -> dict[str, float]:

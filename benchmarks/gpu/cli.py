@@ -9,14 +9,14 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.data import WORK
-from benchmarks.gpu import machine
+from benchmarks.gpu import findings, machine
 from benchmarks.gpu.cases import CASES, Settings, Setup
 from benchmarks.gpu.datasets import CODECS
 from benchmarks.gpu.isolation import Failed
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.schedule import Budget, run_all
 
+_OUTPUT = Path(__file__).parents[1] / ".work" / "gpu.json"
 _QUICK_CASES = ["96x96", "720p", "duplex", "lidar"]
 
 
@@ -29,11 +29,11 @@ def _positive(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("-o", "--output", type=Path, default=WORK / "gpu.json", help="default: %(default)s")
+    add("-o", "--output", type=Path, default=_OUTPUT, help="default: %(default)s")
     add("--device", choices=["auto", "cuda", "cpu"], default="auto", help="auto: a GPU if found")
     add("--cases", nargs="+", choices=CASES, help="default: all")
     add("--quick", action="store_true", help="tiny clips and two video sizes, to test the code")
-    add("--seconds", type=_positive, help="least time for each rate; default: 2, or 0.1 if quick")
+    add("--seconds", type=_positive, help="least time for each rate; default: 2, or 0.02 if quick")
     add(
         "--workers",
         type=int,
@@ -59,7 +59,7 @@ def main(arguments: list[str], started: float) -> int:
     if options.device == "cuda" and not gpu:
         parser.error("--device cuda, but PyTorch finds no GPU")
 
-    seconds = options.seconds or (0.1 if options.quick else 2.0)
+    seconds = options.seconds or (0.02 if options.quick else 2.0)
     settings = Settings("cuda" if gpu else "cpu", options.workers, seconds)
     names = dict.fromkeys(options.cases or (_QUICK_CASES if options.quick else CASES))
     cases = [CASES[name].shortened() if options.quick else CASES[name] for name in names]
@@ -74,14 +74,14 @@ def main(arguments: list[str], started: float) -> int:
         "codec": CODECS[settings.device],
         "start_method": start_method,
         "machine": machine.describe(),
-        "cases": list(map(asdict, cases)),
     }
     print(note, flush=True)
-    report = Report(options.output, heading, started)
+    report = Report(options.output, heading, cases, started)
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:
         setups = [Setup(case, Path(folder, case.name), settings) for case in cases]
         run_all(setups, Budget(started + options.deadline, options.limit, start_method), report)
     report.write(finished=True)
+    print(*findings.lines(findings.of(report.rows, cases)), sep="\n")
     failed = sum(row["error"] is not None for row in report.rows)
     print(f"{len(report.rows)} rows in {options.output}, of which {failed} failed")
     return 1 if failed else 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.gpu import ours, plain_dali, torch_peers
-from benchmarks.gpu.cases import Feed, Setup
+from benchmarks.gpu.cases import Case, Feed, Setup
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,13 @@ class Contender:
     """The keys of the reference that it does not make."""
     may_hang: bool = False
     """DALI's video reader waits for a frame with no time limit."""
+    only_bt601: bool = False
+    """It ignores a file's colour tag, and is checked against the colours that follow from that."""
+
+    def unequal_in(self, case: Case) -> str | None:
+        if self.only_bt601 and case.bt709:
+            return f"{self.unequal}, and has wrong colours, as it takes BT.709 for BT.601"
+        return self.unequal
 
 
 CONTENDERS = {
@@ -33,6 +40,7 @@ CONTENDERS = {
             unequal="gives frames only, without lengths or tokens",
             omits=("video_lens", "tokens", "token_lens"),
             may_hang=True,
+            only_bt601=True,
         ),
     ],
     "duplex": [

@@ -1,5 +1,6 @@
 """Writes a case's files, and the batches that every contender has to make of them."""
 
+import json
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -12,20 +13,23 @@ import soundfile
 import torch
 from torch.nn.functional import interpolate
 
-from benchmarks.data import write_lines
 from benchmarks.gpu import check, torch_peers
-from benchmarks.gpu.cases import Batch, Setup
+from benchmarks.gpu.cases import Batch, Case, Setup
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import clip_arrays
 from python_ops.synthetic.text import sentence, write_tokenizer
 from python_ops.synthetic.video import FPS
+from python_ops.video.colour import ONE_THREAD
 
-# DALI's CPU backend has no H.264. The files have no colour tags, so NVDEC may take them.
+# DALI's CPU backend has no H.264.
 CODECS = {"cuda": "h264", "cpu": "vp9"}
+# A keyframe every 2 s. x264 makes them IDR, and NVDEC's routes take no hidden frames.
+_VP9 = {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0", "auto-alt-ref": "0"}
 _ENCODERS = {
-    "h264": ("libx264", {"preset": "veryfast", "crf": "20"}),
-    "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0"}),
+    "h264": ("libx264", {"preset": "veryfast", "crf": "20", "g": "50"}),
+    "vp9": ("libvpx-vp9", {**_VP9, "g": "50"}),
 }
+_BT709 = 1  # in ITU-T H.273
 LIDAR_MEMBERS = "range_m", "valid_mask", "ray_directions"
 
 
@@ -56,7 +60,7 @@ def _videos(setup: Setup) -> list[Batch]:
         {"video_filepath": str(path), "duration": seconds, "text": sentence(rng, 3 + number % 4)}
         for number, path in enumerate(setup.paths(".mp4"))
     ]
-    write_lines(setup.folder / "manifest.jsonl", rows)
+    (setup.folder / "manifest.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tokenizer = torch_peers.open_tokenizer(setup)
     return [
         sample | torch_peers.transcript(row["text"], tokenizer, setup.case.frames)
@@ -72,30 +76,35 @@ def _video(setup: Setup, number: int) -> dict[str, np.ndarray]:
         stream: Any = container.add_stream(encoder, FPS, options)
         stream.height, stream.width = case.size
         stream.pix_fmt, stream.thread_count = "yuv420p", 1
-        for image in _panning_shot(np.random.default_rng(number), *case.size, case.frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
+        options = {"format": "yuv420p", **ONE_THREAD}
+        if case.bt709:
+            stream.colorspace, options["dst_colorspace"] = _BT709, "ITU709"
+        for image in _panning_shot(np.random.default_rng(number), case):
+            frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+            container.mux(stream.encode(frame.reformat(**options)))
         container.mux(stream.encode())
     with av.open(path) as container:
-        images = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-    if case.resize:
-        images = [_resized(image, case.resize) for image in images]
-    return {"video": np.stack(images)}
+        options = torch_peers.rgb_options(case)
+        images = (frame.to_ndarray(**options) for frame in container.decode(video=0))
+        kept = [_resized(image, case.resize) if case.resize else image for image in images]
+    return {"video": np.stack(kept)}
 
 
 def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    planes = torch.from_numpy(image).permute(2, 0, 1)[None].float()
+    planes = torch.from_numpy(image).permute(2, 0, 1)[None]
     planes = interpolate(planes, size, mode="bilinear", antialias=True)
-    return planes[0].permute(1, 2, 0).round().byte().numpy()
+    return planes[0].permute(1, 2, 0).numpy()
 
 
-def _panning_shot(
-    rng: np.random.Generator, height: int, width: int, frames: int
-) -> Iterator[np.ndarray]:
+def _panning_shot(rng: np.random.Generator, case: Case) -> Iterator[np.ndarray]:
     """A texture that slides by, with sensor noise.
 
     It moves fast enough that a clip which is one frame late fails the check. Its colours are soft,
-    because correct decoders disagree at sharp edges between colours.
+    because correct decoders disagree at sharp edges between colours. In BT.709 it has a tint, with
+    which the wrong colour matrix fails too.
     """
+    (height, width), frames = case.size, case.frames
+    mean = np.array((170, 100, 110) if case.bt709 else (128, 128, 128), np.float32)
     step = max(2, width // 100)
     canvas = (height, width + step * frames)
 
@@ -104,11 +113,11 @@ def _panning_shot(
         coarse = torch.from_numpy(rng.standard_normal(shape, np.float32))
         return interpolate(coarse, canvas, mode="bilinear")[0].permute(1, 2, 0).numpy()
 
-    scene = 128 + 14 * texture(3, height / 3) + 32 * texture(1, height / 16) + 6 * texture(1, 3)
-    noise = 2 * rng.standard_normal((3, height, width, 1), np.float32)
+    scene = mean + 14 * texture(3, height / 3) + 32 * texture(1, height / 16) + 6 * texture(1, 3)
+    noises = 2 * rng.standard_normal((min(3, frames), *canvas, 1), np.float32)
+    noisy = [np.ascontiguousarray((scene + noise).clip(0, 255), np.uint8) for noise in noises]
     for frame in range(frames):
-        image = scene[:, frame * step :][:, :width] + noise[frame % 3]
-        yield np.ascontiguousarray(image.clip(0, 255), np.uint8)
+        yield np.ascontiguousarray(noisy[frame % 3][:, frame * step :][:, :width])
 
 
 def _conversations(setup: Setup) -> list[Batch]:

@@ -2,9 +2,11 @@
 
 import json
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu import findings
 from benchmarks.gpu.cases import UNITS, Case
 from benchmarks.gpu.contenders import Contender
 
@@ -12,8 +14,11 @@ _NO_FIGURES = {"rate": None, "peak_gpu_bytes": None, "checked": False, "error": 
 
 
 class Report:
-    def __init__(self, path: Path, heading: dict[str, Any], started: float) -> None:
-        self._path, self._heading, self._started = path, heading, started
+    def __init__(
+        self, path: Path, heading: dict[str, Any], cases: list[Case], started: float
+    ) -> None:
+        self._path, self._cases, self._started = path, cases, started
+        self._heading = heading | {"cases": list(map(asdict, cases))}
         self.rows: list[dict[str, Any]] = []
         path.parent.mkdir(parents=True, exist_ok=True)
         self.write(finished=False)
@@ -25,7 +30,7 @@ class Report:
             "load": load,
             "device": self._heading["device"],
             "unit": f"{UNITS[case.kind]}/s",
-            "unequal": contender.unequal,
+            "unequal": contender.unequal_in(case),
             **_NO_FIGURES,
             **figures,
         }
@@ -36,7 +41,8 @@ class Report:
     def write(self, finished: bool) -> None:
         state = {"finished": finished, "elapsed_seconds": time.monotonic() - self._started}
         draft = self._path.with_name(self._path.name + ".part")
-        draft.write_text(json.dumps(self._heading | state | {"rows": self.rows}, indent=1) + "\n")
+        results = {"findings": findings.of(self.rows, self._cases), "rows": self.rows}
+        draft.write_text(json.dumps(self._heading | state | results, indent=1) + "\n")
         draft.replace(self._path)
 
 

@@ -15,7 +15,7 @@ from av.video.reformatter import VideoReformatter
 from sentencepiece import SentencePieceProcessor
 
 from benchmarks import lidar_peers, peers
-from benchmarks.gpu.cases import BATCHES, Batch, Feed, Setup
+from benchmarks.gpu.cases import BATCHES, Batch, Case, Feed, Setup
 from python_ops.synthetic.duplex import RATE
 from python_ops.video.colour import ONE_THREAD
 
@@ -31,7 +31,7 @@ def video(setup: Setup) -> Feed:
     def load(rows: list[dict[str, Any]]) -> Batch:
         frames = peers.shared_zeros(shape, torch.uint8)
         for row, out in zip(rows, frames.numpy(), strict=True):
-            _decode(row["video_filepath"], out)
+            _decode(row["video_filepath"], out, rgb_options(case))
         texts = [transcript(row["text"], tokenizer, case.frames) for row in rows]
         return {"video": frames, **padded(texts)}
 
@@ -78,13 +78,19 @@ def _data_loader(load: Callable[[list], Batch], rows: list, setup: Setup) -> Fee
     return Feed(batches(), burst=setup.settings.workers)
 
 
-def _decode(path: str, out: np.ndarray) -> None:
+def rgb_options(case: Case) -> dict[str, Any]:
+    """For PyAV's `reformat`. PyAV 16 applies a colour matrix only if it is given two."""
+    matrices = {"src_colorspace": "ITU709", "dst_colorspace": "ITU601"} if case.bt709 else {}
+    return {"format": "rgb24", **matrices, **ONE_THREAD}
+
+
+def _decode(path: str, out: np.ndarray, options: dict[str, Any]) -> None:
     """FFmpeg scales and converts in one step, so HD frames never exist as RGB."""
     scaler, (height, width) = VideoReformatter(), out.shape[1:3]
     with av.open(path) as container:
         container.streams.video[0].thread_count = 1  # Each core has a worker already.
         for place, frame in zip(out, container.decode(video=0), strict=True):
-            place[:] = scaler.reformat(frame, width, height, "rgb24", **ONE_THREAD).to_ndarray()
+            place[:] = scaler.reformat(frame, width, height, **options).to_ndarray()
 
 
 def padded(samples: list[Batch]) -> Batch:

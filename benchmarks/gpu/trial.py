@@ -22,6 +22,10 @@ def measure(contender: Contender, setup: Setup, sample_units: float) -> Iterator
     scratch = tempfile.mkdtemp(dir=setup.folder.parent)
     tempfile.tempdir = os.environ["XDG_CACHE_HOME"] = scratch
     reference = check.load_reference(setup.folder)
+    if contender.only_bt601 and setup.case.bt709:
+        reference = [
+            batch | {"video": check.taken_for_bt601(batch["video"])} for batch in reference
+        ]
     product = Product(device)
     alone = _rate_alone(product, seconds / 4)
     memory = PeakMemory(device)  # From here on: the CUDA context and the product do not count.
