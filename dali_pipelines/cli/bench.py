@@ -1,6 +1,5 @@
 """`dali-pipelines bench`."""
 
-import itertools
 import time
 from collections import Counter
 from typing import Any
@@ -10,9 +9,14 @@ from dali_pipelines.cli.output import progress, say, show_json, show_table
 from dali_pipelines.cli.pack_advice import pack_advice
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.placement import resolve_workers
-from python_ops.errors import Mismatch
+from python_ops.errors import Mismatch, summary
+
+Run = dict[str, Any]
 
 _DEFAULTS = {"batch_size": 8}
+_DECODERS = "pyav", "dali_decoder", "dali_reader", "auto"
+_DALI_TIMEOUT_SECONDS = 120.0  # for a batch, as NVDEC can hang
+_COUNTERS = "stage_seconds", "decoded_by", "fallback_reasons"
 _DECODING_ADVICE = {
     "video": "Try cache_decoded=True, or store the clips already cropped to the size you train on.",
     "duplex": "Store 16-bit WAV at source_sample_rate. Of the augmentations, codecs cost most.",
@@ -29,57 +33,27 @@ def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
     defaults = {} if "max_batch_duration" in dataset.settings else _DEFAULTS
     first = dataset.open(defaults)
     kind, cores = first._identity["loader"], resolve_workers(first._options.num_workers, 1)
-    counts = sorted({cores, *(2**n for n in range(cores.bit_length()))})
     decoders = [dataset.settings.get("decoder")]
     if kind == "video" and decoders == [None]:
-        decoders = ["pyav", "dali_decoder", "dali_reader"]
-    runs, left_out = [], {}
-    setups = list(itertools.product(decoders, counts))
-    for decoder, workers in progress(setups, "Timing", len(setups)):
-        if decoder in left_out:
-            continue
-        try:
-            with dataset.open(
-                defaults, num_workers=workers, **{"decoder": decoder} if decoder else {}
-            ) as loader:
-                runs.append({"decoder": decoder, "workers": workers, **_time(loader, seconds)})
-                if decoder and not (
-                    loader.stats.decoded_by[decoder] or loader.stats.decoded_by["cache"]
-                ):
-                    left_out[decoder] = ", ".join(loader.stats.fallback_reasons)
-                    runs.pop()
-        except ValueError as error:
-            if not runs:
-                raise
-            left_out[decoder] = error.cause if isinstance(error, Mismatch) else str(error)
+        decoders = list(_DECODERS)
+    runs, left_out = _race(dataset, defaults, decoders, cores, seconds)
     if not runs:
         raise ValueError(f"no decoder takes this data: {left_out}")
-    best = max(runs, key=lambda run: run["samples_per_second"])
-    chosen = f"num_workers={best['workers']}" + (
-        f", decoder={best['decoder']!r}" if best["decoder"] else ""
-    )
-    advice = [f"Fastest: {chosen}.", _ADVICE.get(best["slowest_stage"], _DECODING_ADVICE[kind])]
+    best = max(runs, key=_rate)
+    advice = [_verdict(best, runs), _ADVICE.get(best["slowest_stage"], _DECODING_ADVICE[kind])]
     if kind == "video" and best["slowest_stage"] == "decode":
         uncached = dataset.open(defaults, cache_decoded=False)
         advice[1] = pack_advice(uncached, dataset.data) or advice[1]
     if as_json:
+        device = str(first.device)
         show_json(
-            {
-                "kind": kind,
-                "device": str(first.device),
-                "runs": runs,
-                "left_out": left_out,
-                "advice": advice,
-            }
+            {"kind": kind, "device": device, "runs": runs, "left_out": left_out, "advice": advice}
         )
         return
     say(f"{kind} on {first.device}", "bold")
-    keys = ["decoder"] * (kind == "video") + [
-        "workers",
-        "samples_per_second",
-        "slowest_stage",
-        "percent_by_stage",
-    ]
+    keys = ["workers", "samples_per_second", "slowest_stage", "percent_by_stage"]
+    if kind == "video":
+        keys = ["decoder", *keys, "percent_by_decoder", "fallback_reasons"]
     show_table(
         [key.replace("_", " ") for key in keys], ([run[key] for key in keys] for run in runs)
     )
@@ -87,25 +61,97 @@ def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
         say(line)
 
 
-def _time(loader: BaseLoader, seconds: float) -> dict[str, Any]:
-    """From the second batch on, over as many epochs as it takes."""
+def _race(
+    dataset: Dataset, defaults: dict[str, Any], decoders: list[Any], cores: int, seconds: float
+) -> tuple[list[Run], dict[str, str]]:
+    """The runs of each decoder that works, and for each of the others why it is left out."""
+    # The most workers go first. They get through the most clips, and so best show who takes them.
+    counts = sorted({cores, *(2**n for n in range(cores.bit_length()))}, reverse=True)
+    setups = [(decoder, workers) for decoder in decoders for workers in counts]
+    runs: list[Run] = []
+    left_out: dict[str, str] = {}
+    for decoder, workers in progress(setups, "Timing", len(setups)):
+        if decoder in left_out:
+            continue
+        forced = {"num_workers": workers} | ({"decoder": decoder} if decoder else {})
+        if decoder not in (None, "pyav") and "timeout" not in dataset.settings:
+            forced["timeout"] = _DALI_TIMEOUT_SECONDS
+        try:
+            with dataset.open(defaults, **forced) as loader:
+                run = {"decoder": decoder, "workers": workers, **_time(loader, seconds)}
+        except (ValueError, RuntimeError, TimeoutError) as error:
+            # What the first decoder refuses is a mistake in the options, and no fault of its own.
+            if len(decoders) == 1 or (decoder == decoders[0] and isinstance(error, ValueError)):
+                raise
+            left_out[decoder] = error.cause if isinstance(error, Mismatch) else summary(error)
+            continue
+        if workers == cores and (reason := _redundant(run, runs)):
+            left_out[decoder] = reason
+        runs.append(run)
+    kept = [run for run in runs if run["decoder"] not in left_out]
+    return sorted(kept, key=lambda r: (decoders.index(r["decoder"]), r["workers"])), left_out
+
+
+def _redundant(run: Run, earlier: list[Run]) -> str | None:
+    """Why the run only times another decoder under a new name, if it does."""
+    decoder, used = run["decoder"], set(run["percent_by_decoder"]) - {"cache"}
+    if decoder == "auto":
+        for other in earlier:
+            if used == set(other["percent_by_decoder"]) - {"cache"} and len(used) <= 1:
+                return f"on this data and device it is the same as {other['decoder']}"
+    elif used and decoder not in used:
+        return f"PyAV decoded every clip: {', '.join(run['fallback_reasons'])}"
+    return None
+
+
+def _rate(run: Run) -> float:
+    return run["samples_per_second"]
+
+
+def _verdict(best: Run, runs: list[Run]) -> str:
+    decoder, shares = best["decoder"], best["percent_by_decoder"]
+    text = f"Fastest: num_workers={best['workers']}" + (f", decoder={decoder!r}" if decoder else "")
+    if others := [run for run in runs if run["decoder"] != decoder]:
+        second = max(others, key=_rate)
+        text += f", {_rate(best) / _rate(second):.2f} times as fast as {second['decoder']!r}"
+    if set(shares) - {decoder}:
+        text += ". Its clips came from " + " and ".join(
+            f"{by} ({n:g}%)" for by, n in shares.items()
+        )
+    if best["fallback_reasons"]:
+        text += f". Left to PyAV: {', '.join(best['fallback_reasons'])}"
+    return f"{text}."
+
+
+def _time(loader: BaseLoader, seconds: float) -> Run:
+    """Over as many epochs as it takes. The first batch counts for nothing: it starts the workers,
+    builds the pipelines, and is where DALI's frames are compared with PyAV's."""
     started, samples = None, 0
-    stages: Any = Counter()
+    totals: dict[str, Any] = {name: Counter() for name in _COUNTERS}
+
+    def add_epoch(sign: int) -> int:
+        for name, total in totals.items():
+            total.update({key: sign * n for key, n in getattr(loader.stats, name, {}).items()})
+        return sign * loader.stats.samples
+
     while True:
-        counted = 0
         for _ in loader:
-            samples, counted = samples + loader.stats.samples - counted, loader.stats.samples
             if started is None:
-                started, samples = time.perf_counter(), 0
+                started, samples = time.perf_counter(), add_epoch(-1)
             elif (elapsed := time.perf_counter() - started) >= seconds:
-                stages += loader.stats.stage_seconds
+                samples += add_epoch(1)
+                stages, decoded_by, reasons = (+totals[name] for name in _COUNTERS)
                 return {
                     "samples_per_second": samples / elapsed,
                     "slowest_stage": stages.most_common(1)[0][0],
-                    "percent_by_stage": {
-                        name: round(100 * n / stages.total()) for name, n in stages.items()
-                    },
+                    "percent_by_stage": _percent(stages, None),
+                    "percent_by_decoder": _percent(decoded_by, 1),
+                    "fallback_reasons": dict(reasons),
                 }
-        if not counted:
+        if not loader.stats.samples:
             raise ValueError("an epoch gave no batch, so there is nothing to time")
-        stages += loader.stats.stage_seconds
+        samples += add_epoch(1)
+
+
+def _percent(counts: Counter[str], digits: int | None) -> dict[str, float]:
+    return {name: round(100 * n / counts.total(), digits) for name, n in counts.items()}
