@@ -1,4 +1,4 @@
-"""`demo`, `doctor`, `preview` and `bench`."""
+"""`demo`, `preview` and `bench`."""
 
 import base64
 import io
@@ -58,13 +58,6 @@ def test_demo():
     assert report["video"]["shapes"]["video"][2:] == [96, 96, 3]
     assert report["duplex"]["shapes"]["source_audio_lens"] == [4]
     assert report["lidar"]["shapes"]["video"] == [2, 1, 9, 128, 1024]
-
-
-def test_doctor_passes_and_can_fail(monkeypatch):
-    assert all(route["ok"] for route in command("doctor", "--json")["routes"])
-    monkeypatch.setattr("dali_pipelines.lidar.graph.NEAREST_M", 3.0)
-    failed = [line for line in command("doctor", status=1).splitlines() if "FAILED" in line]
-    assert failed and all(line.startswith("lidar") for line in failed)
 
 
 def test_preview_of_video_shows_a_transcript_as_text(tmp_path):
@@ -158,6 +151,7 @@ def long_gops(tmp_path_factory):
 def advice(monkeypatch, data, *settings, slowest="decode"):
     """Which stage is slowest depends on the machine, so here it is given."""
     timing = {"samples_per_second": 1.0, "slowest_stage": slowest, "percent_by_stage": {}}
+    timing |= {"percent_by_decoder": {"pyav": 100}, "fallback_reasons": {}}
     monkeypatch.setattr(
         "dali_pipelines.cli.bench._time", lambda loader, _: next(iter(loader)) and timing
     )
