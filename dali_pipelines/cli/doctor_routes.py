@@ -82,11 +82,11 @@ def _video_cases(gpu: bool) -> Iterator[_Case]:
         not_idr = {"dali_reader": "keyframes that are not IDR"}
         yield _Case(Film("hevc with open GOPs", small, 60), obstacles=not_idr)
     for coding in codings:
-        frames, rows = (10, 4) if gpu else (4, 1)
+        frames, fewer, rows = (10, 8, 4) if gpu else (4, 2, 1)
         film, square = Film(coding, _720P, frames, bt709=True), {"transform": _SQUARE}
         yield _Case(film, "720p BT.709", square, ("auto", *_DALI), rows=rows)
         # Not scaled, which would hide the 8 rows more that H.264 codes than it shows.
-        yield _Case(Film(coding, _1080P, frames // 2, bt709=True), "1080p BT.709", rows=rows)
+        yield _Case(Film(coding, _1080P, fewer, bt709=True), "1080p BT.709", rows=rows)
     if gpu:
         # DALI makes an NVDEC decoder for each of these rows, and keeps 100. The free memory before
         # and after shows what they take, so this comes last.

@@ -112,7 +112,7 @@ class Reader:
         self._builder, self._starter = Background("reader", 1), Background("reader", engines)
         self._chunks: dict[tuple[Steps, int], Future[_Chunk]] = {}
         self._firsts: dict[str, Sample] = {}
-        """All rows must have the codec, size, stride and header of the first that had one."""
+        """All rows must have the codec, sizes, stride and header of the first that had one."""
 
     def has_listed(self, job: Job) -> bool:
         """Whether the job's samples are those that were planned for its step."""
@@ -183,11 +183,12 @@ class Reader:
         return chunk
 
     def _difference(self, sample: Sample, origin: Origin) -> str | None:
-        for name in "codec", "size", "stride", "header":
+        for name in "codec", "size", "coded_size", "stride", "header":
             if (ours := getattr(sample.notes, name)) is not None:
                 first = self._firsts.setdefault(name, Sample(sample.draw, {}, notes=sample.notes))
                 if ours != (theirs := getattr(first.notes, name)):
-                    return f"{name} {ours}, while {origin(first.draw.row)[0]} has {theirs}"
+                    other = origin(first.draw.row)[0]
+                    return f"{name.replace('_', ' ')} {ours}, while {other} has {theirs}"
         return None
 
 

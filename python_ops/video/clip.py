@@ -20,6 +20,8 @@ class Picture(msgspec.Struct, frozen=True):
     coded_bits: int
     width: int
     height: int
+    coded_size: tuple[int, int]
+    """Height and width with the margin that the encoder added to fill its blocks."""
     pixel_format: str
     colorspace: int
     color_range: int

@@ -91,6 +91,7 @@ def describe(stream: VideoStream, keyframe: av.Packet, whole: bool = False) -> P
         coded_bits=decoder.bits_per_coded_sample,
         width=frame.width,
         height=frame.height,
+        coded_size=(max(frame.height, decoder.coded_height), max(frame.width, decoder.coded_width)),
         pixel_format=frame.format.name,
         colorspace=frame.colorspace,
         color_range=frame.color_range,

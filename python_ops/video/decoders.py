@@ -23,7 +23,7 @@ from python_ops.video.decode import Misordered, decode_into
 from python_ops.video.demux import check_size, is_seekable
 from python_ops.video.fragment import fragments_of
 from python_ops.video.framing import Framing, Size, draw_framing, framing_to_keep
-from python_ops.video.obstacles import clip_obstacle, needs_new_decoder
+from python_ops.video.obstacles import clip_obstacle, needs_new_decoder, nvdec_size
 from python_ops.video.parts import decoder_cost, in_parts, reader_cost
 from python_ops.video.route import Route, Video
 from python_ops.video.sampling import Sampling
@@ -206,8 +206,9 @@ class Decoding:
         video = self._video(file.picture.upright_size, len(frames), span)
         video.decoder, video.stride = "dali_reader", strides[0] if strides else None
         video.codec, video.matrix = file.picture.codec, file.picture.colorspace
-        # A reader is set up again for a file with more reference frames, and may then write frames
-        # of the size coded into room for the size shown.
+        # A reader is set up again for a file of another coded size or with more reference frames,
+        # and may then write frames of the size coded into room for the size shown.
+        video.coded_size = nvdec_size(file.picture)
         if needs_new_decoder(file.picture):
             video.header = f"{zlib.crc32(file.picture.extradata or b''):08x}"
         most = reader_cost(video.framing, self.route.engines).frames_within(self.route.budget)

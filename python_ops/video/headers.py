@@ -65,22 +65,33 @@ def temporal_layer(picture: Picture, packet: av.Packet) -> int:
 
 def may_change_picture(picture: Picture, keyframe: av.Packet) -> bool:
     """False where a keyframe is sure to have the size and colours of the frames before it."""
-    if picture.codec == "h264":
-        return any(unit[0] & 31 == _H264_SPS for unit in _units(picture, keyframe))
+    return picture.codec not in ("h264", "hevc") or any(_sequence_headers(picture, keyframe))
+
+
+def own_sequence_headers(picture: Picture, keyframe: av.Packet) -> frozenset[bytes]:
+    """The SPS units of an H.264 or HEVC keyframe, less those that repeat the container's."""
+    units = (bytes(unit).partition(b"\0\0\1")[0] for unit in _sequence_headers(picture, keyframe))
+    trimmed = (unit.rstrip(b"\0") for unit in units)
+    return frozenset(unit for unit in trimmed if unit not in (picture.extradata or b""))
+
+
+def _sequence_headers(picture: Picture, keyframe: av.Packet) -> Iterator[memoryview]:
     if picture.codec == "hevc":
-        return any(unit[0] >> 1 == _HEVC_SPS for unit in _units(picture, keyframe))
-    return True
+        return (unit for unit in _units(picture, keyframe) if unit[0] >> 1 == _HEVC_SPS)
+    return (unit for unit in _units(picture, keyframe) if unit[0] & 31 == _H264_SPS)
 
 
 def _units(picture: Picture, packet: av.Packet) -> Iterator[memoryview]:
-    """The first two bytes of each NAL unit of an H.264 or HEVC packet."""
+    """Each NAL unit of an H.264 or HEVC packet, two bytes of it at least. Where start codes
+    separate them, each runs on to the packet's end, which saves searching for its own."""
     data, header = memoryview(packet), picture.extradata or b""
     width_at = 4 if picture.codec == "h264" else 21
-    if len(header) <= width_at or header[0] != 1:  # Start codes separate the units.
+    if len(header) <= width_at or header[0] != 1:
         for code in _START_CODE.finditer(data[:-2]):
-            yield data[code.end() : code.end() + 2]
+            yield data[code.end() :]
         return
     place, width = 0, (header[width_at] & 3) + 1  # Each unit follows its length.
     while place + width + 2 <= len(data):
-        yield data[place + width : place + width + 2]
-        place += width + int.from_bytes(data[place : place + width], "big")
+        start, length = place + width, int.from_bytes(data[place : place + width], "big")
+        yield data[start : start + max(length, 2)]
+        place = start + length

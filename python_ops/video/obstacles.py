@@ -19,7 +19,7 @@ _NVDEC_LEAST = {  # (height, width)
 _NVDEC_MOST = {"mpeg4": 2032, "h264": 4096, "vp8": 4096}
 _CPU_CODECS = ("vp8", "vp9", "mjpeg")
 # DALI pools NVDEC decoders across the process, and lends one made for 96x96 to an 88x88 clip, which
-# is coded alike. So of each set of sides that round up to one multiple of 16, only one is decoded.
+# is coded alike. So of each set of sides that are coded as one multiple of 16, only one is decoded.
 _USUAL_SIDES = {368: 360, 544: 540, 1088: 1080}
 CHANGES = "size, colours or codec header that change"
 UNSTAMPED = "frames without timestamps of their own"
@@ -90,13 +90,18 @@ def hidden_frames(picture: Picture, packets: Sequence[av.Packet]) -> str | None:
 def needs_new_decoder(picture: Picture) -> bool:
     """DALI 2.4 files its NVDEC decoders under the size shown, and looks for them under the size
     coded. Where those differ, it makes a new one for each fragment."""
-    return bool(picture.height % 16 or picture.width % 16)
+    return nvdec_size(picture) != (picture.height, picture.width)
+
+
+def nvdec_size(picture: Picture) -> tuple[int, int]:
+    """The size coded, as NVDEC gives it: in whole blocks of 16."""
+    height, width = picture.coded_size
+    return -(-height // 16) * 16, -(-width // 16) * 16
 
 
 def _nvdec_obstacle(clip: Clip) -> str | None:
     picture = clip.picture
-    for side in picture.height, picture.width:
-        coded = -(-side // 16) * 16
+    for side, coded in zip((picture.height, picture.width), nvdec_size(picture), strict=True):
         if side != _USUAL_SIDES.get(coded, coded):
             return "size that NVDEC's decoder pool confuses with another"
     if picture.codec == "h264" and not headers.is_idr(picture, clip.packets[0]):

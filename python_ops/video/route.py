@@ -51,6 +51,8 @@ class Video(msgspec.Struct, array_like=True):
     """What DALI is to decode."""
     stride: int | None = None
     """For DALI's reader: from the number of one frame to that of the next, if there are two."""
+    coded_size: Size | None = None
+    """For DALI's reader: the size with the encoder's margin."""
     header: str | None = None
     """For DALI's reader: a checksum of the codec header, where all files must have the same."""
     cached: bool = False

@@ -17,6 +17,9 @@ from python_ops.video.demux import open_timeline
 from python_ops.video.timeline import Timeline
 from python_ops.video.timing import Segment
 
+_FEWEST_FRAMES = 8
+"""NVDEC's parser holds some frames back, and the reader fails if a file ends before the first."""
+
 
 class ReaderRefusal(BadData):
     """A sound file that DALI's reader cannot take."""
@@ -69,15 +72,22 @@ def _nvdec_obstacle(line: Timeline) -> str | None:
     picture, first = line.picture, line.packets[0]
     if hidden := obstacles.hidden_frames(picture, line.packets):
         return hidden
-    # It turns frame numbers into times by the declared rate.
-    declared = (first.duration or 0) * first.time_base * (first.stream.average_rate or 0)
+    # It turns frame numbers into times, and back, by the declared rate.
+    rate = first.stream.average_rate or 0
+    drifts = np.any(np.rint(np.array(line.times) * float(rate)) != np.arange(len(line.times)))
+    off_rate = drifts or (first.duration or 0) * first.time_base * rate != 1
+    # It takes the file's word for how many frames there are.
+    counted = first.stream.frames or round((line.declared() or 0) * rate)
     keys = [index for index, packet in enumerate(line.packets) if packet.is_keyframe]
+    h26x = [line.packets[index] for index in keys] if picture.codec in ("h264", "hevc") else []
     faults = {
         "AVI": first.stream.container.format.name == "avi",
-        "keyframes that are not IDR": picture.codec in ("h264", "hevc")
-        and not all(headers.is_idr(picture, line.packets[index]) for index in keys),
+        "keyframes that are not IDR": not all(headers.is_idr(picture, key) for key in h26x),
         "open GOP": any(line.order[index] != index for index in keys),
-        "frames that disagree with the declared rate": declared != 1,
+        "frames that disagree with the declared rate": off_rate,
         "first timestamp other than 0": line.origin != 0,
+        "more frames than its header declares": counted < len(line.packets),
+        f"fewer than {_FEWEST_FRAMES} frames": len(line.packets) < _FEWEST_FRAMES,
+        obstacles.CHANGES: len({headers.own_sequence_headers(picture, key) for key in h26x}) > 1,
     }
     return next((fault for fault, present in faults.items() if present), None)

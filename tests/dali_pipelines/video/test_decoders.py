@@ -1,6 +1,7 @@
 """DALI's two decoding routes and the transform graph, on the CPU backend, against PyAV."""
 
 import io
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -37,6 +38,7 @@ from tests.support.video import (
 
 VP9 = {"codec": "libvpx-vp9", "options": {"g": "20"}}
 X265 = "log-level=none:pools=none:keyint=22:scenecut=0"
+WIDE_MARGIN = {"size": (80, 64), "options": {"x264-params": "fake-interlaced=1"}}  # coded as 96x64
 ROUTES = ["dali_decoder", "dali_reader"]
 TRANSFORMS = {
     "none": None,
@@ -178,6 +180,11 @@ def test_fragments_for_nvdec_hold_exactly_the_needed_frames(tmp_path, name, kind
         ({**VP9, "size": (129, 130)}, "odd size"),
         ({"size": (88, 88)}, "size that NVDEC's decoder pool confuses with another"),
         ({"size": (368, 64)}, "size that NVDEC's decoder pool confuses with another"),
+        (WIDE_MARGIN, "size that NVDEC's decoder pool confuses with another"),
+        (
+            {"codec": "libx265", "size": (144, 160), "options": {"x265-params": "min-cu-size=32"}},
+            "size that NVDEC's decoder pool confuses with another",
+        ),
     ],
 )
 def test_nvdec_is_not_given_what_it_cannot_take(tmp_path, kind, reason):
@@ -204,6 +211,7 @@ def test_check_says_that_nvdec_takes_ordinary_hd(tmp_path):
     assert (len(report["sizes"]), report["nvdec_would_refuse"]) == (2, {})
 
 
+FRAGMENTS = {"g": "20", "bf": "0"}
 ALT_REF = {"deadline": "realtime", "cpu-used": "5", "auto-alt-ref": "1", "lag-in-frames": "25"}
 
 
@@ -227,6 +235,12 @@ def test_nvdec_is_not_given_hidden_frames(tmp_path):
         ("a.mp4", {"options": {"x264-params": "open-gop=1:keyint=20:b-adapt=0"}}, "not IDR"),
         ("a.mp4", {"codec": "libx265", "options": {"x265-params": X265}}, "not IDR"),
         ("a.mp4", {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}}, "open GOP"),
+        ("a.mp4", {"ticks": range(7)}, "fewer than 8 frames"),
+        ("a.mkv", {"rate": Fraction(30000, 1001)}, "disagree with the declared rate"),
+        ("a.mp4", {"rate": Fraction(30000, 1001)}, None),
+        ("a.mkv", {"muxer": {"live": "1"}}, "more frames than its header declares"),
+        ("a.mp4", {"options": FRAGMENTS, "muxer": {"movflags": "frag_keyframe"}}, "more frames"),
+        ("a.mp4", {"options": FRAGMENTS, "muxer": {"movflags": "frag_keyframe+empty_moov"}}, None),
     ],
 )
 def test_the_gpus_reader_is_not_given_what_it_would_hang_on(tmp_path, name, kind, reason):
@@ -236,6 +250,52 @@ def test_the_gpus_reader_is_not_given_what_it_would_hang_on(tmp_path, name, kind
     else:
         with pytest.raises(ReaderRefusal, match=reason):
             survey(default_storage(), place, gpu=True)
+
+
+def joined(path, sources, milliseconds):
+    """Files without B-frames under the first one's header, which says 25 fps whatever the gaps."""
+    with av.open(str(path), "w") as new:
+        stream, count = None, 0
+        for source in sources:
+            with av.open(str(source)) as old:
+                stream = stream or new.add_stream_from_template(old.streams.video[0], opaque=True)
+                for packet in filter(lambda packet: packet.size, old.demux(video=0)):
+                    packet.stream, packet.time_base, packet.duration = stream, Fraction(1, 1000), 40
+                    packet.pts = packet.dts = count * milliseconds
+                    new.mux(packet)
+                    count += 1
+    return Place(str(path))
+
+
+def test_the_gpus_reader_is_not_given_frames_that_drift_from_the_declared_rate(tmp_path):
+    source = write_video(tmp_path / "a.mkv", options={"bf": "0", "sc_threshold": "0"})
+    assert survey(default_storage(), joined(tmp_path / "b.mkv", [source], 40), gpu=True).end == 2
+    with pytest.raises(ReaderRefusal, match="disagree with the declared rate"):
+        survey(default_storage(), joined(tmp_path / "c.mkv", [source], 41), gpu=True)
+
+
+@pytest.mark.parametrize("refs", ["1", "4"])
+def test_the_gpus_reader_takes_a_header_that_is_repeated_but_not_a_new_one(tmp_path, refs):
+    options = {"bf": "0", "g": "10", "x264-params": "repeat-headers=1"}
+    parts = [
+        write_video(tmp_path / f"{n}.mp4", 20, options={**options, "refs": each})
+        for n, each in enumerate(["1", refs])
+    ]
+    place = joined(tmp_path / "a.mp4", parts, 40)
+    if refs == "1":
+        assert len(survey(default_storage(), place, gpu=True).times) == 40
+    else:
+        with pytest.raises(ReaderRefusal, match="codec header that change"):
+            survey(default_storage(), place, gpu=True)
+
+
+def test_the_reader_takes_only_one_coded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("python_ops.video.obstacles._CPU_CODECS", ("h264",))
+    paths = write_video(tmp_path / "a.mp4", size=(80, 64)), tmp_path / "b.mp4"
+    write_video(paths[1], **WIDE_MARGIN)
+    loader = loader_of(tmp_path, [row(p, 1) for p in paths], decoder="dali_reader", batch_size=2)
+    with pytest.raises(DataError, match=r"b.mp4.*coded size \(96, 64\), while .* \(80, 64\)"):
+        clips(loader)
 
 
 def test_auto_keeps_a_short_clip_that_needs_a_new_decoder_on_the_host(tmp_path, monkeypatch):
