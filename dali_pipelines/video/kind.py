@@ -41,20 +41,26 @@ class VideoStats(Stats):
     """Samples by the stage of `audio_cfg` that ran on them."""
 
 
-class VideoBatch(TypedDict):
-    """A batch with `return_dict=True`. The user's fields come beside these keys."""
-
+class _InEveryBatch(TypedDict):
     video: torch.Tensor
     """(B, T, H, W, 3) uint8, unless a `VideoTransform` says otherwise. Padding is 0."""
     video_lens: torch.Tensor
     """(B,) int64 frames."""
+    sample_id: torch.Tensor
+    """(B,) int32, for `get_manifest_sample` and `sample`."""
+    text: list[str]
+
+
+class VideoBatch(_InEveryBatch, total=False):
+    """A batch with `return_dict=True`. The user's fields come beside these keys.
+
+    It always has `video`, `video_lens`, `sample_id` and `text`.
+    """
+
     tokens: torch.Tensor
     """(B, U) int64. Absent, as are its lengths, with neither a tokenizer nor labels."""
     token_lens: torch.Tensor
     """(B,) int64."""
-    sample_id: torch.Tensor
-    """(B,) int32, for `get_manifest_sample` and `sample`."""
-    text: list[str]
     audio: torch.Tensor
     """(B, S) float32, with `audio=True`. Padding is 0."""
     audio_lens: torch.Tensor
