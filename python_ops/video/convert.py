@@ -21,6 +21,9 @@ _EIGHT_BITS = {f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444)}
 _BT601 = np.array([0.299, 0.587, 0.114], np.float32)
 _BLOCK = 16  # A part that is cut at multiples of this is converted just as within its frame.
 _LEAST_SAVED = 256 * 256  # pixels, for cutting to pay
+# Frames of up to this many pixels become RGB before they are scaled. That costs them little, and
+# their colour is so coarse that scaling it first would show at every edge.
+_SMALL = 224 * 224
 
 
 def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray) -> int:
@@ -55,7 +58,8 @@ def _scaled(
     if region.size == size and (luma or size == picture.upright_size):
         images = _views(frames, picture, region, 1) if luma else _cropped(frames, picture, region)
         return map(crop.of, images)
-    if luma or not PLANAR.fullmatch(picture.pixel_format):
+    is_small = picture.height * picture.width <= _SMALL
+    if luma or is_small or not PLANAR.fullmatch(picture.pixel_format):
         images = _views(frames, picture, region, 1) if luma else _cropped(frames, picture, region)
         return (crop.of(scaler.resize(image, *size)) for image in images)
     # swscale would scale the two fields of an interlaced frame apart, but not those of a copy.

@@ -231,6 +231,7 @@ def test_a_new_codec_header(tmp_path, suffix):
         ("ts", "libx264", {"size": (96, 144)}),
         ("ts", "libx264", {"size": (32, 32), "pix_fmt": "yuv444p", "color_range": 2}),
         ("webm", "libvpx-vp9", {"size": (96, 144), "colorspace": "ITU709"}),
+        ("ts", "libx264", {"size": (224, 336), "colorspace": "ITU709"}),
         ("avi", "libvpx", {"size": (96, 144)}),
     ],
 )

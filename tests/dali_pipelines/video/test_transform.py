@@ -62,7 +62,9 @@ def assert_scaled_as_by_torch(folder, path, seconds):
             assert np.abs(clip - expected).mean() <= 2, (options, gray)
 
 
-@pytest.mark.parametrize("name", ["grid/bbaf2n.mpg", "video/nasa_13013_rotated.mp4"])
+@pytest.mark.parametrize(
+    "name", ["grid/bbaf2n.mpg", "video/nasa_13013_rotated.mp4", "video/test_non_zero_start.mp4"]
+)
 def test_real_footage_is_scaled_as_by_torch(tmp_path, real_data, name):
     assert_scaled_as_by_torch(tmp_path, real_data / name, 0.4)
 
@@ -116,14 +118,18 @@ def test_a_crop_of_a_large_frame_has_the_pixels_of_the_whole(tmp_path, kind):
         assert any(found)
 
 
-@pytest.fixture(scope="module", params=[None, 90])
+@pytest.fixture(scope="module", params=[(None, 1), (None, 2), (90, 2)], ids=str)
 def ramps(request, tmp_path_factory):
-    """Upright it is 144x240, with the row in red and the column in green."""
-    down, across = np.mgrid[:144, :240]
+    """Upright it is 144x240, with the row in red and the column in green.
+
+    At twice the size, each level takes two pixels, and frames are scaled before they become RGB.
+    """
+    rotation, zoom = request.param
+    down, across = np.mgrid[: 144 * zoom, : 240 * zoom] // zoom
     image = np.stack([down + 8, across + 8, 0 * down + 128], -1).astype(np.uint8)
-    images = [np.rot90(image, -1).copy() if request.param else image] * 2
+    images = [np.rot90(image, -1).copy() if rotation else image] * 2
     path = tmp_path_factory.mktemp("ramps") / "a.mp4"
-    return write_video(path, images=images, rotation=request.param, options={"crf": "1"})
+    return write_video(path, images=images, rotation=rotation, options={"crf": "1"})
 
 
 def region_of(frame):
