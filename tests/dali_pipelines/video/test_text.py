@@ -112,6 +112,8 @@ def test_a_folder_or_a_hub_name_is_a_tokenizer(batch_of, tmp_path, monkeypatch):
     (model / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # Version 4 of transformers keeps its own copy of the cache's path.
+    monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(tmp_path), raising=False)
     (folder / "config.json").write_text('{"model_type": "tiny"}')
     expected = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
     for name in folder, "someone/tiny":
