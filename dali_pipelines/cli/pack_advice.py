@@ -15,6 +15,7 @@ from python_ops.video.container import open_video
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.framing import framing_to_keep
 from python_ops.video.manifest import LIST_NAME
+from python_ops.video.packets import frame_rate
 from python_ops.video.route import Video
 
 _SAMPLES = 8
@@ -61,7 +62,7 @@ def _some_videos(loader: BaseLoader, rows: VideoDataset) -> Iterator[tuple[Video
             video = rows.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
             part, index = rows.catalog.locate(row)
             with part.entry(index).video.open(rows.storage) as extent, open_video(extent) as opened:
-                yield video, float(opened[1].guessed_rate or 25)
+                yield video, float(frame_rate(opened[1]))
 
 
 def _decoded_once_packed(video: Video, fps: float) -> float:

@@ -22,12 +22,24 @@ _LASTING: Any = ("palette", "new_extradata")
 _BROADCAST, _LEAP_SECONDS = ("mpegts", "mpeg", "ogg"), 10
 
 
+def _lacks_rate(stream: Any) -> bool:
+    """Where a file gives no rate, as in browsers' recordings, FFmpeg may take each tick of its
+    clock for a frame."""
+    rate = stream.guessed_rate or 0
+    return rate >= 1000 and rate * stream.time_base == 1
+
+
+def frame_rate(stream: Any) -> Fraction:
+    guessed = stream.codec_context.framerate if _lacks_rate(stream) else stream.guessed_rate
+    return guessed or stream.average_rate or Fraction(25)
+
+
 def frame_ticks(stream: Any) -> float:
     """How long a frame usually lasts, in the stream's timestamps."""
-    rate = stream.guessed_rate or stream.average_rate or Fraction(25)
+    rate = frame_rate(stream)
     if stream.container.format.name == "mpeg":
         # FFmpeg guesses from the timestamps, and small frames share one with many others.
-        declared = stream.codec_context.framerate or 0
+        declared = stream.codec_context.framerate or Fraction(0)
         rate = declared if declared >= 2 * rate else rate
     return 1 / (float(rate) * float(stream.time_base or 1))
 
@@ -61,10 +73,12 @@ class Packets:
 
     def _with_side_data(self) -> Iterator[av.Packet]:
         """Each keyframe gets the palette and the codec header that hold for it."""
-        lasting = self._side_data
+        lasting, lacks_rate = self._side_data, _lacks_rate(self._stream)
         for number, packet in enumerate(self._container.demux(self._stream)):
             if not packet.size:
                 continue
+            if lacks_rate and packet.duration == 1:
+                packet.duration = 0
             if any(packet.iter_sidedata()):
                 if packet.has_sidedata("encryption_info"):
                     raise BadData("is encrypted, which is unsupported")

@@ -20,6 +20,7 @@ from python_ops.storage.media import ffmpeg_errors
 from python_ops.storage.tars import Place
 from python_ops.video.container import open_video
 from python_ops.video.demux import is_seekable
+from python_ops.video.packets import frame_rate
 from python_ops.video.soundtrack import sound_packets
 from python_ops.video.straight import OutOfOrder, Shown, shown_frames
 from python_ops.video.yuv420 import Yuv420
@@ -98,8 +99,8 @@ def _describe(stream: Any) -> _Source:
     that a long frame would overflow the 32 bits that MP4 has for its duration."""
     clock = stream.time_base.denominator if stream.time_base else _FINE_CLOCK
     clock = clock * math.ceil(90_000 / clock) if clock <= _FINEST_CLOCK else _FINE_CLOCK
-    rate, codec = stream.guessed_rate or stream.average_rate, stream.codec_context
-    return _Source(clock, rate or Fraction(25), codec.color_primaries, codec.color_trc)
+    codec = stream.codec_context
+    return _Source(clock, frame_rate(stream), codec.color_primaries, codec.color_trc)
 
 
 def _encode(

@@ -158,3 +158,16 @@ def test_max_sample_bytes_bounds_the_frames_that_are_kept(tmp_path, ten):
 def test_bad_arguments_are_named(tmp_path, ten, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}="):
         loader_of(tmp_path, [row(ten, 1)], **options)
+
+
+@pytest.mark.parametrize("jitter", [0, 7])
+@pytest.mark.parametrize("codec", ["libvpx", "libx264"])
+def test_the_last_frame_of_a_file_without_a_rate_lasts_like_the_others(tmp_path, codec, jitter):
+    """Browsers record such files. FFmpeg takes their clock for their rate."""
+    ticks = [100 * n - jitter * (n % 3 == 1) for n in range(31)]
+    path = write_video(tmp_path / "a.mkv", codec=codec, rate=1000, ticks=ticks)
+    default_duration, void = b"\x23\xe3\x83\x83\x0f\x42\x40", b"\xec\x85" + bytes(5)
+    assert path.read_bytes().count(default_duration) == 1
+    path.write_bytes(path.read_bytes().replace(default_duration, void))
+    assert picked(tmp_path, [row(path, None, 2.8)], fps=20) == [[28, 28, 29, 29, 30, 30]]
+    assert picked(tmp_path, [row(path, 0.05, 3.05)]) == [[30]]
