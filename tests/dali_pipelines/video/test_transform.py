@@ -118,7 +118,7 @@ def test_a_crop_of_a_large_frame_has_the_pixels_of_the_whole(tmp_path, kind):
         assert any(found)
 
 
-@pytest.fixture(scope="module", params=[(None, 1), (None, 2), (90, 2)], ids=str)
+@pytest.fixture(scope="module", params=[(None, 1), (90, 1), (None, 2), (90, 2)], ids=str)
 def ramps(request, tmp_path_factory):
     """Upright it is 144x240, with the row in red and the column in green.
 
