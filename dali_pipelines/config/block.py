@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +26,12 @@ def read_yaml(path: Any) -> Any:
         raise ValueError(redact(f"{name} cannot be read as YAML: {error}")) from None
 
 
+def as_mapping(node: Any) -> Any:
+    if not isinstance(node, Mapping):
+        arguments.refuse("config", node, "a YAML path, a dict or an OmegaConf node")
+    return node
+
+
 def lookup(node: Any, key: str) -> Any:
     """A key's value in plain Python types, with its interpolations resolved; None if absent."""
     try:
@@ -35,26 +43,52 @@ def lookup(node: Any, key: str) -> Any:
     return value
 
 
+def unquoted(value: Any) -> Any:
+    """Reads "4" as 4 and "true" as True, in lists too: `${oc.env:...}` gives only strings."""
+    if isinstance(value, list | tuple):
+        return [unquoted(item) for item in value]
+    for wanted in (int, float, bool) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return msgspec.convert(value, bool, strict=False) if wanted is bool else wanted(value)
+    return value
+
+
 class Block:
     """Values are resolved only when taken, so an override can stand in for a `???`."""
 
-    def __init__(self, node: Any, overrides: dict[str, Any] | None = None) -> None:
-        if not isinstance(node, Mapping):
-            arguments.refuse("config", node, "a YAML path, a dict or an OmegaConf node")
-        self._node, self._unused = node, dict.fromkeys(node)
+    def __init__(
+        self, node: Any, overrides: Mapping[str, Any] | None = None, inherited: Any = None
+    ) -> None:
+        """`inherited` is the block that holds this one among its `datasets`."""
+        self._node, self._inherited = as_mapping(node), inherited or {}
+        self.keys = [*{**dict.fromkeys(self._inherited), **dict.fromkeys(node)}]
+        if inherited:
+            self.keys.remove("datasets")
+        self._unused = dict.fromkeys(self.keys)
         self.overrides = dict(overrides or {})
         """Those that are left once the keys are taken go to the loader."""
 
     def has(self, *keys: str) -> bool:
         return any(
             self.overrides.get(key) is not None
-            or (key in self._node and self._node[key] is not None)
+            or (key in (holder := self._holder(key)) and holder[key] is not None)
             for key in keys
         )
 
+    def peek(self, key: str) -> Any:
+        """The value, without counting it as used."""
+        if key in self.overrides:
+            return self.overrides[key]
+        value = lookup(holder := self._holder(key), key)
+        if isinstance(value, dict) and holder is self._node and key in self._inherited:
+            below = lookup(self._inherited, key)
+            return below | value if isinstance(below, dict) else value
+        return value
+
     def take(self, key: str, default: Any = None) -> Any:
+        value = self.peek(key)
         self._unused.pop(key, None)
-        value = self.overrides.pop(key) if key in self.overrides else lookup(self._node, key)
+        self.overrides.pop(key, None)
         return default if value is None else value
 
     def take_all(self, *same: str, **renamed: str) -> dict[str, Any]:
@@ -64,6 +98,10 @@ class Block:
         }
         return {name: value for name, value in values.items() if value is not None}
 
+    def take_numbers(self, *same: str, **renamed: str) -> dict[str, Any]:
+        """As `take_all`, for numbers and switches, which may be in quotes."""
+        return {name: unquoted(value) for name, value in self.take_all(*same, **renamed).items()}
+
     def finish(
         self, harmless: Collection[str] = (), neutral: Mapping[str, Any] | None = None
     ) -> None:
@@ -71,7 +109,7 @@ class Block:
         for key in self._unused:
             if key in harmless or key in _HOUSEKEEPING or key in self.overrides:
                 continue
-            value = lookup(self._node, key)
+            value = unquoted(self.peek(key))
             if value is not None and value is not False and value != (neutral or {}).get(key):
                 raise ValueError(
                     redact(
@@ -79,3 +117,7 @@ class Block:
                     )
                     + "remove it if it does not matter"
                 )
+
+    def _holder(self, key: str) -> Any:
+        # OmegaConf's `in` is false for a `???`: as in its merge, the inherited value then wins.
+        return self._inherited if key not in self._node and key in self._inherited else self._node

@@ -1,15 +1,16 @@
-"""The data of NeMo's Lhotse block, `input_cfg` above all, as a flat list of sources."""
+"""The data of NeMo's Lhotse block, `input_cfg` above all, as a tree of sources."""
 
-import math
 import os
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from omegaconf import OmegaConf
 
-from dali_pipelines.config.block import Block, read_yaml
-from dali_pipelines.duplex.loader import ConvertedSource
+from dali_pipelines.config.block import Block, read_yaml, unquoted
+from dali_pipelines.config.nemo_mix import Mix
+from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops import arguments
 from python_ops.duplex.conversions import Overlap, ReverseRole, SpeechRows
 
@@ -19,72 +20,112 @@ _CONVERSIONS: dict[str, Any] = {
     "nemo_tarred_to_duplex": SpeechRows,
 }
 _TYPES = ("lhotse", "lhotse_shar", "group", "txt", *_CONVERSIONS)
-_HARMLESS = ("shuffle", "shard_seed", "language", "lang_field", "force_finite", "max_open_streams")
+HARMLESS = (
+    "shuffle", "shard_seed", "language", "lang_field", "force_finite", "max_open_streams",
+    "force_map_dataset", "force_iterable_dataset",
+    # These let a tar hold files that its manifest does not list, as any tar may here.
+    "skip_missing_manifest_entries", "tarred_random_access",
+)  # fmt: skip
+FOR_SPEECH_ROWS = (
+    "To train a duplex model on it, list it in input_cfg with type: nemo_tarred_to_duplex. For "
+    "speech recognition, give your data set to dali_pipelines.Loader"
+)
+_MOST_LEVELS = 50
 
 
-def sources_of(block: Block) -> list[ConvertedSource]:
-    """Their weights sum to 1, or are all None."""
+class _Inherited(NamedTuple):
+    """What the entries of an `input_cfg` get from the blocks above them."""
+
+    source: ConvertedSource
+    """The tags, conversion and channel field for their sources."""
+    text_field: str | None = None
+    temperatures: float | list[float] = 1.0
+    """One for every level, or one for each from here down."""
+    level: int = 0
+
+
+def mix_of(block: Block, channel_field: str | None) -> Mix:
+    mix = _data(block, _Inherited(ConvertedSource("", tags={}, channel_field=channel_field)))
+    return mix if isinstance(mix, Mix) else Mix([mix], [None])
+
+
+def _data(block: Block, above: _Inherited) -> Mix | ConvertedSource:
     listed, shar, cuts = (block.take(key) for key in ("input_cfg", "shar_path", "cuts_path"))
+    above = above._replace(text_field=block.take("text_field", above.text_field))
+    own_temperatures = unquoted(block.take("reweight_temperature"))
     if listed is not None:
-        if isinstance(listed, str | os.PathLike):
-            listed = OmegaConf.to_container(read_yaml(listed), resolve=True)
-        if not isinstance(listed, list) or not listed:
-            arguments.refuse("input_cfg", listed, "a list of data sets, or a YAML file of one")
-        return _combined([_entry(Block(entry)) for entry in listed])
-    if isinstance(shar, dict):
-        arguments.refuse("shar_path", shar, "a Shar folder, or a list of them")
-    if isinstance(shar, list):
+        return _listed(listed, above, own_temperatures)
+    if isinstance(shar, list | tuple):
         pairs = [[*item, None] if isinstance(item, list | tuple) else [item, None] for item in shar]
-        return _combined([([ConvertedSource(pair[0])], pair[1]) for pair in pairs])
+        if not pairs:
+            arguments.refuse("shar_path", shar, "at least one Shar folder")
+        folders: list[Any] = [replace(above.source, path=pair[0]) for pair in pairs]
+        return Mix.of(folders, [unquoted(pair[1]) for pair in pairs], by_size=True)
     if shar is None and cuts is None:
         raise ValueError("a data set in the config has no cuts_path, shar_path or input_cfg")
-    return [ConvertedSource(cuts if shar is None else shar)]
+    return replace(above.source, path=cuts if shar is None else shar)
 
 
-def _entry(entry: Block) -> tuple[list[ConvertedSource], Any]:
-    kind, conversion = arguments.choice("type", entry.take("type"), _TYPES), None
+def _listed(listed: Any, above: _Inherited, own_temperatures: Any) -> Mix:
+    if above.level > _MOST_LEVELS:
+        raise ValueError(f"input_cfg has over {_MOST_LEVELS} levels: does a file name itself?")
+    if isinstance(listed, str | os.PathLike):
+        listed = OmegaConf.to_container(read_yaml(listed), resolve=True)
+    if not isinstance(listed, list) or not listed:
+        arguments.refuse("input_cfg", listed, "a list of data sets, or a YAML file of one")
+    temperature = below = above.temperatures if own_temperatures is None else own_temperatures
+    if isinstance(below, list):
+        temperature, below = below[0] if below else 1.0, below[1:]
+    inherited = above._replace(temperatures=below, level=above.level + 1)
+    entries = [Block(entry) for entry in listed]
+    weights = [unquoted(entry.take("weight")) for entry in entries]
+    mix = Mix.of(
+        [_entry(entry, inherited) for entry in entries],
+        weights,
+        temperature=arguments.number("reweight_temperature", temperature, 0, 100),
+    )
+    if isinstance(own_temperatures, list) and not above.level:
+        depth = _depth(mix)
+        if len(own_temperatures) != depth:
+            allowed = f"a number, or a list of {depth}: one for each level of input_cfg"
+            arguments.refuse("reweight_temperature", own_temperatures, allowed)
+    return mix
+
+
+def _depth(mix: Any) -> int:
+    return 1 + max(map(_depth, mix.members)) if isinstance(mix, Mix) and not mix.by_size else 0
+
+
+def _entry(entry: Block, above: _Inherited) -> Mix | ConvertedSource:
+    if (kind := entry.take("type")) in ("nemo", "nemo_tarred"):
+        raise ValueError(f"an entry of type {kind} is speech with no turns. {FOR_SPEECH_ROWS}")
+    kind, source = arguments.choice("type", kind, _TYPES), above.source
     if kind in _CONVERSIONS:
-        try:
-            fields = entry.take_all(*_CONVERSIONS[kind].__struct_fields__)
-            conversion = msgspec.convert(fields, _CONVERSIONS[kind])
-        except msgspec.ValidationError as error:
-            raise ValueError(f"in the config's {kind}: {error}") from None
+        if source.conversion:
+            raise ValueError(f"the config's {kind} is inside another conversion: not supported")
+        source = replace(source, conversion=_conversion(kind, entry, above.text_field))
+    tags = entry.take("tags", {})
+    if not isinstance(tags, Mapping):
+        arguments.refuse("tags", tags, "a mapping of field to value")
+    # As in NeMo, a group's tags win over those of its members.
+    source = replace(source, tags={**tags, **(source.tags or {})})
+    found: Mix | ConvertedSource
     if kind == "txt":
-        sources = [ConvertedSource(entry.take("paths"))]
-    elif isinstance(conversion, SpeechRows):
+        found = replace(source, path=entry.take("paths"))
+    elif kind == "nemo_tarred_to_duplex":
         tars = entry.take("tarred_audio_filepaths")
-        sources = [ConvertedSource(entry.take("manifest_filepath"), tar_filepaths=tars)]
+        found = replace(source, path=entry.take("manifest_filepath"), tar_filepaths=tars)
     else:
-        sources = sources_of(entry)
-    if conversion and any(source.conversion for source in sources):
-        raise ValueError(f"the config's {kind} holds another conversion, which is not supported")
-    tags, weight = entry.take("tags", {}), entry.take("weight")
-    entry.finish(_HARMLESS)
-    return [
-        # As in NeMo, a group's tags win over those of its members.
-        replace(
-            source, tags={**(source.tags or {}), **tags}, conversion=conversion or source.conversion
-        )
-        for source in sources
-    ], weight
+        found = _data(entry, above._replace(source=source))
+    entry.finish((*HARMLESS, "text_field", "reweight_temperature"))
+    return found
 
 
-def _combined(entries: list[tuple[list[ConvertedSource], Any]]) -> list[ConvertedSource]:
-    weights = [weight for _, weight in entries]
-    if len(entries) == 1:
-        return entries[0][0]
-    if None in weights:
-        joined = [source for sources, _ in entries for source in sources]
-        if set(weights) != {None} or any(source.weight is not None for source in joined):
-            arguments.refuse("weight", weights, "given for every entry, as one of them has weights")
-        return joined
-    total = sum(arguments.number("weight", weight, 0) for weight in weights) or 1
-    if math.isinf(total):
-        arguments.refuse("weight", weights, "numbers whose sum is finite")
-    return [
-        replace(source, weight=weight / total, pool=pool)
-        if source.weight is None
-        else replace(source, weight=weight / total * source.weight)
-        for (sources, weight), pool in zip(entries, [object() for _ in entries], strict=True)
-        for source in sources
-    ]
+def _conversion(kind: str, entry: Block, text_field: str | None) -> Any:
+    conversion = _CONVERSIONS[kind]
+    fields = {"text_field": text_field} if text_field and conversion is SpeechRows else {}
+    try:
+        fields |= entry.take_all(*conversion.__struct_fields__)
+        return msgspec.convert(fields, conversion, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"in the config's {kind}: {error}") from None

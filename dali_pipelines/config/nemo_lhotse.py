@@ -3,24 +3,20 @@
 import math
 from typing import Any
 
-from dali_pipelines.config.block import Block, lookup
-from dali_pipelines.config.nemo_inputs import sources_of
+from dali_pipelines.config.block import Block, lookup, unquoted
+from dali_pipelines.config.nemo_batching import batching_of
+from dali_pipelines.config.nemo_inputs import HARMLESS, mix_of
+from dali_pipelines.config.nemo_loader import NemoDuplexLoader
 from dali_pipelines.duplex.loader import DuplexLoader
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS
 
-_DATASET_KEYS = (
-    "frame_length",
-    "source_sample_rate",
-    "input_roles",
-    "output_roles",
-    "aug_by_swap_role",
-)
+_DATASET_NUMBERS = ("frame_length", "source_sample_rate", "aug_by_swap_role")
+_ROLES = ("input_roles", "output_roles")
 # How NeMo approximates shuffling and bucketing, and settings of features that must be off.
 _HARMLESS = (
     "use_lhotse", "is_tarred", "use_bucketing", "num_buckets", "num_cuts_for_bins_estimate",
     "bucket_duration_bins", "bucket_buffer_size", "concurrent_bucketing", "shuffle_buffer_size",
-    "bucketing_2d_strict_mode", "shard_seed", "max_open_streams", "cuda_expandable_segments",
-    "force_finite", "force_map_dataset", "force_iterable_dataset", "pretokenize", "lang_field",
+    "bucketing_2d_strict_mode", "cuda_expandable_segments", "pretokenize", *HARMLESS,
     "sampler_fusion", "measure_total_length", "use_multimodal_sampling", "target_sample_rate",
     "noise_snr", "noise_mix_prob", "concatenate_gap_seconds", "concatenate_duration_factor",
     "concatenate_merge_supervisions", "db_norm", "truncate_offset_type", "cut_into_windows_hop",
@@ -33,8 +29,6 @@ _NEUTRAL = {
     **dict.fromkeys(("min_tps", "min_tpt", "min_context_speaker_similarity"), -1),
     **dict.fromkeys(("max_tps", "max_tpt", "max_cer"), math.inf),
     "keep": "pass",
-    "text_field": "text",
-    "reweight_temperature": 1,
 }
 
 
@@ -48,27 +42,44 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
         raise MissingTokenizer(
             "a duplex config needs the model's tokenizer: from_config(config, tokenizer=...)"
         )
-    options: dict[str, Any] = {"train": train}
-    options |= block.take_all(
+    # NeMo's encoder all-reduces in validation too, so a rank with fewer steps would hang the rest.
+    options: dict[str, Any] = {"train": train, "even_steps": True}
+    options |= block.take_numbers(
         "batch_size", "shuffle", "drop_last", "num_workers", "seed", "min_duration", "max_duration",
         max_batch_duration="batch_duration", source_sample_rate="sample_rate",
         channel="channel_selector",
     )  # fmt: skip
     if options.get("min_duration") == -1:
         del options["min_duration"]
-    options |= _present(data, _DATASET_KEYS) | block.take_all(*_DATASET_KEYS)
+    by_field = isinstance(options.get("channel"), str) and options["channel"] != "average"
+    channel_field = options.pop("channel") if by_field else None
+    options |= {key: unquoted(value) for key, value in _present(data, _DATASET_NUMBERS).items()}
+    options |= _present(data, _ROLES) | block.take_all(*_ROLES)
+    options |= block.take_numbers(*_DATASET_NUMBERS)
     for name, section, known in ("cfg", data, DATA_DEFAULTS), ("model_cfg", model, MODEL_DEFAULTS):
         # The other keys come along, without their values, so that a near miss still warns.
         others = dict.fromkeys(
             key for key in section or () if key not in DATA_DEFAULTS | MODEL_DEFAULTS
         )
-        options[name] = others | _present(section, known) | block.take_all(*known)
+        options[name] = others | {
+            key: unquoted(value) if _is_number(key, known[key]) else value
+            for key, value in (_present(section, known) | block.take_all(*known)).items()
+        }
         options[name] |= block.overrides.pop(name, None) or {}
-    sources = sources_of(block)
+    # NeMo's DataModule makes all but training finite.
+    finite = unquoted(block.take("force_finite")) is True or not (
+        train or block.overrides.get("samples_per_epoch")
+    )
+    mix = mix_of(block, None if "channel" in block.overrides else channel_field)
+    batching = batching_of(block, options)
     block.finish(
         _HARMLESS, _NEUTRAL | {"token_equivalent_duration": options.get("frame_length", 0.08)}
     )
-    return DuplexLoader(sources, **(options | block.overrides))
+    return NemoDuplexLoader(mix, finite, batching, options | block.overrides)
+
+
+def _is_number(key: str, default: Any) -> bool:
+    return isinstance(default, int | float) or key == "timestamp_unit"
 
 
 def _present(section: Any, keys: Any) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """The public face of the duplex speech loader."""
 
-import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
 from dali_pipelines.duplex.rules import alignment_of, rules_of
+from dali_pipelines.duplex.sources import check_roles, index_source
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -19,7 +17,7 @@ from dali_pipelines.engine.options import (
     documents_common_options,
 )
 from dali_pipelines.engine.signatures import suggests_options
-from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
+from dali_pipelines.engine.source import Data, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.audio.bank import Bank
 from python_ops.audio.degradation import Degradation
@@ -28,26 +26,11 @@ from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import Indexer, select_rows
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, settings_of
 from python_ops.duplex.conversation import Roles, TextExample
-from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.dataset import DuplexDataset
-from python_ops.duplex.inputs import is_endless
-from python_ops.errors import Mismatch
 from python_ops.plan.catalog import Catalog
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
-from python_ops.storage.files import Storage
-from python_ops.storage.paths import expand
-from python_ops.storage.tables import Table
 from python_ops.text.tokenizers import TokenizerLike
-
-
-@dataclass(frozen=True, repr=False)
-class ConvertedSource(Source):
-    """A source that `from_config` has given one of NeMo's conversions."""
-
-    conversion: Conversion | None = None
-    pool: object = None
-    """The sources of one pool have one weight between them, which they split by their sizes."""
 
 
 @documents_common_options
@@ -141,20 +124,23 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         every_task = settings.train and data_keys.flag("force_use_noise_augmentation")
 
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
-        tables = {
-            id(source): _index(source, storage, roles, swap, settings.fields) for source in sources
-        }
-        _check_roles(roles, list(tables.values()), sources[0])
+        indexer = Indexer(roles, swap, fields=settings.fields)
+        tables = {id(source): index_source(source, storage, indexer) for source in sources}
+        check_roles(roles, list(tables.values()), sources[0])
 
         def text_seconds(example: TextExample) -> float:
             return len(rules.text_tokens(example)) * grid.frame_length
 
         measure = text_seconds if settings.max_batch_duration else None
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
-        _split_pooled_weights(catalog, sources)
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
+        filters |= self._arrange(catalog)
         dataset = DuplexDataset(catalog, rules, reader, degradation, every_task, settings.fields)
         super().__init__(DuplexKind(dataset, filters, alignment), settings, settings.plan())
+
+    def _arrange(self, catalog: Catalog) -> dict[str, Any]:
+        """For a subclass to change how rows are planned. Returns what a state must agree on."""
+        return {}
 
 
 def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
@@ -165,45 +151,3 @@ def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
     if not roles or not all(isinstance(role, str) for role in roles):
         arguments.refuse(name, value, "a list of speakers' names")
     return tuple(map(str.__str__, roles))  # NumPy's strings would print otherwise in cache keys.
-
-
-def _index(
-    source: Source, storage: Storage, roles: Roles, swap: bool, fields: tuple[str, ...]
-) -> Table:
-    data, conversion = source.path, getattr(source, "conversion", None)
-    tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
-    if tars and not isinstance(conversion, SpeechRows):
-        arguments.refuse("tar_filepaths", source.tar_filepaths, "None: give cuts as a Shar folder")
-    first = next(iter(data), "") if isinstance(data, list | tuple) else data
-    if isinstance(first, str | os.PathLike) or not isinstance(data, Iterable):
-        data = expand("cuts", data)
-    elif is_endless(data):
-        raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
-    indexer = Indexer(roles, swap, dict(source.tags or {}), conversion, tars, fields)
-    return indexer.index(storage, data)
-
-
-def _split_pooled_weights(catalog: Catalog, sources: list[Source]) -> None:
-    pools = [getattr(source, "pool", None) for source in sources]
-    for place, (pool, part) in enumerate(zip(pools, catalog.parts, strict=True)):
-        if catalog.weights and pool is not None:
-            total = sum(
-                p.count for name, p in zip(pools, catalog.parts, strict=True) if name == pool
-            )
-            catalog.weights[place] *= part.count / total
-
-
-def _check_roles(roles: Roles, tables: list[Table], first: Source) -> None:
-    if not any(table.notes.get("has_cuts") for table in tables):
-        return
-    speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)
-    for name, wanted in ("input_roles", roles.user), ("output_roles", roles.agent):
-        if set(wanted).isdisjoint(speakers):
-            cause = f"{name}={list(wanted)} matches no speaker; the speakers found are {speakers}"
-            raise Mismatch(first.label, "", cause)
-    if others := [name for name in speakers if name not in roles.user + roles.agent]:
-        warnings.warn(
-            f"the turns of the speakers {others[:10]} are left out, as they are in neither "
-            f"input_roles={list(roles.user)} nor output_roles={list(roles.agent)}",
-            stacklevel=4,
-        )

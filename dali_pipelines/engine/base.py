@@ -1,12 +1,13 @@
 """The part of every loader that the caller sees: epochs, length and state."""
 
 import copy
+import dataclasses
 import operator
 import os
 import pickle
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -48,12 +49,15 @@ class BaseLoader(Generic[BatchT, StatsT]):
             if taken := [name for name in names if name in kind.dataset.reserved]:
                 allowed = f"without {taken[0]!r}, a key that the loader makes itself"
                 arguments.refuse(option, getattr(options, option), allowed)
-        self._kind, self._options, catalog = kind, options, kind.dataset.catalog
-        self._planner = Planner(catalog, plan)
-        self._identity = state.identity(kind.name, catalog, kind.filters, plan)
+        self._kind, self._options = kind, options
+        self._plan(plan)
         self._cursor = self._upcoming = Cursor()
         """Where the caller has got to, and where the next `for` starts."""
         self._loaded: tuple[Cursor, int | None] | None = None
+        self._loaded_epoch = 0
+        """The epoch, as `set_epoch` is told it, in which a loaded state goes on."""
+        self._around_epoch: Callable[[Epoch], Iterator[BatchT]] | None = None
+        """Set by an integration that has to follow each `for`."""
         self._session: Session | None = None
         self._finalizer: weakref.finalize | None = None
         self._fixed_ranks: tuple[int, int] | None = None
@@ -65,11 +69,12 @@ class BaseLoader(Generic[BatchT, StatsT]):
         self._reset_stats()
 
     def __iter__(self) -> Iterator[BatchT]:
-        return _Epoch(self)
+        return self._around_epoch(Epoch(self)) if self._around_epoch else Epoch(self)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch: the same for every epoch and after a resume."""
-        return step_count(self._planner.count, *self._ranks(), self._planner.options)
+        ranks = self._ranks()
+        return step_count(self._planner.count, *ranks, self._planner.options)
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +96,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` this epoch. The epoch of a loaded state keeps its position."""
         epoch = arguments.integer("epoch", epoch)
-        resumed = self._loaded and self._loaded[0].epoch == epoch
+        resumed = self._loaded_epoch == epoch
         self._cursor = self._upcoming = (
             self._loaded[0] if self._loaded and resumed else Cursor(epoch)
         )
@@ -124,6 +129,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
             self._check_replicas(cursor, world_size)
         self._cursor, self._loaded, self._iterator = cursor, (cursor, world_size), None
         self._upcoming = Cursor(cursor.epoch + 1) if cursor.finished else cursor
+        self._loaded_epoch = cursor.epoch
 
     def close(self) -> None:
         """Stop all background work. Batches stay valid, and another `for` starts it again."""
@@ -147,11 +153,24 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def _copied_attributes(self) -> dict[str, Any]:
         """All but the background work, and the rank, which the copy's process finds for itself."""
         attributes = vars(self) | dict.fromkeys(
-            ("_session", "_finalizer", "_iterator", "_fixed_ranks")
+            ("_session", "_finalizer", "_iterator", "_fixed_ranks", "_around_epoch")
         )
         if self._cursor.position and not self._cursor.finished:
             attributes |= {"_upcoming": self._cursor, "_loaded": (self._cursor, self._replicas())}
+            attributes["_loaded_epoch"] = self._cursor.epoch
         return attributes | {"_notices": Notices()}
+
+    def _plan(self, plan: PlanOptions) -> None:
+        kind, catalog = self._kind, self._kind.dataset.catalog
+        self._planner = Planner(catalog, plan)
+        self._identity = state.identity(kind.name, catalog, kind.filters, plan)
+
+    def _replan(self, **changes: Any) -> None:
+        """Change the seed, `even_steps`, the ranks or the device, or take up new weights."""
+        self._close()
+        self._options = options = dataclasses.replace(self._options, **changes)
+        self._fixed_ranks, even = None, bool(options.even_steps)
+        self._plan(dataclasses.replace(self._planner.options, seed=options.seed, even_steps=even))
 
     def _close(self, patient: bool = True) -> None:
         session, self._session, self._iterator = self._session, None, None
@@ -168,15 +187,16 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def _ranks(self) -> tuple[int, int]:
         return self._fixed_ranks or resolve_ranks(self._options)
 
-    def _resumed_steps(self, epoch: int) -> int | None:
-        """How much of `len` a loaded state leaves behind it, if a trainer is now in `epoch`."""
-        if self._loaded is None:
-            return None
-        cursor = self._loaded[0]
-        if cursor.finished or cursor.epoch != epoch:
-            return len(self)
-        left = self._planner.count - cursor.position
-        return len(self) - step_count(left, *self._ranks(), self._planner.options)
+    def _steps_left(self, epoch: int) -> int:
+        """This rank's steps that a loaded state leaves of `epoch`."""
+        if self._cursor.finished or self._cursor.epoch != epoch:
+            return 0
+        left = self._planner.count - self._cursor.position
+        return step_count(left, *self._ranks(), self._planner.options)
+
+    def _resume_in(self, epoch: int | None) -> None:
+        """Go on from the loaded state when `set_epoch` is told `epoch`; with None, never."""
+        self._loaded_epoch = -1 if epoch is None else epoch
 
     def _reset_stats(self) -> None:
         self.stats = self._kind.stats_type()  # type: ignore[assignment]
@@ -245,20 +265,29 @@ def _unpickled(content: bytes) -> BaseLoader:
     return loader
 
 
-class _Epoch(Generic[BatchT]):
+class Epoch(Generic[BatchT]):
     """Takes its place in the plan at the first `next`: trainers call `set_epoch` after `iter`."""
 
     def __init__(self, loader: BaseLoader) -> None:
-        self._loader, self._token = loader, object()
+        self.loader, self._token = loader, object()
+        self.batch_size = 0
+        """The samples in the newest batch."""
+        self.repeated = False
+        """Whether they are there only so that this rank has a step."""
         self._start: Cursor | None = None
         self._end: Cursor | None = None
         self._used = self._over = False
 
-    def __iter__(self) -> "_Epoch[BatchT]":
+    @property
+    def ended(self) -> bool:
+        """Whether this rank has had its last batch."""
+        return self._end is not None
+
+    def __iter__(self) -> "Epoch[BatchT]":
         return self
 
     def __next__(self) -> BatchT:
-        loader = self._loader
+        loader = self.loader
         if self._start is None:
             self._start = loader._begin(self._token)
             self._end = self._start if self._start.finished else None
@@ -274,6 +303,8 @@ class _Epoch(Generic[BatchT]):
                 finally:
                     job.error = None  # or a cycle through this frame would keep the loader open
             if batch is not None:
+                self.batch_size = job.stats.samples
+                self.repeated = bool(job.stats.substituted) or steps.repeats(step)
                 done = self._end if steps.finishes(step) else None
                 self._reach(done or Cursor(steps.epoch, steps.position(step + 1)))
                 return batch
@@ -283,10 +314,10 @@ class _Epoch(Generic[BatchT]):
         raise StopIteration
 
     def _reach(self, cursor: Cursor) -> None:
-        self._loader._cursor = cursor
+        self.loader._cursor = cursor
         if not self._used:
             self._used = True
-            self._loader._upcoming, self._loader._loaded = Cursor(cursor.epoch + 1), None
+            self.loader._upcoming, self.loader._loaded = Cursor(cursor.epoch + 1), None
 
 
 class _Sampler:

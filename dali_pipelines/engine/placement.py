@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,13 +14,36 @@ from dali_pipelines import _lightning
 from dali_pipelines.engine.options import Options
 from python_ops import arguments
 
+# What Lightning, Accelerate, DeepSpeed and NeMo call the dimensions of a device mesh.
+_DATA_PARALLEL = ("data_parallel", "dp", "dp_replicate", "dp_shard")
+_SAME_DATA = ("tensor_parallel", "tp", "cp", "pp")
+
+
+def process_group_runs() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def data_parallel_ranks(mesh: Any) -> tuple[int, int]:
+    """The rank and the world size over a `DeviceMesh`'s data-parallel dimensions."""
+    names = mesh.mesh_dim_names or ()
+    if not names or not {*names} <= {*_DATA_PARALLEL, *_SAME_DATA}:
+        raise ValueError(
+            f"the device mesh has the dimensions {names}, but only {_DATA_PARALLEL + _SAME_DATA} "
+            "are known: pass the data-parallel global_rank and world_size"
+        )
+    rank, size = 0, 1
+    for name, place, length in zip(names, mesh.get_coordinate(), mesh.shape, strict=True):
+        if name in _DATA_PARALLEL:
+            rank, size = rank * length + place, size * length
+    return rank, size
+
 
 def resolve_ranks(options: Options) -> tuple[int, int]:
     """The rank and the world size: as given, else from the process group, else the environment."""
     rank, world_size = options.global_rank, options.world_size
     if rank is not None and world_size:
         return rank, world_size
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if process_group_runs():
         found_rank: int | None = torch.distributed.get_rank()
         found_size = torch.distributed.get_world_size()
     else:

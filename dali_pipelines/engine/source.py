@@ -42,6 +42,7 @@ class Source:
     def label(self) -> str:
         """What errors call it."""
         data = self.tar_filepaths if self.path is None else self.path
+        data = data.get("cuts", data) if isinstance(data, dict) else data  # a Shar by its fields
         first = data[0] if isinstance(data, list | tuple) and data else data
         return os.fspath(first) if isinstance(first, str | os.PathLike) else type(data).__name__
 

@@ -4,10 +4,31 @@ import os
 import warnings
 from typing import Any
 
+import yaml
+from omegaconf import DictConfig
+
 from dali_pipelines.lidar.loader import LidarLoader
 from python_ops import arguments
 
 _QUICK_START = "data/bidir_quick_start/nvidia_pai"
+
+
+class _Config(DictConfig, dict):  # type: ignore[misc]
+    """An OmegaConf node, as LiDARverse's is, that still passes for the dict it has been here.
+
+    A dict with attributes would not do: OmegaConf takes no subclass of dict into a config.
+    """
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        DictConfig.__init__(self, content, flags={"allow_objects": True})
+        dict.update(self, content)  # `json` looks there to see whether it is empty.
+
+    def __reduce__(self) -> tuple:
+        return _Config, (dict(self),)
+
+
+for _dumper in yaml.Dumper, yaml.SafeDumper:
+    _dumper.add_representer(_Config, lambda dumper, config: dumper.represent_dict(dict(config)))
 
 
 def build_loader(
@@ -35,7 +56,7 @@ def build_loader(
 
 
 def loader_config(*, tokenizer: bool = False, validation: bool = False) -> dict[str, Any]:
-    """`build_loader`'s arguments, with a Hydra `_target_`.
+    """`build_loader`'s arguments, with a Hydra `_target_`, as keys and as attributes.
 
     The root comes from `LIDARVERSE_PAI_TRAIN_DATA`, or for validation `LIDARVERSE_PAI_VAL_DATA`.
     """
@@ -49,7 +70,7 @@ def loader_config(*, tokenizer: bool = False, validation: bool = False) -> dict[
             "for training",
             stacklevel=2,
         )
-    return {
+    settings = {
         "_target_": "dali_pipelines.build_loader",
         "root": root or _QUICK_START,
         "frames": 8 if arguments.flag("tokenizer", tokenizer) else 21,
@@ -58,3 +79,4 @@ def loader_config(*, tokenizer: bool = False, validation: bool = False) -> dict[
         "num_workers": 2,
         "batch_size": 1,
     }
+    return _Config(settings)

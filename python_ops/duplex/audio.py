@@ -53,7 +53,7 @@ class AudioReader:
                     parts.append(self._decode(track, audio))
             with blame(audio.tracks[0].path if parts else talk.file, where):
                 samples, own_rate = _side_by_side(parts) if parts else self._through_lhotse(talk)
-                samples = self._wanted_channels(samples, audio.is_target)
+                samples = self._wanted_channels(samples, audio)
                 check_length(len(samples), own_rate, heard, rate)
                 out = empty((length,), np.float32)
                 render(samples, own_rate, out[:heard], rate)
@@ -90,9 +90,10 @@ class AudioReader:
             raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
         return (samples[:, columns] if columns else samples), rate
 
-    def _wanted_channels(self, samples: np.ndarray, is_target: bool) -> np.ndarray:
-        channel, channels = self.channel, samples.shape[1]
-        if channel is None or (is_target and channels == 1):
+    def _wanted_channels(self, samples: np.ndarray, audio: Audio) -> np.ndarray:
+        channel = self.channel if audio.channel is None else audio.channel
+        channels = samples.shape[1]
+        if channel is None or (audio.is_target and channels == 1):
             return samples
         if channel >= channels:
             raise BadData(f"has {channels} channels, but channel={channel} is wanted")

@@ -68,26 +68,27 @@ class Indexer:
 
     roles: Roles
     swap: bool
-    tags: Mapping[str, Any]
+    tags: Mapping[str, Any] = field(default_factory=dict)
     conversion: Conversion | None = None
     tars: list[str] = field(default_factory=list)
     fields: tuple[str, ...] = ()
+    channel_field: str | None = None
 
     def index(self, storage: Storage, data: Any) -> Table:
-        """`data` is a list of paths, or a `CutSet`."""
-        if not (isinstance(data, list) and isinstance(data[0], str)):
+        """`data` is a `CutSet`, or a list of paths, or of Shar shards as their files by field."""
+        if not (isinstance(data, list) and isinstance(data[0], str | dict)):
             return cached_table(
                 storage.cache, "", None, lambda t: self._fill(t, cut_set_items(data))
             )
-        shars = {path: shar_shards(storage, path) for path in data}
-        files = [path for path, shards in shars.items() if not shards]
-        files += [f for shards in shars.values() for shard in shards or [] for f in shard.values()]
+        shars = [[each] if isinstance(each, dict) else shar_shards(storage, each) for each in data]
+        files = [path for path, shards in zip(data, shars, strict=True) if not shards]
+        files += [file for shards in shars for shard in shards or [] for file in shard.values()]
 
         def items() -> Iterator[Item]:
-            for path in data:
-                if shars[path] is None:
+            for path, shards in zip(data, shars, strict=True):
+                if shards is None:
                     yield from manifest_items(storage, path)
-                for shard in shars[path] or []:
+                for shard in shards or []:
                     yield from shar_items(storage, shard)
 
         def fill(table: TableWriter) -> None:
@@ -97,7 +98,7 @@ class Indexer:
                     if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
                         members.claim(row["audio_filepath"])
             self._fill(table, items(), members)
-            table.notes["manifests"] = [] if any(shars.values()) else data
+            table.notes["manifests"] = [] if any(shars) else data
 
         key = (data, storage.versions(files + self.tars), self, os.getcwd())
         return cached_table(storage.cache, "duplex-rows", key, fill)
@@ -149,6 +150,8 @@ class Indexer:
                     return []
             cut.conversation.task = str(self.tags.get("task") or cut.conversation.task)
             cut.conversation.line = item.line
+            if self.channel_field:
+                _select_channel(cut, self.channel_field)
             cut.conversation.custom = {k: cut.custom[k] for k in self.fields if k in cut.custom}
             _encode(cut.conversation)
             records.append(cut.conversation)
@@ -177,6 +180,12 @@ class Indexer:
         except BadData as error:
             raise BadData(f"{name} {error}") from None
         return conversion.cut(row, file, Place(self.tars[shard], member), self.tags)
+
+
+def _select_channel(cut: Cut, name: str) -> None:
+    if type(channel := cut.custom.get(name)) is not int or channel < 0:
+        raise BadData(f"its custom {name} is {channel!r}, but channel_selector needs an index")
+    cut.conversation.audio.channel = channel
 
 
 def _storable(text: str) -> str:

@@ -39,6 +39,8 @@ class Audio(msgspec.Struct, array_like=True):
     is_target: bool = False
     only: list[tuple[float, float]] | None = None
     """The times to keep, where the rest is to be silent."""
+    channel: int | None = None
+    """Which of its channels to take, whatever the loader's `channel`."""
 
 
 class Conversation(msgspec.Struct, array_like=True, tag=True):

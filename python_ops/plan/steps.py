@@ -69,15 +69,15 @@ class Steps:
         return step + 1 >= step_count(self.total - self._first, 0, self._world, self._options)
 
     def draws(self, step: int) -> list[Draw]:
-        start = self.position(step)
-        if self._options.even_steps and self.total - start < self._world:
-            draws, repeat = self._resplit(start)
-        else:
-            draws, repeat = self._batch(start + self._rank), 0
+        draws, repeat = self._share(step)
         return [
             Draw(draw % self._rows, KeyedRandom(key_of(self._key, draw, repeat)))
             for draw in draws.tolist()
         ]
+
+    def repeats(self, step: int) -> bool:
+        """Whether a lower rank has the same rows in this step."""
+        return self._share(step)[1] > 0
 
     def substitutes(self, step: int) -> Iterator[Draw]:
         """Rows to try, in turn, for a step whose own samples are all bad."""
@@ -89,6 +89,12 @@ class Steps:
             places = (key_of(key, attempt) % len(draws) for attempt in itertools.count())
         for place in itertools.islice(places, _MOST_SUBSTITUTES):
             yield Draw(int(draws[place]) % self._rows, KeyedRandom(key_of(key, "dice", place)))
+
+    def _share(self, step: int) -> tuple[np.ndarray, int]:
+        start = self.position(step)
+        if self._options.even_steps and self.total - start < self._world:
+            return self._resplit(start)
+        return self._batch(start + self._rank), 0
 
     def _batch(self, index: int) -> np.ndarray:
         return self._batches.draws[self._batches.starts[index] :][: self._batches.sizes[index]]

@@ -13,7 +13,7 @@ import pytest
 from lhotse import CutSet
 
 from dali_pipelines import DataError
-from dali_pipelines.duplex.loader import ConvertedSource
+from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops.audio import stream
 from python_ops.duplex.conversions import SpeechRows
 from python_ops.storage import cache

@@ -1,0 +1,115 @@
+"""A `DuplexLoader` that mixes, batches and seeds as a NeMo config asks."""
+
+import math
+import secrets
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dali_pipelines.config.nemo_batching import Buckets, Quadratic
+from dali_pipelines.config.nemo_mix import Mix
+from dali_pipelines.duplex.loader import DuplexLoader
+from dali_pipelines.engine.placement import process_group_runs
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.order import shares_of
+
+_RANDOM_SEEDS = ("trng", "randomized")
+
+
+class NemoDuplexLoader(DuplexLoader):
+    def __init__(
+        self, mix: Mix, finite: bool, batching: Quadratic | Buckets | None, options: dict[str, Any]
+    ) -> None:
+        """A `finite` loader gives each cut once an epoch, whatever the weights."""
+        self._mix, self._finite, self._batching = mix, finite, batching
+        self._random_seed = options.get("seed") in _RANDOM_SEEDS
+        self._seed_chosen = not self._random_seed
+        self._own_seed = secrets.randbelow(2**31)
+        if self._random_seed:
+            options = options | {"seed": 0}
+        super().__init__(list(mix.sources()), **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._ranks()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As for any loader. A random seed, and a mix that was read otherwise, are the state's."""
+        saved = state_dict.get("plan") if isinstance(state_dict, Mapping) else None
+        if not isinstance(saved, Mapping):
+            return super().load_state_dict(state_dict)
+        catalog = self._kind.dataset.catalog
+        before = catalog.weights, self._options.seed, self._seed_chosen
+        weights, seed = self._weights(catalog), self._options.seed
+        released = self._mix.shares([part.count for part in catalog.parts], equal=False)
+        was = saved.get("weights", ())
+        old_mix = _same_mix(was, released) and not _same_mix(was, weights)
+        if self._random_seed and type(saved.get("seed")) is int:
+            seed = saved["seed"]
+        self._adopt(was if old_mix else weights, seed, True)
+        try:
+            super().load_state_dict(state_dict)
+        except ValueError:
+            self._adopt(*before)
+            raise
+        if old_mix:
+            now = "each cut once" if weights is None else f"the shares {shares_of(weights)}"
+            warnings.warn(
+                "the state was saved when input_cfg was read otherwise, so this run keeps its old "
+                f"mix ({'by size' if was is None else was}). A new run gives {now}, as NeMo does",
+                stacklevel=2,
+            )
+        return None
+
+    def _adopt(self, weights: list[float] | None, seed: int, chosen: bool) -> None:
+        catalog, self._seed_chosen = self._kind.dataset.catalog, chosen
+        if (catalog.weights, self._options.seed) != (weights, seed):
+            catalog.weights = weights
+            self._replan(seed=seed)
+
+    def _arrange(self, catalog: Catalog) -> dict[str, Any]:
+        catalog.weights = self._weights(catalog)
+        for part in catalog.parts:
+            if self._batching:
+                self._batching.apply(part)
+        return self._batching.identity if self._batching else {}
+
+    def _weights(self, catalog: Catalog) -> list[float] | None:
+        sizes = [part.count for part in catalog.parts]
+        return None if self._finite else self._mix.shares(sizes, equal=True)
+
+    def _ranks(self) -> tuple[int, int]:
+        """A random seed is chosen with the ranks: anew at each call, until the first batch."""
+        ranks = super()._ranks()
+        if not self._seed_chosen and self._fixed_ranks is None:
+            self._adopt(self._kind.dataset.catalog.weights, self._job_seed(ranks[1]), False)
+        return ranks
+
+    def _copied_attributes(self) -> dict[str, Any]:
+        begun = self._seed_chosen or self._fixed_ranks is not None
+        return super()._copied_attributes() | {"_seed_chosen": begun}
+
+    def _job_seed(self, world_size: int) -> int:
+        if process_group_runs():
+            # The first rank to come sets it. Unlike a broadcast, this waits for nobody.
+            store = torch.distributed.distributed_c10d._get_default_store()
+            return int(store.compare_set("dali-pipelines/seed", "", str(self._own_seed)))
+        if world_size == 1:
+            return self._own_seed
+        self._notices.add(
+            "the config asks for a random seed, but without a process group the ranks cannot "
+            "share one: using seed 0"
+        )
+        return 0
+
+
+def _same_mix(saved: Any, weights: list[float] | None) -> bool:
+    """Whether a state's shares, which are rounded, are these weights."""
+    if weights is None or not isinstance(saved, list):
+        return saved is weights
+    return len(saved) == len(weights) and all(
+        isinstance(old, int | float) and math.isclose(old, new, rel_tol=1e-7)
+        for old, new in zip(saved, shares_of(weights), strict=True)
+    )
