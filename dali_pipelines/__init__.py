@@ -1,10 +1,12 @@
 """PyTorch loaders on NVIDIA DALI for video with transcripts, duplex speech and LiDAR sweeps."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dali_pipelines.config.dispatch import from_config
+    from dali_pipelines.datamodule import DataModule
     from dali_pipelines.duplex.kind import DuplexBatch, DuplexStats
     from dali_pipelines.duplex.loader import DuplexLoader
     from dali_pipelines.engine.source import Source
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DataError",
+    "DataModule",
     "DuplexBatch",
     "DuplexLoader",
     "DuplexStats",
@@ -37,10 +40,13 @@ __all__ = [
     "from_config",
     "loader_config",
 ]
+if importlib.util.find_spec("lightning") is None:  # or `import *` would fail
+    __all__.remove("DataModule")
 
 # Imported on first use: torch and DALI take seconds to load.
 _HOMES = {
     "DataError": "python_ops.errors",
+    "DataModule": "dali_pipelines.datamodule",
     "DuplexBatch": "dali_pipelines.duplex.kind",
     "DuplexLoader": "dali_pipelines.duplex.loader",
     "DuplexStats": "dali_pipelines.duplex.kind",

@@ -8,6 +8,7 @@ It also notes how many ranks share the machine.
 
 import importlib
 import sys
+import warnings
 import weakref
 from functools import partial
 from typing import Any
@@ -21,13 +22,49 @@ def devices_per_node() -> int | None:
     return trainer.num_devices if trainer and not trainer.state.stopped else None
 
 
+def _is_ours(loader: Any, module: str, name: str) -> bool:
+    found = sys.modules.get(f"dali_pipelines.engine.{module}")  # Importing it would load DALI.
+    return found is not None and isinstance(loader, getattr(found, name))
+
+
+def _steps_done(trainer: Any) -> int | None:
+    """How much of the epoch lies behind the loaded states. None if none of ours was loaded."""
+    loop = trainer.fit_loop
+    loaders, epoch = loop._combined_loader.flattened, loop.epoch_progress.current.processed
+    counted = loop.epoch_loop.batch_progress.current.processed
+    if len(loaders) == 1 and _is_ours(loaders[0], "continuing", "ContinuingEpochs"):
+        loader = loaders[0].loader
+        if loader._loaded and trainer.num_training_batches != len(loader):
+            return counted  # These epochs are a number of steps, at any world size.
+        loaders = [loader]
+    ours = [each for each in loaders if _is_ours(each, "base", "BaseLoader") and each._loaded]
+    if not ours:
+        return None
+    if any(loader._cursor.epoch < epoch for loader in ours):
+        done = trainer.num_training_batches
+    elif len(ours) < len(loaders):
+        done = counted
+    else:
+        longest = min if loop._combined_loader._mode == "min_size" else max
+        done = longest(map(len, ours)) - longest(loader._steps_left(epoch) for loader in ours)
+    if len(loaders) > 1:
+        within = 0 < done < trainer.num_training_batches
+        for loader in ours:
+            # A short one has been through epochs of its own, which Lightning's would now undo.
+            loader._resume_in(epoch if within else None)
+        if within and len(ours) < len(loaders):
+            warnings.warn(
+                "this collection of training loaders cannot resume exactly, as some are not of "
+                "dali-pipelines: those restart unless they keep a state, and at another world "
+                "size the epoch ends early or late",
+                stacklevel=1,
+            )
+    return done
+
+
 def _align_counter(trainer: Any) -> None:
-    engine = sys.modules.get("dali_pipelines.engine.base")  # Importing it would load DALI.
-    loader, loop = trainer.train_dataloader, trainer.fit_loop
-    if not (engine and isinstance(loader, engine.BaseLoader) and loop.restarting):
-        return
-    done = loader._resumed_steps(loop.epoch_progress.current.processed)
-    if done is None:
+    loop = trainer.fit_loop
+    if not loop.restarting or (done := _steps_done(trainer)) is None:
         return
     if getattr(loop, "restarted_on_epoch_end", False):
         # From 2.5 on, Lightning would end that epoch again, with one batch of the next.
@@ -40,6 +77,8 @@ def _align_counter(trainer: Any) -> None:
     # From 2.5 on, Lightning goes on to count the batch during which the checkpoint was saved.
     pending = getattr(loop.epoch_loop, "restarted_on_train_batch_end", False)
     counter.completed = counter.ready - pending
+    if done >= trainer.num_training_batches and not hasattr(loop, "restarted_on_epoch_end"):
+        loop._data_fetcher.done = True  # Up to 2.4, Lightning would ask for one more batch.
 
 
 def _callback(package: str) -> Any:

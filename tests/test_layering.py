@@ -25,11 +25,12 @@ def test_python_ops_imports_neither_dali_nor_the_loaders():
 @pytest.mark.parametrize(
     "arguments", [["-c", "import dali_pipelines"], ["-m", "dali_pipelines", "check", "--help"]]
 )
-def test_import_and_help_load_neither_torch_nor_dali(arguments):
+def test_import_and_help_load_neither_torch_nor_dali_nor_a_trainer(arguments):
     command = [sys.executable, "-X", "importtime", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
-    assert "dali_pipelines" in loaded and not loaded & {"torch", "nvidia"}
+    heavy = {"torch", "nvidia", "lightning", "transformers", "accelerate"}
+    assert "dali_pipelines" in loaded and not loaded & heavy
 
 
 def test_duplex_without_augmentation_does_not_load_scipy(tmp_path, bpe):
@@ -44,5 +45,5 @@ def test_the_public_names():
     assert {getattr(dali_pipelines, name).__name__ for name in dali_pipelines.__all__} == {
         "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",
         "build_loader", "loader_config", "from_config", "Loader", "Stats", "VideoStats",
-        "DuplexStats", "LidarStats", "VideoBatch", "DuplexBatch", "LidarBatch",
+        "DuplexStats", "LidarStats", "VideoBatch", "DuplexBatch", "LidarBatch", "DataModule",
     }  # fmt: skip

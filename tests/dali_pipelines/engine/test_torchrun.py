@@ -1,14 +1,12 @@
 """Real ranks under torchrun: a job of 2 is killed, and one of 3 takes over."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.kinds import KINDS, flat
+from tests.support.torchrun import torchrun
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +23,9 @@ def seen(tmp_path_factory):
             f"{name} resume": {"data": kind.write(here / "resume", 41), **kind.budget},
         }
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(folder)}
     results = {}
     for world in 2, 3:
-        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        job = [f"--nproc-per-node={world}", Path(__file__).with_name("torchrun_job.py"), folder]
-        done = subprocess.run(
-            [sys.executable, *launch, *job],
-            capture_output=True, text=True, timeout=140, env=os.environ | environment,
-        )  # fmt: skip
+        done = torchrun(world, Path(__file__).with_name("torchrun_job.py"), folder, 140)
         assert "SIGKILL" in done.stderr if world == 2 else done.returncode == 0, done.stderr
         files = [folder / f"seen{world}-{rank}.json" for rank in range(world)]
         results[world] = [json.loads(file.read_text()) for file in files]

@@ -47,13 +47,22 @@ class Model(pl.LightningModule):
 
 
 def fit(data, rank, world, setup, start=None, saver=None):
-    model = Model(data, rank, world)
+    return train(Model(data, rank, world), setup, start, saver)
+
+
+def train(model, setup, start=None, saver=None):
     pl.Trainer(
         accelerator="cpu", max_epochs=EPOCHS, logger=False, **SETUPS[setup],
         callbacks=[saver] if saver else [], enable_checkpointing=bool(saver),
         enable_progress_bar=False, enable_model_summary=False, num_sanity_val_steps=0,
     ).fit(model, ckpt_path=start)  # fmt: skip
     return model.seen
+
+
+def saver_of(folder, every):
+    return pl.callbacks.ModelCheckpoint(
+        folder, "{step}", save_top_k=-1, every_n_train_steps=every, auto_insert_metric_name=False
+    )
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +77,7 @@ def first_run(data, setup, every):
     Without `every` they are saved after each validation, or else at each epoch's end.
     """
     folder = data.parent / f"{setup}-{every}"
-    saver = pl.callbacks.ModelCheckpoint(
-        folder, "{step}", save_top_k=-1, every_n_train_steps=every, auto_insert_metric_name=False
-    )
+    saver = saver_of(folder, every)
     return [fit(data, 0, 2, setup, saver=saver), fit(data, 1, 2, setup)], folder
 
 
@@ -96,6 +103,36 @@ def test_a_checkpoint_resumes_exactly(data, setup, step, every, world):
         assert after == [rank[step:] for rank in before]
 
 
+class Collection(Model):
+    """Trains on a loader of 4 steps beside one of 3."""
+
+    def __init__(self, data, mode, foreign=False):
+        super().__init__(data, 0, 1)
+        short = torch.utils.data.DataLoader(range(3)) if foreign else self.open(batch_size=11)
+        self.loaders = pl.utilities.CombinedLoader([self.open(batch_size=8), short], mode)
+
+    def train_dataloader(self):
+        return self.loaders
+
+    def training_step(self, batch, index):
+        ours = [KIND.ids(each) for each in batch if isinstance(each, dict)]
+        self.seen.append((self.current_epoch, index, ours))
+        return self.weight.square().sum()
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "min_size", "max_size"])
+def test_a_collection_of_loaders_resumes_exactly(data, tmp_path, mode):
+    whole = train(Collection(data, mode), "plain", saver=saver_of(tmp_path, 1))
+    for step in 3, 4, 6, 7:
+        assert train(Collection(data, mode), "plain", tmp_path / f"{step}.ckpt") == whole[step:]
+
+
+def test_a_collection_with_a_foreign_loader_says_that_it_cannot(data, tmp_path):
+    train(Collection(data, "max_size_cycle", True), "plain", saver=saver_of(tmp_path, 2))
+    with pytest.warns(UserWarning, match="cannot resume exactly"):
+        train(Collection(data, "max_size_cycle", True), "plain", tmp_path / "2.ckpt")
+
+
 @pytest.mark.skipif("LIGHTNING_PACKAGE" in os.environ, reason="this is the inner run")
 def test_the_same_holds_in_lightning_2_4(tmp_path):
     """NeMo pins this release. It is taken under its other name, which has its own entry point."""
@@ -104,4 +141,4 @@ def test_the_same_holds_in_lightning_2_4(tmp_path):
     settings = {"PYTHONPATH": str(tmp_path), "LIGHTNING_PACKAGE": "pytorch_lightning"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0 and "30 passed" in done.stdout, done.stdout[-3000:]
+    assert done.returncode == 0 and "34 passed" in done.stdout, done.stdout[-3000:]
