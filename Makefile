@@ -5,7 +5,7 @@ FLOORS ?= .venv-floors
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-floors lint bench bench-hd bench-versions
+.PHONY: demo test test-floors lint bench bench-hd bench-versions bench-nemo-training
 
 demo: $(VENV)/.base
 	$(BIN)/dali-pipelines demo
@@ -31,6 +31,9 @@ bench-hd: $(VENV)/.bench
 bench-versions: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.versions $(ARGS)
 
+bench-nemo-training: $(NEMO)/.with-ours
+	$(NEMO)/bin/python -m benchmarks.nemo_training $(ARGS)
+
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
@@ -51,9 +54,13 @@ $(FLOORS)/.done: pyproject.toml
 		--editable '.[dev]'
 	touch $@
 
-# NeMo is only a peer, and its pins conflict with ours.
+# NeMo is only a peer, and its pins conflict with constraints.txt.
 $(NEMO)/.done:
 	$(PYTHON) -m venv $(NEMO)
 	$(NEMO)/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(NEMO)/bin/pip install --quiet 'nemo-toolkit[asr]==3.0.0' peft pyloudnorm
+	touch $@
+
+$(NEMO)/.with-ours: $(NEMO)/.done pyproject.toml
+	$(NEMO)/bin/pip install --quiet --editable .
 	touch $@

@@ -1,0 +1,1 @@
+"""NeMo's real `DuplexSTTModel` on our `DataModule`. This package runs in NeMo's environment."""
