@@ -31,6 +31,9 @@ class ContinuingEpochs:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state_dict)
+        self.leave_epoch()
+
+    def leave_epoch(self) -> None:
         self._epoch = iter(())
 
     def close(self) -> None:

@@ -35,6 +35,8 @@ class Trainer(transformers.Trainer):
                 return super().train(*args, **kwargs)
         finally:
             self.remove_callback(keeper)
+            if isinstance(batches := self.callback_handler.train_dataloader, _Batches):
+                batches.stop()
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(loader := self.train_dataset, BaseLoader):
@@ -105,6 +107,11 @@ class _Batches:
             if not isinstance(batch, Mapping):
                 raise TypeError("Trainer needs dict batches: give the loader return_dict=True")
             yield {k: v for k, v in batch.items() if self._keys is None or k in self._keys}
+
+    def stop(self) -> None:
+        """Or Accelerate would take the loader's last epoch to be still running."""
+        if isinstance(self._epochs, ContinuingEpochs):
+            self._epochs.leave_epoch()
 
     def without(self, steps: int) -> "_Batches":
         """The rest of an epoch. The loader's state has already put it past those steps."""

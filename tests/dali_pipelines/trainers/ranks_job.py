@@ -22,6 +22,10 @@ folder = Path(sys.argv[1])
 config = json.loads((folder / "config.json").read_text())
 ddp = {"strategy": "ddp", "devices": 2}
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+# On CPU ranks, old releases of Transformers load their optimizer onto "cpu:0", which torch refuses.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+)
 
 
 def short_epochs():
