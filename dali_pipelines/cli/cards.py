@@ -145,7 +145,8 @@ def lidar_cards(batch: Any) -> Iterator[str]:
             _figure(range_image(sweeps[n]), f"video[{n}]")
             for n in _spread(len(sweeps), _SWEEPS_SHOWN)
         ]
-        above = _figure(birds_eye(sweeps[0], rays), "video[0] from above, 100 m across")
+        bounds = batch["sensor_depth_bounds"][row].tolist()
+        above = _figure(birds_eye(sweeps[0], rays, *bounds), "video[0] from above, 100 m across")
         facts = f"{len(sweeps)} sweeps from {int(batch['window_start'][row])}"
         facts += f", {(sweeps > -1).mean():.0%} returns"
         if "moving_box_valid" in batch:

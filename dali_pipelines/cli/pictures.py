@@ -9,7 +9,6 @@ import numpy as np
 import soundfile
 import torch
 
-from python_ops.lidar.ranges import FARTHEST_M, NEAREST_M
 from python_ops.video.normalization import Normalization
 
 _RAMP = np.array([(250, 230, 40), (240, 120, 60), (190, 50, 130), (80, 30, 160), (30, 40, 110)])
@@ -57,9 +56,9 @@ def range_image(sweep: np.ndarray) -> np.ndarray:
     return colours(np.sqrt(np.clip((sweep + 1) / 2, 0, 1))) * (sweep > -1)[..., None]
 
 
-def birds_eye(sweep: np.ndarray, rays: np.ndarray) -> np.ndarray:
+def birds_eye(sweep: np.ndarray, rays: np.ndarray, nearest: float, farthest: float) -> np.ndarray:
     """The returns from above, +x up and +y left, coloured by height."""
-    metres = (sweep + 1) / 2 * (FARTHEST_M - NEAREST_M) + NEAREST_M
+    metres = (sweep + 1) / 2 * (farthest - nearest) + nearest
     points = (rays * metres[..., None])[sweep > -1]
     points = points[(np.abs(points[:, :2]) < _MAP_REACH_M).all(1)]
     points = points[np.argsort(points[:, 2])]

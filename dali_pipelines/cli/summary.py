@@ -8,7 +8,6 @@ import numpy as np
 
 from python_ops.duplex.conversation import Conversation
 from python_ops.errors import redact
-from python_ops.lidar.clip import CONTRACT
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.video.route import Video
 
@@ -35,9 +34,10 @@ class Summary:
             self._totals["cuts_that_lose_tokens"] += lost > 0
         elif sample.part:
             self._totals["text_examples"] += 1
-        else:  # A LiDAR sample notes its clip's sweeps.
-            self._seconds.append(notes / CONTRACT["fps"])
-            self._kinds["sweeps"][str(notes)] += 1
+        elif notes:
+            sweeps, fps = notes  # of a LiDAR clip
+            self._seconds.append(sweeps / fps)
+            self._kinds["sweeps"][str(sweeps)] += 1
 
     def result(self) -> dict[str, Any]:
         result: dict[str, Any] = {"hours": sum(self._seconds) / 3600}

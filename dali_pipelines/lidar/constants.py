@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from python_ops.lidar.clip import CONTRACT, Mode
+from python_ops.lidar.clip import Mode
 from python_ops.lidar.ranges import FARTHEST_M, NEAREST_M
+from python_ops.lidar.sensor import PANDAR
 
 
 def constants(mode: Mode, shape: tuple[int, ...], device: torch.device) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def constants(mode: Mode, shape: tuple[int, ...], device: torch.device) -> dict[
     if not mode.hdmap:
         keys["lidar_hdmap"] = full(-1, 1, frames, *sweep)
     return keys | {
-        "fps": full(CONTRACT["fps"]),
+        "fps": full(PANDAR["fps"] / mode.stride),
         "num_frames": full(frames, dtype="int64"),
         "image_size": full(sweep[1], 2, dtype="int64", first=sweep[0]),
         "padding_mask": full(0, 1, *sweep),

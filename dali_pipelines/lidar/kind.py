@@ -66,7 +66,7 @@ class LidarKind(Kind):
             for name in self.dataset.tag_names
             if name not in mode.fields
         }
-        step = SweepStep(samples, mode.tokenizer, collator.origin)
+        step = SweepStep(samples, mode, collator.origin)
         batch = collator.collate(samples, step, taken={*self.dataset.arrays, *tags})
-        # A key that `map` has added, such as a real text embedding, takes the constant's place.
+        # A key of the samples, such as a text embedding from `map`, takes the constant's place.
         return tags | constants(mode, step.shape, collator.device) | batch

@@ -20,9 +20,12 @@ from python_ops import arguments
 from python_ops.lidar.catalog import LidarPart, index_clips
 from python_ops.lidar.clip import Mode
 from python_ops.lidar.dataset import LidarDataset
+from python_ops.lidar.survey import group_by_grid, survey
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.storage.paths import expand
+
+_MOST_SWEEPS = 10**6
 
 
 @documents_common_options
@@ -35,7 +38,11 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
 
     Args:
         root: A folder searched recursively for clips, tar shards of clips, or `Source`s.
-        frames: Consecutive sweeps in a sample. The first is random in training, else sweep 0.
+        frames: Sweeps in a sample. The first is random in training, else sweep 0.
+        frame_stride: 2 takes every second sweep, with the poses, boxes and `fps` to match.
+        hop: Make a sample of every window that starts at a multiple of this many sweeps.
+        any_sensor: Take the grid, range bounds, rate and sensor id from each clip. A batch then
+            holds one grid.
         tokenizer: Batches for a tokenizer, in place of those for a diffusion model.
         input_frames: In diffusion mode, sweeps from this one on are -1 in `video`.
         hdmap: In diffusion mode, read the map; else `lidar_hdmap` is all -1.
@@ -50,6 +57,9 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
         root: Data,
         *,
         frames: int = 21,
+        frame_stride: int = 1,
+        hop: int | None = None,
+        any_sensor: bool = False,
         tokenizer: bool = False,
         input_frames: int | None = None,
         hdmap: bool = True,
@@ -102,15 +112,23 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
             arguments.flag("boxes", boxes) and diffusion,
             settings.max_sample_bytes,
             settings.fields,
+            arguments.integer("frame_stride", frame_stride, 1, _MOST_SWEEPS),
+            arguments.flag("any_sensor", any_sensor),
         )
+        hop = None if hop is None else arguments.integer("hop", hop, 1, _MOST_SWEEPS)
         verify = arguments.flag("verify", verify)
 
         def index(source: Source) -> LidarPart:
             roots = source.path if source.tar_filepaths is None else source.tar_filepaths
-            return index_clips(storage, expand("root", roots), dict(source.tags or {}))
+            part = index_clips(storage, expand("root", roots), dict(source.tags or {}))
+            if hop or mode.any_sensor:
+                survey(part, storage, mode.span, hop)
+            return part
 
         catalog = build_catalog(as_sources("root", root), index)
+        if mode.any_sensor:
+            group_by_grid(catalog.parts)
         dataset = LidarDataset(
             catalog, storage, mode, settings.train, verify, settings.cache_decoded
         )
-        super().__init__(LidarKind(dataset, {}, {}), settings, plan)
+        super().__init__(LidarKind(dataset, {"hop": hop} if hop else {}, {}), settings, plan)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Part
@@ -44,8 +45,15 @@ class ClipFile(msgspec.Struct, array_like=True):
 class LidarPart(Part):
     table: Table
     tags: Mapping[str, Any]
+    clips: np.ndarray | None = None
+    """After a survey, each row's clip in the table; else the row's own number."""
+    starts: np.ndarray | None = None
+    """With `hop`, each row's first sweep."""
+    grids: np.ndarray | None = None
+    """After a survey, the height and width of each row's sweeps."""
 
     def record(self, index: int) -> ClipFile:
+        index = index if self.clips is None else int(self.clips[index])
         return msgspec.msgpack.decode(self.table.record(index), type=ClipFile)
 
     def clip(self, index: int) -> ClipFile:

@@ -9,22 +9,13 @@ from python_ops.errors import BadData
 from python_ops.lidar import boxes
 from python_ops.lidar.npz import Array, Npz
 from python_ops.lidar.ranges import SWEEP, as_float32
+from python_ops.lidar.sensor import FOR_OTHERS, PANDAR, Sensor, read_sensor
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 
-CONTRACT: dict[str, Any] = {
-    "dataset": "pandar",
-    "sensor_dataset_id": 0,
-    "min_range_m": 2.5,
-    "max_range_m": 100,
-    "fps": 10,
-    "has_prepend": False,
-}
 _MOST_RAY_TABLES = 8
 _ray_tables: dict[tuple[int, int], np.ndarray] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
-_good_scalars: set[object] = set()
-"""Members of the contract that were found right, by name, CRC and size."""
 
 
 class Mode(msgspec.Struct, frozen=True):
@@ -37,10 +28,17 @@ class Mode(msgspec.Struct, frozen=True):
     max_bytes: int
     fields: tuple[str, ...]
     """Further members to read."""
+    stride: int = 1
+    any_sensor: bool = False
+
+    @property
+    def span(self) -> int:
+        """The sweeps from a window's first to its last."""
+        return (self.frames - 1) * self.stride + 1
 
     @property
     def members(self) -> tuple[str, ...]:
-        names = ("range_m", "valid_mask", "ray_directions", *CONTRACT, *self.fields)
+        names = ("range_m", "valid_mask", "ray_directions", *PANDAR, *self.fields)
         if self.tokenizer:
             return names
         return (
@@ -56,73 +54,76 @@ class Window(NamedTuple):
     """Under their keys in the batch, but for "range_m" and "valid_mask"."""
     sweeps: int
     """In the whole clip."""
+    sensor: Sensor
 
 
-def read_window(npz: Npz, mode: Mode, rng: KeyedRandom | None, empty: Empty) -> Window:
-    """Without `rng`, the first window. Ranges are in metres, as the file has them."""
-    _check_contract(npz)
-    ranges = npz.array("range_m").expect("f", None, *SWEEP)
-    sweeps = ranges.shape[0]
-    if sweeps < mode.frames:
-        raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames} are needed")
-    start = rng.up_to("window", sweeps - mode.frames) if rng else 0
-    window, shape = range(start, start + mode.frames), (mode.frames, *SWEEP)
-    masks = npz.array("valid_mask").expect("biu", sweeps, *SWEEP)
+def read_window(npz: Npz, mode: Mode, start: int | KeyedRandom, empty: Empty) -> Window:
+    """From a given or a random sweep on. Ranges are in metres, as the file has them."""
+    sensor, ranges = read_sensor(npz, mode.any_sensor), _ranges(npz, mode)
+    sweeps, *grid = ranges.shape
+    window, shape = _window(mode, sweeps, start), (mode.frames, *grid)
+    masks = npz.array("valid_mask").expect("biu", *ranges.shape)
     fields: dict[str, Any] = {"range_m": empty(shape, np.float32), "valid_mask": empty(shape, bool)}
     for array in masks, ranges:
         array.fill(window[: mode.visible], fields[array.name][: mode.visible])
         fields[array.name][mode.visible :] = 0
     if not mode.tokenizer:
         fields |= _poses(npz, sweeps, window)
+    if mode.any_sensor:
+        fields["sensor_dataset_id"] = sensor.id
+        fields["sensor_depth_bounds"] = np.abs(np.array(sensor.bounds, np.float32))  # not -0.0
+        if not mode.tokenizer:
+            fields["fps"] = np.float32(sensor.fps / mode.stride)
     if mode.boxes:
         fields |= boxes.moving_boxes(npz, sweeps, window, empty)
     if mode.hdmap:
         fields["lidar_hdmap"] = out = empty(shape, np.float32)
-        npz.array("hdmap").expect("fiu", sweeps, *SWEEP).fill(window, out)
-    fields |= {name: _added(npz.array(name), sweeps, window) for name in mode.fields}
-    fields["sensor_ray_directions"] = out = empty((*SWEEP, 3), np.float32)
-    out[:] = _rays(npz)
-    return Window(fields | {"window_start": start}, sweeps)
+        npz.array("hdmap").expect("fiu", *ranges.shape).fill(window, out)
+    fields |= {name: _added(npz.array(name), ranges.shape, window) for name in mode.fields}
+    fields["sensor_ray_directions"] = out = empty((*grid, 3), np.float32)
+    out[:] = _rays(npz, out.shape)
+    return Window(fields | {"window_start": window.start}, sweeps, sensor)
 
 
-def _added(array: Array, sweeps: int, window: range) -> Any:
+def _ranges(npz: Npz, mode: Mode) -> Array:
+    ranges = npz.array("range_m")
+    shape = ranges.shape
+    if not mode.any_sensor and len(shape) == 3 and shape[1:] != SWEEP:
+        raise BadData(f"range_m has shape {shape}, but (any, 128, 1024) is needed; {FOR_OTHERS}")
+    ranges.expect("f", None, *((None, None) if mode.any_sensor else SWEEP))
+    if not (size := 4 * mode.frames * shape[1] * shape[2]):
+        raise BadData(f"range_m has shape {shape}: its sweeps are empty")
+    if size > mode.max_bytes:
+        limit = f"max_sample_bytes is {mode.max_bytes}"
+        raise BadData(f"{mode.frames} sweeps take {size} bytes, but {limit}")
+    return ranges
+
+
+def _window(mode: Mode, sweeps: int, start: int | KeyedRandom) -> range:
+    if sweeps < mode.span:
+        stride = f" at frame_stride={mode.stride}, so {mode.span}," * (mode.stride > 1)
+        raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames}{stride} are needed")
+    first = start if isinstance(start, int) else start.up_to("window", sweeps - mode.span)
+    if first + mode.span > sweeps:
+        raise BadData(f"range_m has {sweeps} sweeps, fewer than when the loader was built")
+    return range(first, first + mode.span, mode.stride)
+
+
+def _added(array: Array, shape: tuple[int, ...], window: range) -> Any:
     """A member that the user asked for. One with an image for each sweep is cut to the window."""
-    if array.shape[:3] == (sweeps, *SWEEP):
+    if array.shape[:3] == shape:
         return array.window(window)
     value = array.whole()
     return value if value.ndim or value.dtype.kind in "SU" else value[()]
 
 
-def _check_contract(npz: Npz) -> None:
-    for name, wanted in CONTRACT.items():
-        info = npz.members.get(name)
-        key = (name, info.CRC, info.file_size) if info else None
-        if not npz.check and key in _good_scalars:
-            continue
-        array = npz.array(name)
-        if array.shape not in ((), (1,)) or array.dtype.kind not in "biufSU":
-            raise BadData(
-                f"{name} has shape {array.shape} of {array.dtype}, but {wanted!r} is needed"
-            )
-        value = array.whole()
-        if value.dtype.kind == "U":  # NumPy fails on a code point that is out of range.
-            found = value.tobytes().decode("utf-32", "replace").rstrip("\0")
-        else:
-            found = value.item()
-        found = found.decode(errors="replace") if isinstance(found, bytes) else found
-        if found != wanted:
-            raise BadData(f"{name} is {found!r}, but {wanted!r} is needed")
-        _good_scalars.add(key)
-
-
-def _rays(npz: Npz) -> np.ndarray:
+def _rays(npz: Npz, shape: tuple[int, ...]) -> np.ndarray:
     info = npz.members.get("ray_directions")
     key = (info.CRC, info.file_size) if info else (0, 0)
     table = None if npz.check else _ray_tables.get(key)
-    if table is None:
+    if table is None or table.shape != shape:
         # Always checked: a damaged table would be lent to every clip with its CRC.
-        npz.check = True
-        table = as_float32(npz.array("ray_directions").expect("f", *SWEEP, 3).whole())
+        table = as_float32(npz.array("ray_directions", check=True).expect("f", *shape).whole())
         if len(_ray_tables) >= _MOST_RAY_TABLES:
             _ray_tables.clear()
         _ray_tables[key] = table

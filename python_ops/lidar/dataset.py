@@ -13,9 +13,10 @@ from python_ops.lidar.catalog import LidarPart
 from python_ops.lidar.clip import Mode, Window, read_window
 from python_ops.lidar.npz import Npz
 from python_ops.lidar.pack import write_packed
-from python_ops.lidar.ranges import SWEEP
+from python_ops.lidar.ranges import are_bounds
 from python_ops.lidar.seeking import read_with_restarts
 from python_ops.plan.catalog import Catalog
+from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample
 from python_ops.storage.extents import Extent, LocalExtent
@@ -49,9 +50,11 @@ class LidarDataset(Dataset):
     ) -> None:
         self.catalog, self.mode, self._storage = catalog, mode, storage
         self._train, self._verify, self._cache_decoded = train, verify, cache_decoded
+        self._starts_late = train or any(part.starts is not None for part in catalog.parts)
         self.reserved = {
             *self.arrays,
             *_COMMON_KEYS,
+            *["sensor_depth_bounds"] * mode.any_sensor,
             *(_TOKENIZER if mode.tokenizer else _DIFFUSION),
         }
         tagged = {name for part in catalog.parts for name in part.tags}
@@ -63,32 +66,41 @@ class LidarDataset(Dataset):
 
     def load(self, draw: Draw, given: None, empty: Empty) -> Sample:
         part, index = self.catalog.locate(draw.row)
-        clip, mode, sample = part.clip(index), self.mode, Sample(draw, {})
+        clip, sample = part.clip(index), Sample(draw, {})
+        start: int | KeyedRandom = draw.rng if self._train else 0
+        if part.starts is not None:
+            start = int(part.starts[index])
         with blame(*clip.origin):
-            if (size := 4 * mode.frames * SWEEP[0] * SWEEP[1]) > mode.max_bytes:
-                limit = f"max_sample_bytes is {mode.max_bytes}"
-                raise BadData(f"{mode.frames} sweeps take {size} bytes, but {limit}")
-            window = self._window(sample, clip.place, empty)
+            window = self._window(sample, clip.place, start, empty)
         stem = posixpath.splitext(posixpath.basename(clip.name))[0]
         names = {"clip_name": stem, "__key__": stem, "clip_path": clip.name}
         tags = {name: part.tags.get(name) for name in self.tag_names}
-        sample.fields, sample.notes = tags | window.fields | names, window.sweeps
+        sample.fields = tags | window.fields | names
+        # `check` counts each clip once, however many windows it gives.
+        if part.starts is None or not start:
+            sample.notes = window.sweeps, window.sensor.fps
         return sample
 
     def complete(self, sample: Sample) -> None:
         shapes = [sample.fields[name].shape for name in self.arrays]
         if shapes[0] != shapes[1] or 0 in shapes[0]:
             raise ValueError(f"map must give range_m and valid_mask one shape, but gave {shapes}")
+        if self.mode.any_sensor:
+            bounds = np.asarray(sample.fields.get("sensor_depth_bounds", ()), np.float32)
+            if not are_bounds(bounds):
+                raise ValueError(f"map must keep sensor_depth_bounds, but gave {bounds}")
+            sample.fields["sensor_depth_bounds"] = bounds
         if np.ndim(hdmap := sample.fields.get("lidar_hdmap", ())) == 3:
             sample.fields["lidar_hdmap"] = np.expand_dims(hdmap, 0)  # its one channel
 
-    def _window(self, sample: Sample, place: Place, empty: Empty) -> Window:
+    def _window(
+        self, sample: Sample, place: Place, start: int | KeyedRandom, empty: Empty
+    ) -> Window:
         cache, mode = self._storage.cache, self.mode
-        rng = sample.draw.rng if self._train else None
         key = ("lidar", place.identity(self._storage), mode.members)
 
         def read(npz: Npz) -> Window:
-            return read_window(npz, mode, rng, empty)
+            return read_window(npz, mode, start, empty)
 
         if self._cache_decoded and (copy := self._unpacked(sample, place, key)):
             try:
@@ -101,7 +113,7 @@ class LidarDataset(Dataset):
             found = None
             if is_remote(place.path):  # Opening it may have shown that it was replaced.
                 key = ("lidar", place.identity(self._storage), mode.members)
-            if rng and not self.thorough:
+            if self._starts_late and not self.thorough:
                 found = read_with_restarts(extent, cache, key, mode, self._verify, read)
             if found is None:
                 check = self.thorough or (self._verify and not cache.has("verified", key))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,18 +25,18 @@ class Npz:
         self.archive, self.check, self.max_bytes = Archive(extent), check, max_bytes
         self.members = {i.filename.removesuffix(".npy"): i for i in self.archive.zip.infolist()}
 
-    def array(self, name: str) -> "Array":
+    def array(self, name: str, check: bool = False) -> "Array":
         if name not in self.members:
             raise BadData(f"has no member {name}")
-        return Array(self, name)
+        return Array(self, name, check or self.check)
 
 
 class Array:
     """Its header is read on opening. Its data can be read once."""
 
-    def __init__(self, npz: Npz, name: str) -> None:
+    def __init__(self, npz: Npz, name: str, check: bool) -> None:
         self.name, self._max_bytes = name, npz.max_bytes
-        self._stream = stream = npz.archive.stream(npz.members[name], npz.check)
+        self._stream = stream = npz.archive.stream(npz.members[name], check)
         lead = stream.read(8)
         length = int.from_bytes(stream.read(4 if lead[6] > 1 else 2), "little")
         if lead[:6] != b"\x93NUMPY" or length > _LONGEST_HEADER:
@@ -73,27 +74,34 @@ class Array:
 
     def window(self, rows: range) -> np.ndarray:
         if self._fortran:
-            return self.whole()[rows.start : rows.stop]
-        self._skip_to(rows.start)
-        array = self._take((len(rows), *self.shape[1:]), "C")
-        self._stream.finish()
-        return array
+            return self.whole()[rows.start : rows.stop : rows.step]
+        runs = [self._take((count, *self.shape[1:]), "C") for _, count in self._runs(rows)]
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
     def fill(self, rows: range, out: np.ndarray) -> None:
         """Copy rows into contiguous `out`, in its dtype."""
         if self._fortran:
             _convert(self.window(rows), out)
             return
-        self._skip_to(rows.start)
-        if self.dtype == out.dtype:
-            self._stream.read_into(out.reshape(-1).view(np.uint8).data)
-        else:
-            for row in out:
-                _convert(self._take(self.shape[1:], "C"), row)
-        self._stream.finish()
+        for place, count in self._runs(rows):
+            run = out[place : place + count]
+            if self.dtype == out.dtype:
+                self._stream.read_into(run.reshape(-1).view(np.uint8).data)
+            else:
+                for row in run:
+                    _convert(self._take(self.shape[1:], "C"), row)
 
-    def _skip_to(self, row: int) -> None:
-        self._stream.skip(row * math.prod(self.shape[1:]) * self.dtype.itemsize)
+    def _runs(self, rows: range) -> Iterator[tuple[int, int]]:
+        """Go to each run of adjacent rows. Yields its place among `rows`, and its length."""
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._stream.skip(rows.start * row_bytes)
+        if rows.step == 1:
+            yield 0, len(rows)
+        else:
+            for place in range(len(rows)):
+                self._stream.skip((rows.step - 1) * row_bytes if place else 0)
+                yield place, 1
+        self._stream.finish()
 
     def _take(self, shape: tuple[int, ...], order: str) -> np.ndarray:
         size = math.prod(shape) * self.dtype.itemsize

@@ -24,7 +24,7 @@ def read_with_restarts(
 
     The first read of a file finds its restarts, proves them by the CRCs, and caches them.
     """
-    key = (key, mode.frames)
+    key = (key, mode.span)
     if saved := cache.get("restarts", key):
         npz = Npz(extent, False, mode.max_bytes)
         with saved, reading(cache.folder):
@@ -34,7 +34,7 @@ def read_with_restarts(
         return None
     npz = Npz(extent, True, mode.max_bytes)
     try:
-        if npz.array("range_m").shape[:1] >= (mode.frames + _WORTH_A_RESTART,):
+        if npz.array("range_m").shape[:1] >= (mode.span + _WORTH_A_RESTART,):
             large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
             npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
         window, found = read(npz), restarts.dump(npz.archive.restarts)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.lidar.clip import CONTRACT
 from python_ops.lidar.ranges import SWEEP
+from python_ops.lidar.sensor import PANDAR
 
 
 def ray_directions() -> np.ndarray:
@@ -34,7 +34,7 @@ def clip_arrays(seed: int, sweeps: int = 21, boxes: int = 12) -> dict[str, Any]:
     to_world[..., :2, 3] = rng.uniform(-6, 6, (boxes, 2)) * [6, 1]
     lanes = (np.abs(ground * np.abs(rays[..., 1]).clip(1e-6) - 2) < 0.2) * 2.0 - 1
     return {
-        **CONTRACT,
+        **PANDAR,
         "range_m": ranges * valid,
         "valid_mask": valid,
         "ray_directions": rays,

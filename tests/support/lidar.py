@@ -22,18 +22,19 @@ def small_clip(seed=0, sweeps=4, boxes=6):
 
 
 def expected_sample(
-    clip, start, frames, tokenizer=False, input_frames=None, hdmap=True, boxes=True
+    clip, start, frames, tokenizer=False, input_frames=None, hdmap=True, boxes=True, frame_stride=1
 ):
-    window = slice(start, start + frames)
+    window = slice(start, start + frames * frame_stride, frame_stride)
     ranges = clip["range_m"][window].astype(np.float32)
+    grid, near, far = ranges.shape[1:], float(clip["min_range_m"]), float(clip["max_range_m"])
     valid = (
-        (clip["valid_mask"][window] != 0) & np.isfinite(ranges) & (ranges >= 2.5) & (ranges <= 100)
+        (clip["valid_mask"][window] != 0) & np.isfinite(ranges) & (ranges >= near) & (ranges <= far)
     )
-    video = np.where(valid, 2 * (ranges - 2.5) / 97.5 - 1, -1).astype(np.float32)
+    video = np.where(valid, 2 * (ranges - near) / (far - near) - 1, -1).astype(np.float32)
     keys = {
-        "sensor_dataset_id": np.int64(0),
+        "sensor_dataset_id": np.int64(clip["sensor_dataset_id"]),
         "sensor_ray_directions": clip["ray_directions"].astype(np.float32),
-        "sensor_depth_bounds": np.float32([2.5, 100]),
+        "sensor_depth_bounds": np.float32([near, far]),
         "window_start": np.int64(start),
     }
     if tokenizer:
@@ -53,10 +54,10 @@ def expected_sample(
         ],
         "lidar_to_world": poses[:, 0].astype("f4"),
         "pose_sensor_start_end": (np.linalg.inv(poses[:, 1]) @ poses[:, 0]).astype("f4"),
-        "fps": np.float32(10),
+        "fps": np.float32(clip["fps"] / frame_stride),
         "num_frames": np.int64(frames),
-        "image_size": np.int64(SWEEP),
-        "padding_mask": np.zeros((1, *SWEEP), "f4"),
+        "image_size": np.int64(grid),
+        "padding_mask": np.zeros((1, *grid), "f4"),
         "t5_text_embeddings": np.zeros((512, 1024), "f4"),
         "t5_text_mask": np.eye(1, 512, dtype="f4")[0],
     }
@@ -74,3 +75,20 @@ def expected_sample(
                 out[sweep, : len(slots)] = values[sweep, slots]
             keys[f"moving_box_{name}"] = out
     return keys
+
+
+def assert_batch_follows_the_files(batch, root, frames, mode, added=()):
+    lists = {"clip_name", "__key__", "data_type", "clip_path"}
+    flag = "loss_mask_is_validity" if mode.get("tokenizer") else "is_preprocessed"
+    assert batch[flag] is True
+    for n, name in enumerate(batch["clip_path"]):
+        expected = expected_sample(
+            np.load(root / name), int(batch["window_start"][n]), frames, **mode
+        )
+        assert set(batch) == {*expected, *lists, *added, flag}
+        assert batch["clip_name"][n] == batch["__key__"][n] == (root / name).stem
+        assert batch["data_type"][n] == "lidar"
+        for key, value in expected.items():
+            got, value = batch[key][n].numpy(), np.asarray(value)
+            assert (got.shape, got.dtype) == (value.shape, value.dtype), key
+            np.testing.assert_allclose(got, value, 0, 1e-6, err_msg=key)

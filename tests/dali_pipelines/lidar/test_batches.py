@@ -3,7 +3,7 @@ import pytest
 
 from dali_pipelines import DataError, LidarLoader, Source, build_loader, loader_config
 from tests.support.compare import epoch
-from tests.support.lidar import expected_sample, small_clip
+from tests.support.lidar import assert_batch_follows_the_files, small_clip
 
 NAMES = ["a/x.1.npz", "a/y.npz", "b.npz"]
 MODES = [
@@ -22,23 +22,6 @@ def root(tmp_path_factory):
     for n, (name, save) in enumerate(zip(NAMES, [np.savez_compressed, np.savez] * 2, strict=False)):
         save(folder / name, **small_clip(n, 5, [0, 9, 300][n]), never_read=np.array([{}]))
     return folder
-
-
-def assert_batch_follows_the_files(batch, root, frames, mode):
-    lists = {"clip_name", "__key__", "data_type", "clip_path"}
-    flag = "loss_mask_is_validity" if mode.get("tokenizer") else "is_preprocessed"
-    assert batch[flag] is True
-    for n, name in enumerate(batch["clip_path"]):
-        expected = expected_sample(
-            np.load(root / name), int(batch["window_start"][n]), frames, **mode
-        )
-        assert set(batch) == {*expected, *lists, flag}
-        assert batch["clip_name"][n] == batch["__key__"][n] == (root / name).stem
-        assert batch["data_type"][n] == "lidar"
-        for key, value in expected.items():
-            got, value = batch[key][n].numpy(), np.asarray(value)
-            assert (got.shape, got.dtype) == (value.shape, value.dtype), key
-            np.testing.assert_allclose(got, value, 0, 1e-6, err_msg=key)
 
 
 @pytest.mark.parametrize("rehearse", [False, True])
