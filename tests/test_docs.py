@@ -14,6 +14,7 @@ from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.video import write_videos
 from tests.support.cli import command
+from tests.support.duplex import two_channel_cut
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,6 +44,9 @@ def user_folder(tmp_path_factory, bpe):
     megabytes = sum(path.stat().st_size for path in folder.glob("*.mp4")) / 1e6
     command("pack", "video", folder / "train.jsonl", folder / "shards", "--shard-mb", megabytes / 2)
     shutil.copy(write_conversations(folder, 8), folder / "calls.jsonl")
+    turns = [(n % 2, 4 * n, 3, "10") for n in range(12)]
+    stereo = two_channel_cut(folder / "stereo.wav", 50, turns)
+    (folder / "stereo.jsonl").write_text(json.dumps(stereo.to_dict()))
     write_clips(folder / "clips", 2, 8)
     (folder / "noise").mkdir()
     soundfile.write(folder / "noise/a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)

@@ -13,8 +13,9 @@ from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.cuts import parse_cut, supervisions, with_absolute_paths
+from python_ops.duplex.cuts import parse_cut, supervisions
 from python_ops.duplex.inputs import Item, manifest_items, shar_items, shar_shards
+from python_ops.duplex.recordings import with_absolute_paths
 from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.paths import absolute, is_remote
 

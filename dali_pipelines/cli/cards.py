@@ -8,6 +8,7 @@ import numpy as np
 
 from dali_pipelines.cli.pictures import audio_uri, birds_eye, frame_image, image_uri, range_image
 from python_ops.duplex.channels import ChannelWriter
+from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import printable
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.route import Video
@@ -76,15 +77,18 @@ def _player(audio: np.ndarray | str | None, rate: int) -> str:
     return f'<p><audio controls src="{audio_uri(played, rate)}"></audio>{note}</p>'
 
 
-def duplex_cards(batch: Any, writer: ChannelWriter, piece: Piece) -> Iterator[str]:
-    data, rate = batch["audio_data"], writer.grid.rate
+def duplex_cards(batch: Any, rows: DuplexDataset, piece: Piece) -> Iterator[str]:
+    data, writer, rate = batch["audio_data"], rows.rules.writer, rows.rules.grid.rate
     for row, name in enumerate(data["sample_id"] if data else []):
         audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
         lanes = {
             who: data[f"{key}_tokens"][row, : data[f"{key}_token_lens"][row]].tolist()
             for who, key in (("user", "source"), ("agent", "target"))
         }
-        body = f'<audio controls src="{audio_uri(audio, rate)}"></audio>'
+        body = _side("user", audio, rate)
+        if rows.target_rate:
+            spoken = data["target_audio"][row, : data["target_audio_lens"][row]].numpy()
+            body += _side("agent", spoken, rows.target_rate)
         body += f'<div class="timeline">{_timeline(audio, lanes, writer, piece)}</div>'
         body += f'<p><b class="user">user</b> {text(data["source_texts"][row])}</p>'
         body += f'<p><b class="agent">agent</b> {text(data["target_texts"][row])}</p>'
@@ -100,6 +104,11 @@ def duplex_cards(batch: Any, writer: ChannelWriter, piece: Piece) -> Iterator[st
     if texts := batch["text_data"]:
         for tokens, count in zip(texts["text_tokens"], texts["text_token_lens"], strict=True):
             yield _card("text only", f"{int(count)} tokens", _chips(tokens[:count].tolist(), piece))
+
+
+def _side(who: str, audio: np.ndarray, rate: int) -> str:
+    player = f'<audio controls src="{audio_uri(audio, rate)}"></audio>'
+    return f'<p><b class="{who}">{who}</b></p>{player}'
 
 
 def _timeline(

@@ -14,8 +14,8 @@ from typing import Any
 from dali_pipelines.duplex.loader import DuplexLoader
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
-from python_ops.duplex.cuts import with_absolute_paths
 from python_ops.duplex.inputs import manifest_items
+from python_ops.duplex.recordings import with_absolute_paths
 from python_ops.errors import DataError
 from python_ops.storage.atomic import write_atomically
 from python_ops.storage.tars import Place

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text
 from dali_pipelines.cli.clean import refuse_overwriting
 from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json
 from dali_pipelines.cli.video_preview import VideoPreview
+from dali_pipelines.duplex.kind import DuplexKind
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.duplex.dataset import DuplexDataset
@@ -75,10 +76,22 @@ def _open(dataset: Dataset) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]
     loader = dataset.open(defaults, **forced)
     rows = loader._kind.dataset
     if isinstance(rows, DuplexDataset):
-        return loader, lambda batch: duplex_cards(batch, rows.rules.writer, dataset.piece)
+        return _open_duplex(dataset, loader, rows, defaults, forced)
     if not isinstance(loader, VideoTextLoader):
         return loader, lidar_cards
     # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
     defaults |= {"tokenizer": None, "prefetch": 1}
     loader = dataset.open(defaults, **forced | {"return_dict": True})
     return loader, VideoPreview(loader, dataset.piece, settings.get("audio") is False).cards
+
+
+def _open_duplex(
+    dataset: Dataset, loader: BaseLoader, rows: DuplexDataset, defaults: dict, forced: dict
+) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]:
+    """With the agent's audio too, if every cut has it."""
+    notes = [part.table.notes for part in rows.catalog.parts]
+    if not rows.target_rate and not any(each.get("lacks_target") for each in notes):
+        loader = dataset.open(defaults, **forced, target_sample_rate=rows.rules.grid.rate)
+    kind = cast(DuplexKind, loader._kind)
+    kind.flat = False  # The cards show the keys that a flat batch leaves out.
+    return loader, lambda batch: duplex_cards(batch, kind.dataset, dataset.piece)

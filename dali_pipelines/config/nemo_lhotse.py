@@ -1,6 +1,7 @@
 """NeMo's Lhotse `train_ds` block, and the duplex settings around it."""
 
 import math
+import warnings
 from typing import Any
 
 from dali_pipelines.config.block import Block, lookup, unquoted
@@ -8,18 +9,25 @@ from dali_pipelines.config.nemo_batching import batching_of
 from dali_pipelines.config.nemo_inputs import HARMLESS, mix_of
 from dali_pipelines.config.nemo_loader import NemoDuplexLoader
 from dali_pipelines.duplex.loader import DuplexLoader
+from python_ops import arguments
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS
 
-_DATASET_NUMBERS = ("frame_length", "source_sample_rate", "aug_by_swap_role")
+_DATASET_NUMBERS = (
+    "frame_length",
+    "source_sample_rate",
+    "aug_by_swap_role",
+    "user_channel",
+    "agent_channel",
+)
 _ROLES = ("input_roles", "output_roles")
 # How NeMo approximates shuffling and bucketing, and settings of features that must be off.
 _HARMLESS = (
     "use_lhotse", "is_tarred", "use_bucketing", "num_buckets", "num_cuts_for_bins_estimate",
     "bucket_duration_bins", "bucket_buffer_size", "concurrent_bucketing", "shuffle_buffer_size",
     "bucketing_2d_strict_mode", "cuda_expandable_segments", "pretokenize", *HARMLESS,
-    "sampler_fusion", "measure_total_length", "use_multimodal_sampling", "target_sample_rate",
+    "sampler_fusion", "measure_total_length", "use_multimodal_sampling",
     "noise_snr", "noise_mix_prob", "concatenate_gap_seconds", "concatenate_duration_factor",
-    "concatenate_merge_supervisions", "db_norm", "truncate_offset_type", "cut_into_windows_hop",
+    "concatenate_merge_supervisions", "db_norm", "truncate_offset_type",
     "keep_excessive_supervisions", "rir_path", "rir_prob", "pad_direction", "lowpass_prob",
     "lowpass_frequencies_interval", "compression_prob", "compression_level_interval",
     "compression_codecs", "clipping_gain_db", "clipping_normalize", "clipping_oversampling",
@@ -47,7 +55,7 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
     options |= block.take_numbers(
         "batch_size", "shuffle", "drop_last", "num_workers", "seed", "min_duration", "max_duration",
         max_batch_duration="batch_duration", source_sample_rate="sample_rate",
-        channel="channel_selector",
+        channel="channel_selector", window="cut_into_windows_duration",
     )  # fmt: skip
     if options.get("min_duration") == -1:
         del options["min_duration"]
@@ -66,6 +74,10 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
             for key, value in (_present(section, known) | block.take_all(*known)).items()
         }
         options[name] |= block.overrides.pop(name, None) or {}
+    options |= _speech_to_speech(block, data)
+    hop = unquoted(block.take("cut_into_windows_hop"))
+    if "window" in options and hop not in (None, options["window"]):
+        arguments.refuse("cut_into_windows_hop", hop, "None: windows cover their cut once")
     # NeMo's DataModule makes all but training finite.
     finite = unquoted(block.take("force_finite")) is True or not (
         train or block.overrides.get("samples_per_epoch")
@@ -76,6 +88,21 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
         _HARMLESS, _NEUTRAL | {"token_equivalent_duration": options.get("frame_length", 0.08)}
     )
     return NemoDuplexLoader(mix, finite, batching, options | block.overrides)
+
+
+def _speech_to_speech(block: Block, data: Any) -> dict[str, Any]:
+    """A config does not say which of NeMo's data sets it is for: its training script does."""
+    asked = block.overrides.get("target_sample_rate") is not None
+    rate = unquoted(block.take("target_sample_rate", lookup(data, "target_sample_rate")))
+    if asked or (form := block.overrides.get("batch_format")) == "s2s":
+        return {"target_sample_rate": rate}
+    if rate is not None and form is None:
+        warnings.warn(
+            "the config has target_sample_rate, but batches will have no target_audio: for a "
+            "speech-to-speech model pass batch_format='s2s', and else batch_format='stt'",
+            stacklevel=5,
+        )
+    return {}
 
 
 def _is_number(key: str, default: Any) -> bool:

@@ -18,6 +18,7 @@ from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 
 _TEXT_KEYS = ("text_tokens", "text_token_lens")
+_NOT_IN_S2S = ("sample_id", "prompt_tokens", "source_texts", "task")
 
 
 @dataclass
@@ -27,15 +28,29 @@ class DuplexStats(Stats):
     tokens_lost: int = 0
     """Text tokens that did not fit into their turn or between their marks."""
     turns_not_aligned: int = 0
+    turns_left_out: int = 0
+    """Turns without time marks that crossed a window's edge."""
+    words_left_out: int = 0
+    """Timed words that did."""
     augmented: Counter[str] = field(default_factory=Counter)
     """Samples by stage: "noise", "room", "mic", "codec" and "interruption"."""
 
 
-class DuplexBatch(TypedDict):
-    """The conversations and the texts of one batch. docs/duplex.md lists the keys of each."""
+class DuplexBatch(TypedDict, total=False):
+    """The first two keys, or with `batch_format="s2s"` the rest. docs/duplex.md explains them."""
 
     audio_data: dict[str, Any] | None
     text_data: dict[str, torch.Tensor] | None
+
+    source_audio: torch.Tensor
+    source_audio_lens: torch.Tensor
+    target_audio: torch.Tensor
+    target_audio_lens: torch.Tensor
+    source_tokens: torch.Tensor
+    source_token_lens: torch.Tensor
+    target_tokens: torch.Tensor
+    target_token_lens: torch.Tensor
+    target_texts: list[str]
 
 
 class DuplexKind(Kind):
@@ -49,21 +64,24 @@ class DuplexKind(Kind):
             f"{name}_tokens": Padding(f"{name}_token_lens", dataset.rules.pad)
             for name in (*CHANNELS, "text")
         }
-        padded["source_audio"] = Padding("source_audio_lens", 0, "int32")
+        for key in dataset.arrays.keys() & {"source_audio", "target_audio"}:
+            padded[key] = Padding(f"{key}_lens", 0, "int32")
         super().__init__(dataset, filters, padded)
-        self._alignment = alignment
+        self._alignment, self.flat = alignment, dataset.rules.s2s
 
     def prepare(self, target: Target, draw: Draw) -> dict[int, str | None] | None:
         """Forced alignment stays in this process, so that there is one copy of its model."""
         if self._alignment is None:
             return None
-        talk, (aligner, asked) = self.dataset.record(draw.row), self._alignment
+        (talk, _), (aligner, asked) = self.dataset.record(draw), self._alignment
         if not isinstance(talk, Conversation):
             return None
         device = target.device if asked == "auto" else resolve_device(asked)
         return aligner.marked_texts(talk, self.dataset.rules.roles.user, str(device))
 
-    def batch(self, job: Job) -> DuplexBatch:
+    def batch(self, job: Job) -> dict[str, Any]:
+        if self.flat:
+            return job.collator.collate(job.samples, taken=_NOT_IN_S2S)
         talks = [sample for sample in job.samples if not sample.part]
         prompted = any(len(sample.fields["prompt_tokens"]) for sample in talks)
         data = job.collator.collate(job.samples, taken=() if prompted else ["prompt_tokens"])

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
-from dali_pipelines.duplex.rules import alignment_of, rules_of
-from dali_pipelines.duplex.sources import check_roles, index_source
+from dali_pipelines.duplex.roles import RoleOptions
+from dali_pipelines.duplex.rules import alignment_of, rules_of, windowing_of
+from dali_pipelines.duplex.sources import check_contents, index_source
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -23,10 +24,12 @@ from python_ops.audio.bank import Bank
 from python_ops.audio.degradation import Degradation
 from python_ops.audio.timing import Grid
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.catalog import Indexer, select_rows
+from python_ops.duplex.catalog import select_rows
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, settings_of
-from python_ops.duplex.conversation import Roles, TextExample
+from python_ops.duplex.conversation import TextExample
 from python_ops.duplex.dataset import DuplexDataset
+from python_ops.duplex.records import RecordMaker
+from python_ops.duplex.speakers import RoleFunction
 from python_ops.plan.catalog import Catalog
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
@@ -46,9 +49,14 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         tokenizer: A SentencePiece model or its path, or a Hugging Face or NeMo tokenizer. It must
             have BOS and EOS.
         frame_length: The seconds that one token stands for.
-        source_sample_rate: The rate of the batch's audio.
-        input_roles: The speakers who are the user.
-        output_roles: The speakers who are the agent.
+        source_sample_rate: The rate of the user's audio.
+        target_sample_rate: Add the agent's audio at this rate, from each cut's `target_audio`.
+        batch_format: "s2s" gives the flat batch of NeMo's `DuplexS2SDataset`.
+        input_roles: The speakers who are the user, or a function of a Lhotse cut that names them.
+        output_roles: The same for the agent.
+        user_channel: With one speaker a channel, the user's. Roles and audio then go by channel.
+        agent_channel: The agent's.
+        window: Split longer cuts into samples of at most this many seconds, between turns.
         aug_by_swap_role: In training, also yield each long conversation with its roles exchanged.
         cfg: NeMo's data keys: time marks, prompts and augmentation. Other keys are allowed.
         model_cfg: NeMo's model keys: `predict_user_text` and forced alignment.
@@ -64,8 +72,13 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         tokenizer: TokenizerLike,
         frame_length: float = 0.08,
         source_sample_rate: int = 16000,
-        input_roles: Iterable[str] | None = ("user",),
-        output_roles: Iterable[str] | None = ("agent",),
+        target_sample_rate: int | None = None,
+        batch_format: Literal["stt", "s2s"] = "stt",
+        input_roles: Iterable[str] | RoleFunction | None = ("user",),
+        output_roles: Iterable[str] | RoleFunction | None = ("agent",),
+        user_channel: int | None = None,
+        agent_channel: int | None = None,
+        window: float | None = None,
         aug_by_swap_role: bool = False,
         cfg: Mapping[str, Any] | None = None,
         model_cfg: Mapping[str, Any] | None = None,
@@ -104,29 +117,32 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         grid = Grid(arguments.positive("frame_length", frame_length), rate)
         if not grid.hop:
             arguments.refuse("frame_length", frame_length, "at least one sample long")
-        roles = Roles(
-            _roles("input_roles", input_roles, "user"),
-            _roles("output_roles", output_roles, "agent"),
-        )
+        s2s = arguments.choice("batch_format", batch_format, ("stt", "s2s")) == "s2s"
+        if s2s or target_sample_rate is not None:
+            target_sample_rate = arguments.integer("target_sample_rate", target_sample_rate, 1)
+        who = RoleOptions.of(input_roles, output_roles, user_channel, agent_channel)
         swap = arguments.flag("aug_by_swap_role", aug_by_swap_role) and settings.train
         bounds = arguments.duration_range(min_duration, max_duration)
-        if isinstance(channel, str) and channel != "average":
-            arguments.refuse("channel", channel, "'average' or an index")
-        column = None if channel == "average" else arguments.integer("channel", channel)
+        column = _column(channel, user_channel)
         data_keys = settings_of("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
         model_keys = settings_of("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
         storage, limit = settings.storage(), settings.max_sample_bytes
         reader = AudioReader(storage, column, limit)
-        rules = rules_of(tokenizer, grid, roles, data_keys, model_keys, settings.train)
+        rules = rules_of(tokenizer, grid, who.roles, data_keys, model_keys, settings.train, s2s)
+        windowing = windowing_of(window, grid, data_keys, bounds)
         alignment = alignment_of(rules, model_keys, reader)
         bank = Bank(storage, limit)
         degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation(bank)
         every_task = settings.train and data_keys.flag("force_use_noise_augmentation")
 
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
-        indexer = Indexer(roles, swap, fields=settings.fields)
-        tables = {id(source): index_source(source, storage, indexer) for source in sources}
-        check_roles(roles, list(tables.values()), sources[0])
+        maker = RecordMaker(
+            who.roles, swap, settings.fields, who.assignment, bool(target_sample_rate),
+            data_keys.flag("use_word_alignments"), windowing,
+        )  # fmt: skip
+        tables = {id(source): index_source(source, storage, maker) for source in sources}
+        who.check(list(tables.values()), sources[0].label)
+        check_contents([(source, tables[id(source)]) for source in sources], maker, rules, column)
 
         def text_seconds(example: TextExample) -> float:
             return len(rules.text_tokens(example)) * grid.frame_length
@@ -134,8 +150,11 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         measure = text_seconds if settings.max_batch_duration else None
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
-        filters |= self._arrange(catalog)
-        dataset = DuplexDataset(catalog, rules, reader, degradation, every_task, settings.fields)
+        filters |= self._arrange(catalog) | ({"window": windowing.seconds} if windowing else {})
+        dataset = DuplexDataset(
+            catalog, rules, reader, degradation, every_task, settings.fields, target_sample_rate,
+            windowing, settings.train,
+        )  # fmt: skip
         super().__init__(DuplexKind(dataset, filters, alignment), settings, settings.plan())
 
     def _arrange(self, catalog: Catalog) -> dict[str, Any]:
@@ -143,11 +162,9 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         return {}
 
 
-def _roles(name: str, value: Any, default: str) -> tuple[str, ...]:
-    listed = [default] if value is None else [value] if isinstance(value, str) else value
-    if isinstance(listed, set | frozenset):
-        listed = sorted(listed)
-    roles = tuple(listed) if isinstance(listed, Iterable) else ()
-    if not roles or not all(isinstance(role, str) for role in roles):
-        arguments.refuse(name, value, "a list of speakers' names")
-    return tuple(map(str.__str__, roles))  # NumPy's strings would print otherwise in cache keys.
+def _column(channel: Any, user_channel: int | None) -> int | None:
+    if channel == "average":
+        return None
+    if isinstance(channel, str) or user_channel is not None:
+        arguments.refuse("channel", channel, "'average', or without user_channel an index")
+    return arguments.integer("channel", channel)

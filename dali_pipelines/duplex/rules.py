@@ -1,8 +1,11 @@
 """From the loader's arguments, the rules by which token channels are written."""
 
+import math
 import warnings
 from fractions import Fraction
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from dali_pipelines.engine.options import checked_device
 from python_ops import arguments
@@ -10,8 +13,11 @@ from python_ops.audio.timing import Grid
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation import Roles
+from python_ops.duplex.edges import Windowing
 from python_ops.duplex.script import Rules
+from python_ops.plan.catalog import within
 from python_ops.settings import Settings
+from python_ops.storage.lines import MOST_SECONDS
 from python_ops.text.tokenizers import adapt
 
 # Trained models rely on these exact words.
@@ -24,7 +30,13 @@ class Alignment(NamedTuple):
 
 
 def rules_of(
-    tokenizer: Any, grid: Grid, roles: Roles, cfg: Settings, model_cfg: Settings, train: bool
+    tokenizer: Any,
+    grid: Grid,
+    roles: Roles,
+    cfg: Settings,
+    model_cfg: Settings,
+    train: bool,
+    s2s: bool,
 ) -> Rules:
     adapted = adapt(tokenizer)
     if adapted.bos is None or adapted.eos is None:
@@ -33,9 +45,10 @@ def rules_of(
     if pad is None:
         warnings.warn("the tokenizer has neither pad nor unk: padding with 0", stacklevel=4)
     side = arguments.choice("word_align_position", cfg["word_align_position"], ("left", "right"))
-    overlap, unit = "early_interruption_overlap_tokens", cfg["timestamp_unit"]
-    unit = grid.frame_length if unit is None else arguments.positive("timestamp_unit", unit)
-    frames = Fraction(str(unit)) / Fraction(str(grid.frame_length))
+    overlap = "early_interruption_overlap_tokens"
+    if s2s and model_cfg.flag("predict_user_text"):
+        warnings.warn("predict_user_text has no effect with batch_format='s2s'", stacklevel=4)
+    frames = Fraction(str(_mark_seconds(cfg, grid))) / Fraction(str(grid.frame_length))
     return Rules(
         encode=adapted.encode,
         bos=adapted.bos,
@@ -46,11 +59,29 @@ def rules_of(
         right_aligned=side == "right",
         prepend_space=cfg.flag("prepend_word_space"),
         roles=roles,
-        mark_unit=frames if model_cfg.flag("predict_user_text") else None,
+        mark_unit=frames if model_cfg.flag("predict_user_text") and not s2s else None,
         interruption_probability=cfg.probability("early_interruption_prob") * train,
         overlap=arguments.integer(overlap, cfg[overlap]),
         default_prompt=MCQ_PROMPT if cfg.flag("add_mcq_val_prompt") else None,
+        s2s=s2s,
     )
+
+
+def windowing_of(
+    window: Any, grid: Grid, cfg: Settings, bounds: tuple[float | None, float | None]
+) -> Windowing | None:
+    if window is None:
+        return None
+    seconds = arguments.number("window", window, 1, MOST_SECONDS)
+    seconds = math.floor(round(seconds * grid.rate, 6)) / grid.rate
+    if not within(np.array(seconds), bounds):
+        arguments.refuse("window", window, f"within min_duration and max_duration, {bounds}")
+    return Windowing(seconds, grid.rate, _mark_seconds(cfg, grid))
+
+
+def _mark_seconds(cfg: Settings, grid: Grid) -> float:
+    unit = cfg["timestamp_unit"]
+    return grid.frame_length if unit is None else arguments.positive("timestamp_unit", unit)
 
 
 def alignment_of(rules: Rules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:

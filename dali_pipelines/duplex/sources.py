@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 from dali_pipelines.engine.source import Source
 from python_ops import arguments
-from python_ops.duplex.catalog import Indexer
-from python_ops.duplex.conversation import Roles
+from python_ops.duplex.catalog import index_cuts
 from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.inputs import is_endless
+from python_ops.duplex.records import RecordMaker
+from python_ops.duplex.script import Rules
+from python_ops.duplex.speakers import ByChannel
 from python_ops.errors import Mismatch
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
@@ -26,7 +28,7 @@ class ConvertedSource(Source):
     """The custom field in which each cut names the channel to take."""
 
 
-def index_source(source: Source, storage: Storage, common: Indexer) -> Table:
+def index_source(source: Source, storage: Storage, common: RecordMaker) -> Table:
     """`common` has the settings that all of the loader's sources share."""
     data, conversion = source.path, getattr(source, "conversion", None)
     tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
@@ -40,8 +42,8 @@ def index_source(source: Source, storage: Storage, common: Indexer) -> Table:
     elif is_endless(data):
         raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
     tags, field = dict(source.tags or {}), getattr(source, "channel_field", None)
-    indexer = replace(common, tags=tags, tars=tars, conversion=conversion, channel_field=field)
-    return indexer.index(storage, data)
+    maker = replace(common, tags=tags, tars=tars, conversion=conversion, channel_field=field)
+    return index_cuts(maker, storage, data)
 
 
 def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:
@@ -55,17 +57,26 @@ def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:
     return [dict(zip(files, shard, strict=True)) for shard in zip(*files.values(), strict=True)]
 
 
-def check_roles(roles: Roles, tables: list[Table], first: Source) -> None:
-    if not any(table.notes.get("has_cuts") for table in tables):
+def check_contents(
+    indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: Rules, channel: int | None
+) -> None:
+    """Say where the data and the options do not go together."""
+    for source, table in indexed:
+        if rules.s2s and table.columns["is_text"].any():
+            raise Mismatch(source.label, "", "has texts, for which batch_format='s2s' has no place")
+        chosen = channel is not None or getattr(source, "channel_field", None)
+        if "mixes_roles" in table.notes and not (chosen or isinstance(maker.assignment, ByChannel)):
+            warnings.warn(
+                f"in cut {table.notes['mixes_roles']!r} the user and the agent are on different "
+                "channels, which are averaged, so the agent's speech leaks into source_audio: give "
+                "user_channel and agent_channel, or channel",
+                stacklevel=4,
+            )
+    if not maker.word_alignments:
         return
-    speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)
-    for name, wanted in ("input_roles", roles.user), ("output_roles", roles.agent):
-        if set(wanted).isdisjoint(speakers):
-            cause = f"{name}={list(wanted)} matches no speaker; the speakers found are {speakers}"
-            raise Mismatch(first.label, "", cause)
-    if others := [name for name in speakers if name not in roles.user + roles.agent]:
+    if not any(table.notes.get("has_alignments") for _, table in indexed):
+        warnings.warn("use_word_alignments is set, but no turn has a word alignment", stacklevel=4)
+    elif rules.mark_unit is None and not maker.windowing:
         warnings.warn(
-            f"the turns of the speakers {others[:10]} are left out, as they are in neither "
-            f"input_roles={list(roles.user)} nor output_roles={list(roles.agent)}",
-            stacklevel=4,
+            "use_word_alignments places no word without predict_user_text or window", stacklevel=4
         )

@@ -4,9 +4,9 @@ Plain WAV is read directly. libsndfile reads the other formats in which its seek
 FLAC whose frame numbers are right. FFmpeg decodes the rest.
 """
 
-import io
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 import miniaudio
@@ -19,7 +19,7 @@ from python_ops.audio.stream import AudioFile
 from python_ops.audio.stretch import Decoded, Stretch
 from python_ops.audio.wav import outgrew_header, read_plain, wav_header
 from python_ops.errors import BadData
-from python_ops.storage.extents import Extent, LocalExtent
+from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 # MPEG audio, Ogg, MP4, Matroska, ASF, AC-3, MPEG streams and FLV. libsndfile must not even open
 # MPEG audio: its libmpg123 prints to stderr.
@@ -31,13 +31,28 @@ _FOR_FFMPEG = re.compile(
 _PLAIN = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _RARE = ("G72", "NMS_", "DWVW", "DPCM")  # FFmpeg lacks these, or takes them for others.
 _RARE_WAV_TAGS = (0x38, 0x40)  # NMS ADPCM and G.721
+_MOST_READ_WHOLE = 4 * 2**20  # bytes of a member of a tar. Of a longer one, a cut wants a part.
 
 
-class _Bytes(io.BytesIO):
-    """A damaged header makes libsndfile seek before the start, and soundfile prints that error."""
+class _Callbacks:
+    """A file for soundfile, which would print an exception and take it for the file's end."""
+
+    def __init__(self, extent: Extent) -> None:
+        self._file = extent.file()
+        self.failure: Exception | None = None
+        self.tell = self._file.tell
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        return self.tell() if offset < 0 and not whence else super().seek(offset, whence)
+        with suppress(OSError):  # A damaged header makes libsndfile seek before the start.
+            self._file.seek(offset, whence)
+        return self.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._file.readinto(buffer)  # type: ignore[attr-defined]
+        except Exception as error:
+            self.failure = error
+            return 0
 
 
 def decode(
@@ -57,12 +72,19 @@ def decode(
 
 
 def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
-    source: Any
-    data = None
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
-        source = extent.path
-    else:  # Its callbacks would swallow a failed read.
-        source = _Bytes(data := extent.read(0, extent.size))
+        return _read_sound_file(extent.path, extent, stretch)
+    if extent.size <= _MOST_READ_WHOLE:
+        extent = MemoryExtent(extent.read(0, extent.size))
+    callbacks = _Callbacks(extent)
+    try:
+        return _read_sound_file(callbacks, extent, stretch)
+    finally:
+        if callbacks.failure:
+            raise callbacks.failure
+
+
+def _read_sound_file(source: Any, extent: Extent, stretch: Stretch) -> Decoded | None:
     try:
         file = soundfile.SoundFile(source)
     except soundfile.LibsndfileError:
@@ -76,7 +98,7 @@ def _libsndfile(extent: Extent, stretch: Stretch) -> Decoded | None:
             start, stop = stretch.span(rate)
             is_most = min(stop, frames) - start > 0.75 * frames
             if subtype == "PCM_16" and is_most and 4 * frames * file.channels <= stretch.max_bytes:
-                whole = _whole_flac(data or extent.read(0, extent.size), frames, file.channels)
+                whole = _whole_flac(extent.read(0, extent.size), frames, file.channels)
                 if whole is not None:
                     return Decoded(whole[start:stop], rate, frames / rate)
             if flac.is_misnumbered(extent, frames):

@@ -30,31 +30,34 @@ class AudioReader:
 
     def length(self, talk: Conversation, rate: int) -> int:
         """In samples. A duration that cannot be right is refused here, with no file opened."""
-        length, audio = sample_count(talk.duration, rate), talk.audio
+        length = sample_count(talk.duration, rate)
         with blame(talk.file, f"cut {talk.id}"):
-            if audio.seconds and audio.declared_seconds:
-                _check_within(audio.offset + audio.seconds, audio.declared_seconds)
-            elif audio.cut and not audio.field:
-                _check_tracks_within(audio.cut)
+            check_declared(talk.audio)
             check_size(length, self.max_bytes)
         return length
 
     def read(
-        self, talk: Conversation, length: int, rate: int, empty: Empty = np.empty
+        self,
+        talk: Conversation,
+        length: int,
+        rate: int,
+        empty: Empty = np.empty,
+        decoded: dict[tuple, Decoded] | None = None,
     ) -> np.ndarray:
         """The conversation's `length` samples. Their memory is taken once the file has shown
-        that it holds them."""
+        that it holds them. Reads that are given one `decoded` decode a common file once."""
         audio, where = talk.audio, f"cut {talk.id}"
         heard = min(length, sample_count(audio.seconds, rate))
         if heard:
             parts = []
             for track in audio.tracks:
                 with blame(track.path, where):
-                    parts.append(self._decode(track, audio))
+                    parts.append(self._decode(track, audio, {} if decoded is None else decoded))
             with blame(audio.tracks[0].path if parts else talk.file, where):
                 samples, own_rate = _side_by_side(parts) if parts else self._through_lhotse(talk)
                 samples = self._wanted_channels(samples, audio)
-                check_length(len(samples), own_rate, heard, rate)
+                needed = heard if audio.needed is None else sample_count(audio.needed, rate)
+                check_length(len(samples), own_rate, min(heard, needed), rate)
                 out = empty((length,), np.float32)
                 render(samples, own_rate, out[:heard], rate)
         else:
@@ -77,10 +80,14 @@ class AudioReader:
         with place.open(self.storage) if held is None else MemoryExtent(held) as extent:
             return decode(extent, stretch, self._compressed, identity)
 
-    def _decode(self, track: Track, audio: Audio) -> tuple[np.ndarray, int]:
+    def _decode(
+        self, track: Track, audio: Audio, decoded: dict[tuple, Decoded]
+    ) -> tuple[np.ndarray, int]:
         declared, columns = audio.declared_seconds, track.columns
         stretch = Stretch(audio.offset, audio.seconds, self.max_bytes, declared)
-        samples, rate, seconds = self._decode_file(track, stretch)
+        if (key := (track.path, repr(track.member), track.data, stretch)) not in decoded:
+            decoded[key] = self._decode_file(track, stretch)
+        samples, rate, seconds = decoded[key]
         # Past its end a file is not decoded in full, so None also means that it is too long.
         is_longer = declared and (seconds is None or seconds > declared + TOLERANCE_SECONDS)
         if is_longer and stretch.reaches_declared_end:
@@ -88,6 +95,8 @@ class AudioReader:
             raise BadData(f"{found}, but its recording declares {declared:g} s")
         if columns and max(columns) >= samples.shape[1]:
             raise BadData(f"has {samples.shape[1]} channels, fewer than its recording declares")
+        if columns and len(columns) == 1:
+            return samples[:, columns[0], None], rate  # without a copy
         return (samples[:, columns] if columns else samples), rate
 
     def _wanted_channels(self, samples: np.ndarray, audio: Audio) -> np.ndarray:
@@ -105,6 +114,14 @@ class AudioReader:
 
         inherit.adopt("lhotse")
         return LhotseCut(talk, self._decode_file, self.max_bytes).load()
+
+
+def check_declared(audio: Audio) -> None:
+    """Refuse audio that goes on long after its recording's declared end."""
+    if audio.seconds and audio.declared_seconds:
+        _check_within(audio.offset + audio.seconds, audio.declared_seconds)
+    elif audio.cut and not audio.field:
+        _check_tracks_within(audio.cut)
 
 
 def _check_within(end: float, declared: float) -> None:

@@ -18,6 +18,8 @@ class Placed(NamedTuple):
 
     start: int
     end: int
+    last: int
+    """Its last frame: that of its EOS, unless its text runs on past that."""
 
 
 class Channel(NamedTuple):
@@ -37,6 +39,8 @@ class ChannelWriter:
     grid: Grid
     right_aligned: bool = False
     prepend_space: bool = True
+    runs_on: bool = False
+    """Whether text may go past its turn's end, as in NeMo's speech-to-speech batches."""
 
     def write(self, turns: Iterable[tuple[Turn, Fraction | None]], duration: float) -> Channel:
         """Each turn comes with the frames that one of its marks counts; None strips the marks."""
@@ -45,7 +49,7 @@ class ChannelWriter:
         placed, total = [], 0
         for turn, unit in turns:
             begin, end = self.grid.frames(turn.start), self.grid.frames(turn.end)
-            start, stop = max(0, begin), min(end, length)
+            start, stop = max(0, begin), length if self.runs_on else min(end, length)
             timed = unit is not None and has_marks(turn.text)
             if unit is not None and timed:
                 count, runs = self._timed(turn.text, unit, begin + 1)
@@ -65,7 +69,7 @@ class ChannelWriter:
                 tokens[start], is_text[start] = self.bos, False
             if end < length:
                 tokens[end], is_text[end] = self.eos, False
-            placed.append(Placed(start, end))
+            placed.append(Placed(start, end, max(end, start + count * self.runs_on)))
         return Channel(tokens, is_text, placed, total - int(np.count_nonzero(is_text)))
 
     def _timed(

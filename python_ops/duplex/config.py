@@ -12,6 +12,7 @@ DATA_DEFAULTS = {
     "word_align_position": "left",
     "prepend_word_space": True,
     "timestamp_unit": None,
+    "use_word_alignments": False,
     "add_mcq_val_prompt": False,
     "early_interruption_prob": 0,
     "early_interruption_overlap_tokens": 13,

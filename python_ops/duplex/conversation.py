@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from python_ops.storage.tars import Member
 
@@ -12,6 +13,8 @@ class Turn(msgspec.Struct, array_like=True, frozen=True):
     start: float
     end: float
     text: str
+    unit: float | None = None
+    """The seconds that one of its time marks counts, if they come from a word alignment."""
 
 
 class Track(msgspec.Struct, array_like=True):
@@ -41,6 +44,16 @@ class Audio(msgspec.Struct, array_like=True):
     """The times to keep, where the rest is to be silent."""
     channel: int | None = None
     """Which of its channels to take, whatever the loader's `channel`."""
+    truncate: bool = False
+    """Whether Lhotse loads only the wanted part of `cut`."""
+    needed: float | None = None
+    """How many of the seconds the file must hold, if not all."""
+
+    def part(self, start: float, seconds: float) -> "Audio":
+        heard = max(0.0, min(seconds, round(self.seconds - start, 8)))
+        only = self.only and [(a - start, b - start) for a, b in self.only if b > start]
+        needed = self.needed and max(0.0, self.needed - start)
+        return replace(self, offset=self.offset + start, seconds=heard, only=only, needed=needed)
 
 
 class Conversation(msgspec.Struct, array_like=True, tag=True):
@@ -54,6 +67,19 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
     line: int = 0
     custom: dict[str, Any] = {}
     """Those of the cut's custom fields that the loader was asked for."""
+    target: Audio | None = None
+    """The agent's audio, if the loader was asked for it."""
+    window_start: float = 0.0
+
+
+class Window(msgspec.Struct, array_like=True, tag=True):
+    """In an index, a long conversation is followed by its windows in order."""
+
+    number: int
+    edges: dict[int, float]
+    """The usual ones around it. It lies between those of its own number and the next."""
+    turns: list[Turn]
+    """All that its edges depend on, wherever they move."""
 
 
 class TextExample(msgspec.Struct, array_like=True, tag=True):
@@ -69,7 +95,7 @@ class Broken(msgspec.Struct, array_like=True, tag=True):
     cause: str
 
 
-Record = Conversation | TextExample | Broken
+Record = Conversation | Window | TextExample | Broken
 
 
 class Roles(msgspec.Struct, frozen=True):

@@ -1,18 +1,18 @@
 """Lhotse's cuts, in their dictionary form, as conversations. Lhotse itself is not needed here."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from python_ops.audio.mono import TOLERANCE_SECONDS
-from python_ops.duplex.conversation import Audio, Conversation, Track, Turn
+from python_ops.duplex.conversation import Audio, Conversation, Roles, Turn
+from python_ops.duplex.recordings import audio_of
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
-from python_ops.storage.paths import resolve
 from python_ops.storage.tars import Place
 
-_DIRECT_SOURCES = ("file", "url", "memory", "shar")
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 
 
@@ -37,11 +37,11 @@ def parse_cut(
         custom = {**custom, **tags}
         if not duration:
             raise BadData("its duration is 0")
-        audio = _audio(raw, None, duration, file, shar)
+        audio = audio_of(raw, None, duration, file, shar)
         try:
             target: Audio | str = "has no target_audio"
             if custom.get("target_audio") or "target_audio" in shar:
-                target = _audio(raw, "target_audio", duration, file, shar)
+                target = audio_of(raw, "target_audio", duration, file, shar)
         except BadData as error:
             target = f"its target_audio {error}"
         task = _text("task", custom.get("task")) or "s2s_duplex"
@@ -70,10 +70,26 @@ def supervisions(raw: dict[str, Any]) -> list[dict[str, Any]]:
     """A cut's own dictionaries, in the order of its conversation's turns."""
     if "tracks" not in raw:
         return raw.get("supervisions") or []
-    return [turn for track in _audible(raw) for turn in supervisions(track["cut"])]
+    return [turn for track in audible(raw) for turn in supervisions(track["cut"])]
 
 
-def _audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
+def agent_audio(cut: Cut, roles: Roles) -> Audio:
+    """The agent's recording may stop before the conversation does, but not before its turns."""
+    talk, audio = cut.conversation, cut.target
+    ends = [turn.end for turn in talk.turns if turn.speaker in roles.agent and turn.text]
+    if talk.task == "asr" and not ends:
+        return Audio(0, 0) if isinstance(audio, str) else audio
+    if isinstance(audio, str):
+        raise BadData(f"{audio}; target_sample_rate needs that, or agent_channel")
+    declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
+    seconds = talk.duration if declared is None else min(talk.duration, declared - audio.offset)
+    if needed > seconds + TOLERANCE_SECONDS:
+        raise BadData(f"its target_audio holds {seconds:g} s of the {needed:g} s of its turns")
+    # Shar declares the cut's duration, however short the audio that it holds.
+    return replace(audio, seconds=max(0.0, seconds), needed=needed if declared is None else None)
+
+
+def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
     return [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]
 
 
@@ -87,7 +103,7 @@ def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
         return parse_seconds("duration", raw["duration"]), turns, raw.get("custom") or {}
     duration, turns = 0.0, []
     custom: dict[str, Any] = {}
-    for track in _audible(raw):
+    for track in audible(raw):
         offset = parse_seconds("a track's offset", track.get("offset", 0))
         length, own_turns, own_custom = _timeline(track["cut"])
         duration, custom = max(duration, round(offset + length, 8)), custom | own_custom
@@ -98,71 +114,3 @@ def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
             for turn in own_turns
         ]
     return duration, turns, custom
-
-
-def _audio(
-    raw: dict[str, Any],
-    field: str | None,
-    duration: float,
-    file: str,
-    shar: Mapping[str, Place | str],
-) -> Audio:
-    custom, is_target = raw.get("custom") or {}, field is not None
-    recording: Any = custom.get(field) if field else raw.get("recording")
-    place = shar.get(field or "recording")
-    if isinstance(place, str):
-        raise BadData(place)
-    if place:  # Shar stores exactly the cut's stretch and channels.
-        return Audio(0, duration, [Track(*place)], is_target=is_target)
-    if raw["type"] in ("MonoCut", "MultiCut") and not recording:
-        raise BadData("has no recording")
-    sources = recording["sources"] if recording else []
-    if any(source["type"] == "shar" for source in sources):
-        raise BadData("its audio is in a Shar archive: give the Shar folder, not its cuts file")
-    direct = sources and all(source["type"] in _DIRECT_SOURCES for source in sources)
-    if not direct or recording.get("transforms"):
-        return Audio(
-            0, duration, cut=with_absolute_paths(raw, file), field=field, is_target=is_target
-        )
-    offset = parse_seconds("start", raw["start"])
-    declared = parse_seconds("the recording's duration", recording["duration"])
-    channels = custom.get(f"{field}_channel_selector") if field else raw["channel"]
-    # A target that was stored for this cut alone does not share the recording's clock.
-    own_clock = declared < min(offset + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS)
-    if field and (own_clock or custom.get(f"{field}_unaligned")):
-        offset = 0.0
-    return Audio(offset, duration, _tracks(sources, channels, file), declared, is_target=is_target)
-
-
-def _tracks(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
-    known = [channel for source in sources for channel in source["channels"]]
-    wanted = known if channels is None else channels if isinstance(channels, list) else [channels]
-    if not wanted or not set(wanted) <= set(known):
-        raise BadData(f"asks for channels {wanted}, but its recording has {known}")
-    tracks = []
-    for source in sources:
-        columns = [place for place, channel in enumerate(source["channels"]) if channel in wanted]
-        if columns:
-            whole = len(columns) == len(source["channels"])
-            held = bytes(memoryview(source["source"])) if source["type"] == "memory" else None
-            path = locate(os.fspath(source["source"]), file) if held is None else file
-            tracks.append(Track(path, None, None if whole else columns, held))
-    return tracks
-
-
-def locate(path: str, file: str) -> str:
-    """As Lhotse reads a relative path, from the working directory; else from beside `file`."""
-    if not os.path.isabs(path) and (os.path.exists(path) or not file.count("/")):
-        return resolve(path, os.path.join(os.getcwd(), "."), os.getcwd())
-    return resolve(path, file, os.getcwd())
-
-
-def with_absolute_paths(value: Any, file: str) -> Any:
-    """A copy of a cut that can be read from anywhere."""
-    if isinstance(value, list):
-        return [with_absolute_paths(item, file) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.get("type") == "file" and "source" in value:
-        return {**value, "source": locate(os.fspath(value["source"]), file)}
-    return {k: with_absolute_paths(v, file) for k, v in value.items()}

@@ -1,17 +1,20 @@
-"""A conversation as a sample: the user's audio and both token channels. Or a text's tokens."""
+"""A conversation as a sample: its audio and both token channels. Or a text's tokens."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from python_ops.audio.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import DuplexPart
 from python_ops.duplex.conversation import Conversation, TextExample
+from python_ops.duplex.edges import Windowing
+from python_ops.duplex.interruption import Interruption, interrupt_audio
 from python_ops.duplex.script import Rules, write_script
+from python_ops.duplex.windows import cut_out
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
@@ -29,32 +32,42 @@ class DuplexDataset(Dataset):
     degradation: Degradation
     degrades_every_task: bool
     fields: Sequence[str]
+    target_rate: int | None
+    windowing: Windowing | None
+    train: bool
 
-    arrays: ClassVar = {
-        "source_audio": Array("float32", 1),
-        **{f"{name}_tokens": Array("int64", 1) for name in CHANNELS},
-    }
-    reserved = (
-        *arrays, *(f"{name}_token_lens" for name in (*CHANNELS, "text")), "source_audio_lens",
-        "sample_id", "source_texts", "target_texts", "task", "text_tokens",
-    )  # fmt: skip
+    def __post_init__(self) -> None:
+        sides = ("source", "target") if self.target_rate else ("source",)
+        self.arrays = {f"{side}_audio": Array("float32", 1) for side in sides}
+        self.arrays |= {f"{name}_tokens": Array("int64", 1) for name in CHANNELS}
+        self.reserved = (
+            *self.arrays, *(f"{name}_token_lens" for name in (*CHANNELS, "text")),
+            *(f"{side}_audio_lens" for side in sides), *["window_start"] * bool(self.windowing),
+            "sample_id", "source_texts", "target_texts", "task", "text_tokens",
+        )  # fmt: skip
 
-    def record(self, row: int) -> Conversation | TextExample:
-        part, index = self.catalog.locate(row)
-        return part.record(index)
+    def record(self, draw: Draw) -> tuple[Conversation | TextExample, Mapping[str, int]]:
+        """What a draw stands for, and the counts of what its window leaves out."""
+        part, index = self.catalog.locate(draw.row)
+        talk, window = part.record(index)
+        if window and self.windowing and isinstance(talk, Conversation):
+            return cut_out(talk, window, self.windowing, draw.lap if self.train else None)
+        return talk, {}
 
     def origin(self, row: int) -> tuple[str, str]:
+        part, index = self.catalog.locate(row)
         try:
-            talk = self.record(row)
+            talk, window = part.record(index)
         except DataError as error:
             return error.path, error.location
         if isinstance(talk, TextExample):
             return talk.file, f"line {talk.line}"
-        return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, f"cut {talk.id}"
+        name = f"cut {talk.id}-{window.number}" if window else f"cut {talk.id}"
+        return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
 
     def load(self, draw: Draw, given: dict[int, str | None] | None, empty: Empty) -> Sample:
         """`given` has the texts that forced alignment has marked, by the number of their turn."""
-        start, talk, aligned = time.perf_counter(), self.record(draw.row), given or {}
+        start, (talk, left_out), aligned = time.perf_counter(), self.record(draw), given or {}
         if isinstance(talk, TextExample):
             return Sample(draw, {"text_tokens": self.rules.text_tokens(talk)}, part="text")
         length = self.reader.length(talk, self.rules.grid.rate)
@@ -62,14 +75,14 @@ class DuplexDataset(Dataset):
             added = pick_fields(self.fields, talk.custom)
             script = write_script(self.rules, talk, aligned, draw.rng)
         seconds = {"read": time.perf_counter() - start}
-        audio = self._audio(talk, length, script.deleted, empty)
-        augmented = ["interruption"] if script.deleted else []
+        sides = self._audio(talk, length, script.interruption, empty)
+        audio, augmented = sides["source_audio"], ["interruption"] if script.interruption else []
         if len(audio) and (self.degrades_every_task or talk.task not in _CLEAN_TASKS):
             rate = self.rules.grid.rate
             augmented += self.degradation.apply(audio, rate, draw.rng, f"cut {talk.id}")
-        fields = {
+        fields: dict[str, object] = {
             "sample_id": talk.id,
-            "source_audio": audio,
+            **sides,
             "source_tokens": script.source_tokens,
             "target_tokens": script.target_tokens,
             "prompt_tokens": script.prompt,
@@ -77,20 +90,29 @@ class DuplexDataset(Dataset):
             "target_texts": script.target_text,
             "task": talk.task,
         }
+        if self.windowing:
+            fields["window_start"] = talk.window_start
         counts: dict[str, int | list[str]] = {
             "tokens_lost": script.tokens_lost,
             "turns_not_aligned": list(aligned.values()).count(None),
             "augmented": augmented,
+            **left_out,
         }
         notes = talk if self.thorough else None
         return Sample(draw, added | fields, counts=counts, notes=notes, seconds=seconds)
 
     def _audio(
-        self, talk: Conversation, length: int, deleted: tuple[int, int] | None, empty: Empty
-    ) -> np.ndarray:
-        whole = self.reader.read(talk, length, self.rules.grid.rate, np.empty if deleted else empty)
-        if not deleted:
-            return whole
-        start, stop = deleted
-        out = empty((length - (stop - start),), np.float32)
-        return np.concatenate([whole[:start], whole[stop:]], out=out)
+        self, talk: Conversation, length: int, cut: Interruption | None, empty: Empty
+    ) -> dict[str, np.ndarray]:
+        grid, audio = self.rules.grid, {}
+        sides = [("source_audio", talk, length, grid.rate)]
+        if talk.target and (rate := self.target_rate):
+            agent = replace(talk, audio=talk.target)
+            sides.append(("target_audio", agent, self.reader.length(agent, rate), rate))
+        decoded: dict = {}
+        for key, side, length, rate in sides:
+            audio[key] = self.reader.read(side, length, rate, np.empty if cut else empty, decoded)
+            if cut:
+                hop = grid.hop * rate / grid.rate
+                audio[key] = interrupt_audio(audio[key], cut, hop, side is not talk, empty)
+        return audio

@@ -32,9 +32,11 @@ class LhotseCut:
 
     def load(self) -> tuple[np.ndarray, int]:
         """(time, channels) samples, and their rate."""
-        audio = self.talk.audio
+        audio, offset = self.talk.audio, self.talk.audio.offset
         try:
             cut = deserialize_cut(copy.deepcopy(audio.cut))
+            if audio.truncate and not cut.has_custom(f"{audio.field}_unaligned"):
+                cut, offset = cut.truncate(offset=offset, duration=audio.seconds), 0
             rate = getattr(cut, audio.field).sampling_rate if audio.field else cut.sampling_rate
             check_size(sample_count(cut.duration, rate), self.max_bytes)
             # Any other backend is the user's choice, perhaps for a format of their own.
@@ -51,7 +53,7 @@ class LhotseCut:
                 raise
             reason = " ".join(str(error).split())[:600]
             raise BadData(f"Lhotse cannot load it: {type(error).__name__}: {reason}") from None
-        start, count = sample_count(audio.offset, rate), sample_count(audio.seconds, rate)
+        start, count = sample_count(offset, rate), sample_count(audio.seconds, rate)
         return samples.T[start : start + count], rate
 
     def read(

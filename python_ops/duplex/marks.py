@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from python_ops.duplex.conversation import Turn
+
 _MARK = re.compile(r"<\|([0-9]{1,18})\|>")
 
 
@@ -34,4 +36,16 @@ def parse_marks(text: str) -> list[Marked]:
 
 
 def format_marks(pairs: list[Marked]) -> str:
-    return " ".join(f"<|{start}|> {' '.join(words)} <|{end}|>" for start, end, words in pairs)
+    return " ".join(
+        f"<|{start}|> {' '.join(words)}" + f" <|{end}|>" * (end is not None)
+        for start, end, words in pairs
+    )
+
+
+def timed_words(turn: Turn, mark_seconds: float) -> list[tuple[float, float, Marked]]:
+    """Each pair of marks with its start and end in the conversation, within the turn's own."""
+    unit, timed = turn.unit or mark_seconds, []
+    for pair in parse_marks(turn.text):
+        end = turn.end if pair.end is None else min(turn.end, turn.start + pair.end * unit)
+        timed.append((min(end, turn.start + pair.start * unit), end, pair))
+    return timed

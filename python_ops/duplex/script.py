@@ -10,8 +10,8 @@ import numpy as np
 
 from python_ops.audio.timing import Grid
 from python_ops.duplex.channels import ChannelWriter
-from python_ops.duplex.conversation import Conversation, Roles, TextExample
-from python_ops.duplex.interruption import choose_interruption, interrupt
+from python_ops.duplex.conversation import Conversation, Roles, TextExample, Turn
+from python_ops.duplex.interruption import Interruption, choose_interruption, interrupt
 from python_ops.duplex.marks import strip_marks
 from python_ops.plan.randomness import KeyedRandom
 
@@ -32,6 +32,8 @@ class Rules:
     interruption_probability: float
     overlap: int
     default_prompt: str | None
+    s2s: bool
+    """Whether to write them as NeMo's speech-to-speech data set does."""
 
     def text_tokens(self, example: TextExample) -> np.ndarray:
         content = example.content
@@ -40,7 +42,14 @@ class Rules:
     @cached_property
     def writer(self) -> ChannelWriter:
         ids = self.bos, self.eos, self.pad
-        return ChannelWriter(self.encode, *ids, self.grid, self.right_aligned, self.prepend_space)
+        layout = self.right_aligned, self.prepend_space, self.s2s
+        return ChannelWriter(self.encode, *ids, self.grid, *layout)
+
+    def unit_of(self, turn: Turn) -> Fraction | None:
+        """`mark_unit` for one of the user's turns."""
+        if self.mark_unit is None or turn.unit is None:
+            return self.mark_unit
+        return Fraction(str(turn.unit)) / Fraction(str(self.grid.frame_length))
 
 
 class Script(msgspec.Struct):
@@ -49,8 +58,7 @@ class Script(msgspec.Struct):
     source_text: str
     target_text: str
     prompt: np.ndarray
-    deleted: tuple[int, int] | None
-    """The start and end of the audio samples that an interruption takes out."""
+    interruption: Interruption | None
     tokens_lost: int
 
 
@@ -58,12 +66,12 @@ def write_script(
     rules: Rules, talk: Conversation, aligned: dict[int, str | None], rng: KeyedRandom
 ) -> Script:
     """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
-    writer, hop, unit = rules.writer, rules.grid.hop, rules.mark_unit
+    writer = rules.writer
     turns, duration, prompt = talk.turns, talk.duration, talk.prompt or rules.default_prompt
     user_turns = [
         (msgspec.structs.replace(turn, text=text), Fraction(1))
         if (text := aligned.get(number))
-        else (turn, unit)
+        else (turn, rules.unit_of(turn))
         for number, turn in enumerate(turns)
         if turn.speaker in rules.roles.user
     ]
@@ -71,16 +79,17 @@ def write_script(
     user = writer.write(user_turns, duration)
     agent = writer.write([(turn, None) for turn in agent_turns], duration)
     prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
-    tokens, deleted = (user.tokens, agent.tokens), None
+    tokens, cut = (user.tokens, agent.tokens), None
     wanted = rng.coin("interrupt", rules.interruption_probability)
     if wanted and (cut := choose_interruption(user, agent, rules.overlap, rng)):
         tokens = interrupt(user, agent, cut, rules.overlap, rules.eos, rules.pad)
-        deleted = cut.start * hop, cut.stop * hop
     return Script(
         *tokens,
         source_text=" ".join(strip_marks(turn.text) for turn, _ in user_turns),
-        target_text=" ".join(turn.text for turn in agent_turns),
+        target_text=" ".join(
+            strip_marks(turn.text) if rules.s2s or turn.unit else turn.text for turn in agent_turns
+        ),
         prompt=np.array(prompt_ids, np.int64),
-        deleted=deleted,
+        interruption=cut,
         tokens_lost=user.lost + agent.lost,
     )

@@ -32,7 +32,9 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     if duration <= 0:
         return None
     turns = [
-        Turn(opposite[t.speaker], round(t.start - begin, 8), round(t.end - begin, 8), t.text)
+        Turn(
+            opposite[t.speaker], round(t.start - begin, 8), round(t.end - begin, 8), t.text, t.unit
+        )
         for t in turns
     ]
     heard = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
@@ -43,6 +45,8 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
         seconds=max(0.0, min(duration, max((end for _, end in heard), default=0.0))),
         only=heard,
     )
+    spoken = [(turn.start, turn.end) for turn in turns if turn.speaker == agent]
+    target = talk.target and msgspec.structs.replace(talk.audio.part(begin, duration), only=spoken)
     return msgspec.structs.replace(
-        talk, id=f"{talk.id}_swapped", duration=duration, turns=turns, audio=audio
+        talk, id=f"{talk.id}_swapped", duration=duration, turns=turns, audio=audio, target=target
     )

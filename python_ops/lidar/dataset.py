@@ -3,7 +3,6 @@
 import posixpath
 import zipfile
 from contextlib import suppress
-from typing import ClassVar
 
 import numpy as np
 
@@ -37,8 +36,6 @@ _DIFFUSION = ("lidar_to_world", "pose_sensor_start_end")
 
 
 class LidarDataset(Dataset):
-    arrays: ClassVar = {"range_m": Array("float32", 3), "valid_mask": Array("bool", 3)}
-
     def __init__(
         self,
         catalog: Catalog[LidarPart],
@@ -51,6 +48,7 @@ class LidarDataset(Dataset):
         self.catalog, self.mode, self._storage = catalog, mode, storage
         self._train, self._verify, self._cache_decoded = train, verify, cache_decoded
         self._starts_late = train or any(part.starts is not None for part in catalog.parts)
+        self.arrays = {"range_m": Array("float32", 3), "valid_mask": Array("bool", 3)}
         self.reserved = {
             *self.arrays,
             *_COMMON_KEYS,

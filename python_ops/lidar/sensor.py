@@ -51,7 +51,7 @@ def _any_sensor(npz: Npz) -> Sensor:
             raise BadData(f"{name} is {value!r}, but a number below 2**31 is needed")
     if number != math.floor(number):
         raise BadData(f"sensor_dataset_id is {number!r}, but a whole number is needed")
-    if not are_bounds(np.float32([nearest, farthest])):
+    if not are_bounds(np.array([nearest, farthest], np.float32)):
         raise BadData(f"min_range_m is {nearest} and max_range_m {farthest}: not 0 <= min < max")
     if fps <= 0:
         raise BadData(f"fps is {fps!r}, but it must be above 0")

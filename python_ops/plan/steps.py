@@ -21,6 +21,8 @@ class Draw(NamedTuple):
 
     row: int
     rng: KeyedRandom
+    lap: int = 0
+    """A key that all rows share in one pass over their source. Passes of a mix span epochs."""
 
 
 def step_count(batches: int, rank: int, world_size: int, options: PlanOptions) -> int:
@@ -35,7 +37,7 @@ def step_count(batches: int, rank: int, world_size: int, options: PlanOptions) -
 def first_draw(options: PlanOptions, row: int, rank: int) -> Draw:
     """A row as epoch 0 first draws it."""
     key = _epoch_key(options, 0, rank if options.replicate else 0)
-    return Draw(row, KeyedRandom(key_of(key, row, 0)))
+    return Draw(row, KeyedRandom(key_of(key, row, 0)), key)
 
 
 def _epoch_key(options: PlanOptions, epoch: int, replica: int) -> int:
@@ -56,6 +58,7 @@ class Steps:
         self.total = len(self._batches.sizes)
         self._first, self._rank, self._world = min(position, self.total), rank, world_size
         self._key = _epoch_key(self._options, epoch, replica)
+        self._replica, self._mixed = replica, planner.order.mixed
 
     def __len__(self) -> int:
         return step_count(self.total - self._first, self._rank, self._world, self._options)
@@ -70,10 +73,7 @@ class Steps:
 
     def draws(self, step: int) -> list[Draw]:
         draws, repeat = self._share(step)
-        return [
-            Draw(draw % self._rows, KeyedRandom(key_of(self._key, draw, repeat)))
-            for draw in draws.tolist()
-        ]
+        return [self._draw(draw, key_of(self._key, draw, repeat)) for draw in draws.tolist()]
 
     def repeats(self, step: int) -> bool:
         """Whether a lower rank has the same rows in this step."""
@@ -88,7 +88,12 @@ class Steps:
         else:
             places = (key_of(key, attempt) % len(draws) for attempt in itertools.count())
         for place in itertools.islice(places, _MOST_SUBSTITUTES):
-            yield Draw(int(draws[place]) % self._rows, KeyedRandom(key_of(key, "dice", place)))
+            yield self._draw(int(draws[place]), key_of(key, "dice", place))
+
+    def _draw(self, draw: int, key: int) -> Draw:
+        lap, row = divmod(draw, self._rows)
+        lap_key = _epoch_key(self._options, lap, self._replica) if self._mixed else self._key
+        return Draw(row, KeyedRandom(key), lap_key)
 
     def _share(self, step: int) -> tuple[np.ndarray, int]:
         start = self.position(step)

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -45,7 +46,7 @@ class Dataset(ABC):
     """The rows of one kind of data. Each worker process gets a pickled copy."""
 
     catalog: Catalog
-    arrays: ClassVar[Mapping[str, Array]] = {}
+    arrays: Mapping[str, Array] = MappingProxyType({})
     """The fields that a batch cannot be made without."""
     reserved: Collection[str] = ()
     """The keys that a batch has, which a user's field must not take."""

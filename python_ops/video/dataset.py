@@ -52,7 +52,7 @@ class VideoDataset(Dataset):
         # Where text stays text, `map` may make the tokens.
         arrays = {"video": Array("uint8", 4)} | ({} if self.text.raw else {"tokens": _TOKENS})
         arrays |= {"audio": Array("float32", 1)} if self.sound else {}
-        self.arrays = arrays  # type: ignore[misc]
+        self.arrays = arrays
         self.reserved = [*arrays, "sample_id", "text", "video_lens", "token_lens"]
         self.reserved += ["audio_lens"] if self.sound else []
 

@@ -94,7 +94,7 @@ class WorkerProcess:
 
     def load(self, draw: Draw, given: Any) -> Reply:
         returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
-        pickled, lent = self._exchange((draw.row, draw.rng.key, given, returned))
+        pickled, lent = self._exchange((draw.row, draw.rng.key, draw.lap, given, returned))
         large = {
             name: self._block(offset, size).array(shape, dtype, self._returned.append)
             for name, shape, dtype, offset, size in lent

@@ -45,10 +45,10 @@ class _Server:
             return
         self._send("ready", None)
         while True:
-            row, key, given, returned = pickle.loads(self._channel.receive())
+            row, key, lap, given, returned = pickle.loads(self._channel.receive())
             for offset in returned:
                 del self._lent[offset]
-            self._send(*self._load(loader, Draw(row, KeyedRandom(key)), given))
+            self._send(*self._load(loader, Draw(row, KeyedRandom(key), lap), given))
 
     def _load(self, loader: SampleLoader, draw: Draw, given: Any) -> tuple[str, Any]:
         try:

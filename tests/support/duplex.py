@@ -46,6 +46,22 @@ def make_cut(path, audio, turns=None, rate=16000, subtype=None, **custom):
     return cut
 
 
+def two_channel_cut(path, seconds, turns, audio=None, rate=16000):
+    """`turns` are (channel, start, duration, text). Channel n's speaker is "idn".
+
+    Without `audio`, each turn's channel holds as many hundredths as its first word says.
+    """
+    if audio is None:
+        audio = np.zeros((round(seconds * rate), 2), np.float32)
+        for channel, start, duration, text in turns:
+            stretch = slice(round(start * rate), round((start + duration) * rate))
+            audio[stretch, channel] = int(text.split()[0]) / 100
+    cut = make_cut(path, audio, [(f"id{channel}", *rest) for channel, *rest in turns], rate)
+    for supervision, (channel, *_) in zip(cut.supervisions, turns, strict=True):
+        supervision.channel = channel
+    return cut
+
+
 def loader_of(cuts, **options):
     if isinstance(cuts, list) and hasattr(cuts[0], "supervisions"):
         cuts = CutSet.from_cuts(cuts)

@@ -10,7 +10,7 @@ from tests.support.kinds import flat, through_json, write_tar
 from tests.support.lidar import assert_batch_follows_the_files, small_clip
 
 # Subtracting this rounds the next float after 120 onto the same value as 120.
-NEAR = float(np.float32(1 + 3 * 2**-18))
+NEAR = float(np.float32(1 + 2**-18))
 
 
 def clip_of(seed, sweeps, grid=(32, 600), near=NEAR, far=120.0, **scalars):

@@ -1,0 +1,110 @@
+"""Where the audio of a Lhotse cut, in its dictionary form, is found."""
+
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from python_ops.audio.mono import TOLERANCE_SECONDS
+from python_ops.duplex.conversation import Audio, Conversation, Track
+from python_ops.errors import BadData
+from python_ops.storage.lines import parse_seconds
+from python_ops.storage.paths import resolve
+from python_ops.storage.tars import Place
+
+_DIRECT_SOURCES = ("file", "url", "memory", "shar")
+
+
+def audio_of(
+    raw: dict[str, Any],
+    field: str | None,
+    duration: float,
+    file: str,
+    shar: Mapping[str, Place | str],
+) -> Audio:
+    custom, is_target = raw.get("custom") or {}, field is not None
+    recording: Any = custom.get(field) if field else raw.get("recording")
+    place = shar.get(field or "recording")
+    if isinstance(place, str):
+        raise BadData(place)
+    if place:  # Shar stores exactly the cut's stretch and channels.
+        return Audio(0, duration, [Track(*place)], is_target=is_target)
+    if raw["type"] in ("MonoCut", "MultiCut") and not recording:
+        raise BadData("has no recording")
+    sources = recording["sources"] if recording else []
+    if any(source["type"] == "shar" for source in sources):
+        raise BadData("its audio is in a Shar archive: give the Shar folder, not its cuts file")
+    direct = sources and all(source["type"] in _DIRECT_SOURCES for source in sources)
+    if not direct or recording.get("transforms"):
+        return Audio(
+            0, duration, cut=with_absolute_paths(raw, file), field=field, is_target=is_target
+        )
+    offset = parse_seconds("start", raw["start"])
+    declared = parse_seconds("the recording's duration", recording["duration"])
+    channels = custom.get(f"{field}_channel_selector") if field else raw["channel"]
+    # A target that was stored for this cut alone does not share the recording's clock.
+    own_clock = declared < min(offset + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS)
+    if field and (own_clock or custom.get(f"{field}_unaligned")):
+        offset = 0.0
+    return Audio(offset, duration, _tracks(sources, channels, file), declared, is_target=is_target)
+
+
+def _tracks(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
+    known = [channel for source in sources for channel in source["channels"]]
+    wanted = known if channels is None else channels if isinstance(channels, list) else [channels]
+    if not wanted or not set(wanted) <= set(known):
+        raise BadData(f"asks for channels {wanted}, but its recording has {known}")
+    tracks = []
+    for source in sources:
+        columns = [place for place, channel in enumerate(source["channels"]) if channel in wanted]
+        if columns:
+            whole = len(columns) == len(source["channels"])
+            held = bytes(memoryview(source["source"])) if source["type"] == "memory" else None
+            path = locate(os.fspath(source["source"]), file) if held is None else file
+            tracks.append(Track(path, None, None if whole else columns, held))
+    return tracks
+
+
+def locate(path: str, file: str) -> str:
+    """As Lhotse reads a relative path, from the working directory; else from beside `file`."""
+    if not os.path.isabs(path) and (os.path.exists(path) or not file.count("/")):
+        return resolve(path, os.path.join(os.getcwd(), "."), os.getcwd())
+    return resolve(path, file, os.getcwd())
+
+
+def with_absolute_paths(value: Any, file: str) -> Any:
+    """A copy of a cut that can be read from anywhere."""
+    if isinstance(value, list):
+        return [with_absolute_paths(item, file) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "file" and "source" in value:
+        return {**value, "source": locate(os.fspath(value["source"]), file)}
+    return {k: with_absolute_paths(v, file) for k, v in value.items()}
+
+
+def channels_of(raw: dict[str, Any]) -> list[int]:
+    """Of a supervision, or of a cut that is not mixed."""
+    channels = raw.get("channel", 0)
+    channels = channels if isinstance(channels, list) else [channels]
+    return [int(channel) for channel in channels if isinstance(channel, Integral)]
+
+
+def channel_audio(
+    raw: dict[str, Any], channel: int, talk: Conversation, shar: Mapping[str, Place | str]
+) -> Audio:
+    """One channel of a cut's recording."""
+    if not isinstance(place := shar.get("recording"), Place):
+        return audio_of(_on_channel(raw, channel), None, talk.duration, talk.file, shar)
+    if channel not in (stored := sorted(channels_of(raw))):
+        raise BadData(f"has only the channels {stored}, but channel {channel} is wanted")
+    return Audio(0, talk.duration, [Track(*place, columns=[stored.index(channel)])])
+
+
+def _on_channel(raw: dict[str, Any], channel: int) -> dict[str, Any]:
+    if "tracks" not in raw:
+        own = {"MultiCut": [channel], "PaddingCut": None}.get(raw["type"], channel)
+        return raw if own is None else raw | {"channel": own}
+    if any(len(channels_of(t["cut"])) < 2 and "recording" in t["cut"] for t in raw["tracks"]):
+        raise BadData("is mixed from single channels, so the user's and the agent's are not known")
+    return raw | {"tracks": [t | {"cut": _on_channel(t["cut"], channel)} for t in raw["tracks"]]}
