@@ -18,7 +18,7 @@ from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.text import WORDS, sentence, write_tokenizer
 
 WORK = Path(__file__).parent.absolute() / ".work"
-RATE = 16000
+RATE, TARGET_RATE = 16000, 22050
 
 
 def made_once(write: Callable[..., object]) -> Callable[..., str]:
@@ -108,7 +108,7 @@ def long_manifest(folder: Path, rows: int) -> None:
     write_lines(folder / "manifest.jsonl", varied)
 
 
-def _speech(rng: np.random.Generator, samples: int) -> np.ndarray:
+def speech(rng: np.random.Generator, samples: int) -> np.ndarray:
     """Pulses at a wandering pitch through three formants, in syllables."""
     time = np.arange(samples) / RATE
     cycles = np.cumsum(140 + 40 * np.sin(2 * time + rng.uniform(0, 6))) / RATE
@@ -117,13 +117,17 @@ def _speech(rng: np.random.Generator, samples: int) -> np.ndarray:
     return voiced * np.sin(12 * time) ** 2
 
 
+def recording(name: str, path: Path, samples: int, rate: int = RATE, channels: int = 1) -> dict:
+    source = {"type": "file", "channels": list(range(channels)), "source": str(path)}
+    sizes = {"sampling_rate": rate, "num_samples": samples, "duration": samples / rate}
+    return {"id": name, "sources": [source], **sizes}
+
+
 def cut(name: str, path: Path, samples: int, turns: list[dict], **custom: Any) -> dict:
-    source = {"type": "file", "channels": [0], "source": str(path)}
-    whole = {"id": name, "duration": samples / RATE}
-    recording = {**whole, "sources": [source], "sampling_rate": RATE, "num_samples": samples}
     turns = [{"id": f"{name}-{n}", "recording_id": name, **turn} for n, turn in enumerate(turns)]
-    fields = {"start": 0, "channel": 0, "supervisions": turns, "recording": recording}
-    return {**whole, **fields, "custom": custom, "type": "MonoCut"}
+    fields = {"id": name, "start": 0, "duration": samples / RATE, "channel": 0}
+    fields |= {"supervisions": turns, "recording": recording(name, path, samples)}
+    return fields | {"custom": custom, "type": "MonoCut"}
 
 
 @made_once
@@ -136,7 +140,7 @@ def conversations(folder: Path, suffix: str) -> None:
             who, text = ("user", "agent")[len(turns) % 2], sentence(rng, int(2.5 * length))
             turns.append({"start": start, "duration": length, "speaker": who, "text": text})
             spoken = audio[round(start * RATE) :][: round(length * RATE)]
-            spoken += _speech(rng, len(spoken)) * (who == "user")
+            spoken += speech(rng, len(spoken)) * (who == "user")
             start = round(start + length + 0.3, 2)
         soundfile.write(path := folder / f"{number}.{suffix}", audio, RATE)
         cuts.append(cut(f"talk{number}", path, len(audio), turns))
@@ -149,6 +153,20 @@ def conversations(folder: Path, suffix: str) -> None:
             soundfile.write(
                 folder / name / f"{number}.wav", rng.normal(0, 0.1, len(fade)) * fade, RATE
             )
+
+
+@made_once
+def two_sided(folder: Path) -> None:
+    """The WAV conversations, each with the agent's audio at 22,050 Hz in a file of its own."""
+    lines, cuts = Path(conversations("wav"), "cuts.jsonl").read_text().splitlines(), []
+    rng = np.random.default_rng(1)
+    for number, talk in enumerate(map(json.loads, lines)):
+        audio = speech(rng, round(talk["duration"] * TARGET_RATE))
+        soundfile.write(path := folder / f"{number}.wav", audio, TARGET_RATE)
+        target = recording(f"agent{number}", path, len(audio), TARGET_RATE)
+        cuts.append(talk | {"custom": {"target_audio": target}})
+    write_lines(folder / "cuts.jsonl", cuts)
+    write_tokenizer(folder)
 
 
 @made_once

@@ -1,31 +1,39 @@
-"""NeMo's `DuplexSTTDataset`. This module runs in NeMo's own environment."""
+"""NeMo's duplex data sets. This module runs in NeMo's own environment."""
 
 from typing import Any
 
+import numpy as np
 from lhotse import CutSet
 from nemo.collections.common.tokenizers import AutoTokenizer, SentencePieceTokenizer
 from nemo.collections.speechlm2.data.duplex_stt_dataset import DuplexSTTDataset
+from nemo.collections.speechlm2.data.s2s_dataset import DuplexS2SDataset
 
 from benchmarks import peers
 from benchmarks.trial import Batches
 
 
-def _batches(cuts: str, tokenizer: str, **settings: Any) -> tuple[Any, list[CutSet]]:
+def _batches(
+    cuts: str, tokenizer: str, target_rate: int | None = None, **settings: Any
+) -> tuple[Any, list[CutSet]]:
     is_file = tokenizer.endswith(".model")
     wrapped = (
         SentencePieceTokenizer(tokenizer) if is_file else AutoTokenizer(tokenizer, use_fast=True)
     )
     listed = list(CutSet.from_file(cuts))
     groups = [CutSet.from_cuts(listed[n : n + 8]) for n in range(0, len(listed), 8)]
+    if target_rate:
+        return DuplexS2SDataset(wrapped, 0.08, 16000, target_rate), groups
     return DuplexSTTDataset(wrapped, 0.08, 16000, **settings), groups
 
 
-def load(folder: str, cfg: dict, **loading: Any) -> Batches:
+def load(folder: str, cfg: dict, target_sample_rate: int | None = None, **loading: Any) -> Batches:
     """The cuts are parsed and batched beforehand, so no sampler is timed."""
-    dataset, groups = _batches(f"{folder}/cuts.jsonl", f"{folder}/tokenizer.model", cfg=cfg)
+    files = f"{folder}/cuts.jsonl", f"{folder}/tokenizer.model"
+    dataset, groups = _batches(*files, target_sample_rate, cfg=cfg)
 
     def batch(number: int) -> tuple[float, dict]:
-        data = dataset[groups[number % len(groups)]]["audio_data"]
+        data = dataset[groups[number % len(groups)]]
+        data = data.get("audio_data", data)
         return int(data["source_audio_lens"].sum()) / 16000, data
 
     return peers.data_loader(batch, **loading)
@@ -42,3 +50,14 @@ def tokens(**settings: Any) -> list[dict[str, Any]]:
         }
         for data in batches
     ]
+
+
+def speech_to_speech(folder: str, audio: bool, **settings: Any) -> list[dict[str, Any]]:
+    """Each batch's keys. Its audio is too large for JSON, and goes into files in `folder`."""
+    (dataset, groups), found = _batches(**settings), []
+    for number, data in enumerate(dataset[group] for group in groups):
+        sides = {key: data.pop(key).numpy() for key in ("source_audio", "target_audio")}
+        if audio:
+            np.savez(f"{folder}/{number}.npz", **sides)
+        found.append({k: v if isinstance(v, list) else v.tolist() for k, v in data.items()})
+    return found

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import soundfile
 
 from benchmarks import data
 from benchmarks.harness import Contender, run
+from dali_pipelines import DuplexLoader
 from python_ops.synthetic.text import WORDS, write_tokenizer
 
 COUNT = 1000
@@ -42,8 +44,12 @@ def random_cuts(folder: Path) -> None:
                 seconds = min(round(rng.uniform(0.2, 7), 3), total - start)
                 turns.append(_turn(rng, speaker, start, seconds))
                 start = round(start + seconds + rng.choice([0, rng.uniform(0, 5)]), 3)
-        soundfile.write(path := folder / f"{number}.flac", np.zeros(samples), data.RATE)
+        # The sound has a generator of its own, so that it changes no turn.
+        user, agent = np.random.default_rng(number).integers(-999, 999, (2, samples), np.int16)
+        soundfile.write(path := folder / f"{number}.wav", user, data.RATE)
+        soundfile.write(target := folder / f"{number}-agent.wav", agent, data.RATE)
         custom = {"system_prompt": f"Be {rng.choice(_VOCABULARY)}"} if rng.random() < 0.15 else {}
+        custom["target_audio"] = data.recording(f"agent{number}", target, samples)
         turns.sort(key=lambda turn: turn["start"])
         cuts.append(data.cut(f"talk{number}", path, samples, turns, **custom))
     data.write_lines(folder / "cuts.jsonl", cuts)
@@ -57,10 +63,6 @@ def random_cuts(folder: Path) -> None:
 
 
 def compare(nemo_python: str) -> dict[str, int]:
-    import transformers
-
-    from dali_pipelines import DuplexLoader
-
     folder, compared, mismatches = random_cuts(), 0, 0
     for name, (predict, cfg) in itertools.product(
         [f"{folder}/tokenizer.model", _BYTE_LEVEL], _LAYOUTS
@@ -68,24 +70,51 @@ def compare(nemo_python: str) -> dict[str, int]:
         settings: dict[str, Any] = {"cfg": cfg, "model_cfg": {"predict_user_text": predict}}
         order = {"cuts": f"{folder}/cuts.jsonl", "tokenizer": name, **settings}
         expected = run(Contender("NeMo", "nemo_peer.tokens", order, python=nemo_python))
-        tokenizer = (
-            transformers.AutoTokenizer.from_pretrained(name) if name == _BYTE_LEVEL else name
-        )
-        loader = DuplexLoader(
-            f"{folder}/slipped.jsonl", tokenizer=tokenizer, batch_size=8, train=False, **settings
-        )
+        settings |= {"tokenizer": _tokenizer(name), "batch_size": 8, "train": False}
+        loader = DuplexLoader(f"{folder}/slipped.jsonl", **settings)
         for batch, theirs in zip(loader, expected, strict=True):
-            ours = {
-                k: v if isinstance(v, list) else v.tolist() for k, v in batch["audio_data"].items()
-            }
-            for row, cut_id in enumerate(theirs["sample_id"]):
-                keys = sorted((ours.keys() | theirs.keys()) - {"source_audio"})
-                wrong = [
-                    k
-                    for k in keys
-                    if k not in ours or k not in theirs or ours[k][row] != theirs[k][row]
-                ]
-                compared, mismatches = compared + 1, mismatches + bool(wrong)
-                if wrong and mismatches < 10:
-                    print(f"{cut_id} differs in {wrong} with {name}, {settings}")
+            del batch["audio_data"]["source_audio"]
+            compared += len(theirs["sample_id"])
+            mismatches += _differing(batch["audio_data"], theirs)
     return {"compared": compared, "mismatches": mismatches}
+
+
+def compare_speech_to_speech(nemo_python: str) -> dict[str, float]:
+    """With the agent's audio at its own rate, and then resampled, when only its lengths count."""
+    folder, compared, mismatches, worst = random_cuts(), 0, 0, 0.0
+    for name, rate in (f"{folder}/tokenizer.model", data.RATE), (_BYTE_LEVEL, data.TARGET_RATE):
+        cuts, audio = f"{folder}/cuts.jsonl", rate == data.RATE
+        options = {"batch_size": 8, "train": False, "device": "cpu", "target_sample_rate": rate}
+        loader = DuplexLoader(cuts, tokenizer=_tokenizer(name), batch_format="s2s", **options)
+        with tempfile.TemporaryDirectory(dir=data.WORK) as saved:
+            order = {"cuts": cuts, "tokenizer": name, "target_rate": rate}
+            order |= {"folder": saved, "audio": audio}
+            expected = run(
+                Contender("NeMo", "nemo_peer.speech_to_speech", order, python=nemo_python)
+            )
+            for number, (batch, theirs) in enumerate(zip(loader, expected, strict=True)):
+                sides = {key: batch.pop(key).numpy() for key in ("source_audio", "target_audio")}
+                for key, values in np.load(f"{saved}/{number}.npz").items() if audio else ():
+                    worst = max(worst, float(np.abs(values - sides[key]).max()))
+                compared, mismatches = compared + 8, mismatches + _differing(batch, theirs)
+    return {"compared": compared, "mismatches": mismatches, "audio": worst}
+
+
+def _tokenizer(name: str) -> Any:
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(name) if name == _BYTE_LEVEL else name
+
+
+def _differing(batch: dict[str, Any], theirs: dict[str, list]) -> int:
+    """How many rows differ in any key."""
+    ours = {k: v if isinstance(v, list) else v.tolist() for k, v in batch.items()}
+    count, keys = 0, sorted(ours.keys() | theirs.keys())
+    for row, text in enumerate(theirs["target_texts"]):
+        wrong = [
+            k for k in keys if k not in ours or k not in theirs or ours[k][row] != theirs[k][row]
+        ]
+        if wrong:
+            count += 1
+            print(f"The row with the text {text!r} differs in {wrong}")
+    return count

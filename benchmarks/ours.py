@@ -50,6 +50,8 @@ def hd(manifest: str, **options: Any) -> Batches:
 
 
 def duplex(**options: Any) -> Batches:
+    if options.get("target_sample_rate"):
+        return _counted(duplex_loader, options | {"batch_format": "s2s"}, dict, 1 / 16000)
     return _counted(duplex_loader, options, lambda batch: batch["audio_data"], 1 / 16000)
 
 

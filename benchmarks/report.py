@@ -32,6 +32,9 @@ def write(results: dict[str, Any]) -> None:
         scale_targets=table(["What", "Measured", "Target", ""], targets.scale(results)),
         gil=table(["Case", "Threads", "Processes"], gil),
         tokens="{mismatches} of {compared:,} rows differ.".format(**results["tokens"]),
+        s2s_tokens="{mismatches} of {compared:,} rows differ; audio by {audio:g} at most.".format(
+            **results["s2s tokens"]
+        ),
     )
     header = ["Case", "Fastest peer", "Speed-up", "With `cache_decoded`"]
     fill(ROOT / "README.md", headlines=table(header, _headlines(cases)))

@@ -38,7 +38,9 @@ def _parts(arguments: argparse.Namespace) -> dict[str, Callable[[], Any]]:
         ):
             name = case.name + (", CUDA" if device == "cuda" else "")
             parts[name] = partial(throughput.measure, case, arguments.rounds, arguments.seconds)
-    return parts | scale.PARTS | {"tokens": partial(nemo_tokens.compare, arguments.nemo_python)}
+    parts["tokens"] = partial(nemo_tokens.compare, arguments.nemo_python)
+    parts["s2s tokens"] = partial(nemo_tokens.compare_speech_to_speech, arguments.nemo_python)
+    return parts | scale.PARTS
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from benchmarks import data, harness
 from benchmarks.harness import Contender
 from benchmarks.late_cuts import late_cuts
 from benchmarks.throughput import CORES, noise_and_room
+from benchmarks.windows import windows
 
 _GPT2 = "openai-community/gpt2"
 
@@ -107,5 +108,5 @@ def gil() -> dict[str, Any]:
 
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     part.__name__: part
-    for part in (seek, late_cuts, overlap, growth, catalog, planning, remote, gil)
+    for part in (seek, late_cuts, windows, overlap, growth, catalog, planning, remote, gil)
 }

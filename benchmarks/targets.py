@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 Row = tuple[str, str, str, str]
-_AGAINST_NEMO = {"WAV": 4, "FLAC": 2, "noise and room": 5, "codecs": 2}
+_AGAINST_NEMO = {"WAV": 4, "FLAC": 2, "noise and room": 5, "codecs": 2, "speech-to-speech": 3}
 _BASELINE = "NumPy, all members"
 
 
@@ -78,6 +78,9 @@ def scale(results: dict[str, Any]) -> Iterator[Row]:
     for name, found in results["late_cuts"].items():
         what = f"5 s from the end of an hour of {name}, against its start"
         yield at_most(f"{what} (first use: {found['first_s']:.0f} s)", found["ratio"], 2)
+    for name, found in results["windows"].items():
+        what = f"A window of an hour of two-channel {name}, against a 30 s cut"
+        yield at_most(f"{what} ({found['per_second']:.2f}x a second)", found["per_sample"], 1.2)
     for key in "memory", "threads", "files":
         worst = max(found[key] for found in results["growth"].values())
         yield at_most(f"Growth in {key} from epoch 10 to 200, worst loader", worst, 0.05, "{:.1%}")

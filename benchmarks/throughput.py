@@ -71,8 +71,11 @@ def duplex_cases(device: str, nemo_python: str) -> Iterator[Case]:
         ("FLAC", flac, {}),
         ("noise and room", wav, noise_and_room(wav)),
         ("codecs", wav, {"use_codec_aug": True, "codec_prob": 1}),
+        ("speech-to-speech", data.two_sided(), {}),
     ]:
         options = {"folder": folder, "cfg": cfg, "device": device}
+        if name == "speech-to-speech":
+            options["target_sample_rate"] = data.TARGET_RATE
         yield Case(
             f"Duplex, {name}",
             "audio s",

@@ -55,7 +55,8 @@ def _ratio(case: Case, ours: Contender, root: str, rounds: int, seconds: float) 
 
 def _cases() -> Iterator[Case]:
     yield from throughput.video_cases("cpu")
-    yield from throughput.duplex_cases("cpu", nemo_python="")
+    duplex = throughput.duplex_cases("cpu", nemo_python="")
+    yield from (case for case in duplex if "speech-to-speech" not in case.name)
     yield from throughput.lidar_cases("cpu")
 
 
