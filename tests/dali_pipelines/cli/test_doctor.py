@@ -81,7 +81,7 @@ def test_a_route_that_crashes_or_hangs_hides_no_other(monkeypatch):
 
 
 def test_wrong_values_fail(folder, monkeypatch):
-    monkeypatch.setattr("dali_pipelines.lidar.graph.NEAREST_M", 3.0)
+    monkeypatch.setattr("dali_pipelines.lidar.graph.scale_of", lambda _: np.float32(0.02))
     result = examine(in_threads("lidar, tokenizer mode"), folder)
     assert not result["ok"] and "is allowed" in result["detail"]
 
