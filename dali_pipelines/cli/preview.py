@@ -14,7 +14,7 @@ from dali_pipelines.duplex.kind import DuplexKind
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.duplex.dataset import DuplexDataset
-from python_ops.errors import redact
+from python_ops.errors import DataError, redact
 from python_ops.storage.atomic import write_atomically
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -39,18 +39,27 @@ figure { margin: 0 } img { display: block; width: 100% } p { margin: 6px 0 0 }
 rect.user { fill: #d5e6fb } rect.user.edge { fill: #8fbcf5 } b.user { color: #1b62bd }
 rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: #a85a00 }
 </style>"""
+# In threads, as the stand-in for a tokenizer learns its words while it loads.
+_FORCED: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
+
+Cards = Callable[[Any], Iterable[str]]
 
 
 def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
     refuse_overwriting(output, [dataset.data])
-    loader, cards = _open(dataset)
     title = text(redact(dataset.data))
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
-    with loader:
-        for batch in progress(
-            itertools.islice(loader, batches), "Loading", min(batches, len(loader))
-        ):
-            parts += [f"<h2>Batch {loader.stats.batches}</h2>", *cards(batch)]
+    loader, cards = _open(dataset)
+    shown = None
+    if both_sides := _with_agent(dataset, loader):
+        try:
+            shown, loader = (
+                _shown(both_sides, _duplex_cards(dataset, both_sides), batches),
+                both_sides,
+            )
+        except DataError as error:  # Nobody has asked for the agent's audio.
+            parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
+    parts += shown or _shown(loader, cards, batches)
     with write_atomically(output) as file:
         file.write("\n".join(parts).encode())
     if as_json:
@@ -65,18 +74,27 @@ def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
         say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
 
 
-def _open(dataset: Dataset) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]:
+def _shown(loader: BaseLoader, cards: Cards, batches: int) -> list[str]:
+    parts, count = [], min(batches, len(loader))
+    with loader:
+        for batch in progress(itertools.islice(loader, batches), "Loading", count):
+            parts += [f"<h2>Batch {loader.stats.batches}</h2>", *cards(batch)]
+    return parts
+
+
+def _defaults(dataset: Dataset) -> dict[str, Any]:
+    return {} if "max_batch_duration" in dataset.settings else {"batch_size": 4}
+
+
+def _open(dataset: Dataset) -> tuple[BaseLoader, Cards]:
     """The loader, and what turns its batches into cards."""
-    settings = dataset.settings
-    defaults: dict[str, Any] = {} if "max_batch_duration" in settings else {"batch_size": 4}
-    # In threads, as the stand-in for a tokenizer learns its words while it loads.
-    forced: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
+    settings, defaults, forced = dataset.settings, _defaults(dataset), dict(_FORCED)
     if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
         forced |= {"audio": settings.get("audio", True), "return_dict": True}
     loader = dataset.open(defaults, **forced)
     rows = loader._kind.dataset
     if isinstance(rows, DuplexDataset):
-        return _open_duplex(dataset, loader, rows, defaults, forced)
+        return loader, _duplex_cards(dataset, loader)
     if not isinstance(loader, VideoTextLoader):
         return loader, lidar_cards
     # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
@@ -85,13 +103,18 @@ def _open(dataset: Dataset) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]
     return loader, VideoPreview(loader, dataset.piece, settings.get("audio") is False).cards
 
 
-def _open_duplex(
-    dataset: Dataset, loader: BaseLoader, rows: DuplexDataset, defaults: dict, forced: dict
-) -> tuple[BaseLoader, Callable[[Any], Iterable[str]]]:
-    """With the agent's audio too, if every cut has it."""
-    notes = [part.table.notes for part in rows.catalog.parts]
-    if not rows.target_rate and not any(each.get("lacks_target") for each in notes):
-        loader = dataset.open(defaults, **forced, target_sample_rate=rows.rules.grid.rate)
+def _with_agent(dataset: Dataset, loader: BaseLoader) -> BaseLoader | None:
+    """The same duplex data with the agent's audio, if every cut has it and it was not asked for."""
+    rows = loader._kind.dataset
+    if not isinstance(rows, DuplexDataset) or rows.target_rate:
+        return None
+    if any(part.table.notes.get("lacks_target") for part in rows.catalog.parts):
+        return None
+    options = {"target_sample_rate": rows.rules.grid.rate, "on_error": "raise"}
+    return dataset.open(_defaults(dataset), **_FORCED, **options)
+
+
+def _duplex_cards(dataset: Dataset, loader: BaseLoader) -> Cards:
     kind = cast(DuplexKind, loader._kind)
     kind.flat = False  # The cards show the keys that a flat batch leaves out.
-    return loader, lambda batch: duplex_cards(batch, kind.dataset, dataset.piece)
+    return lambda batch: duplex_cards(batch, kind.dataset, dataset.piece)

@@ -118,7 +118,9 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         if not grid.hop:
             arguments.refuse("frame_length", frame_length, "at least one sample long")
         s2s = arguments.choice("batch_format", batch_format, ("stt", "s2s")) == "s2s"
-        if s2s or target_sample_rate is not None:
+        if s2s and target_sample_rate is None:
+            arguments.refuse("target_sample_rate", None, "given for batch_format='s2s'")
+        if target_sample_rate is not None:
             target_sample_rate = arguments.integer("target_sample_rate", target_sample_rate, 1)
         who = RoleOptions.of(input_roles, output_roles, user_channel, agent_channel)
         swap = arguments.flag("aug_by_swap_role", aug_by_swap_role) and settings.train

@@ -120,7 +120,7 @@ def check_declared(audio: Audio) -> None:
     """Refuse audio that goes on long after its recording's declared end."""
     if audio.seconds and audio.declared_seconds:
         _check_within(audio.offset + audio.seconds, audio.declared_seconds)
-    elif audio.cut and not audio.field:
+    elif audio.cut:
         _check_tracks_within(audio.cut)
 
 

@@ -37,8 +37,7 @@ class Audio(msgspec.Struct, array_like=True):
     declared_seconds: float | None = None
     """The length of the whole recording, according to the cut."""
     cut: dict[str, Any] | None = None
-    """In place of tracks: a cut for Lhotse to load, and `field` of it if not its recording."""
-    field: str | None = None
+    """In place of tracks: a cut for Lhotse to load."""
     is_target: bool = False
     only: list[tuple[float, float]] | None = None
     """The times to keep, where the rest is to be silent."""

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import Audio, Conversation, Roles, Turn
-from python_ops.duplex.recordings import audio_of
+from python_ops.duplex.recordings import audible, audio_of
+from python_ops.duplex.target import doubt_about, target_of
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 from python_ops.storage.tars import Place
@@ -24,6 +25,8 @@ class Cut:
     custom: dict[str, Any]
     target: Audio | str
     """The agent's audio, or why there is none."""
+    raw: dict[str, Any] | None = None
+    """The cut as it was given, while `target` is found by its custom `target_audio`."""
 
 
 def parse_cut(
@@ -37,17 +40,17 @@ def parse_cut(
         custom = {**custom, **tags}
         if not duration:
             raise BadData("its duration is 0")
-        audio = audio_of(raw, None, duration, file, shar)
+        audio = audio_of(raw, duration, file, shar)
         try:
             target: Audio | str = "has no target_audio"
             if custom.get("target_audio") or "target_audio" in shar:
-                target = audio_of(raw, "target_audio", duration, file, shar)
+                target = target_of(raw, duration, file, shar)
         except BadData as error:
             target = f"its target_audio {error}"
         task = _text("task", custom.get("task")) or "s2s_duplex"
         prompt = _text("system_prompt", custom.get("system_prompt")) or None
         conversation = Conversation(str(raw["id"]), file, duration, turns, audio, task, prompt)
-        return Cut(conversation, custom, target)
+        return Cut(conversation, custom, target, None if "target_audio" in shar else raw)
     except KeyError as error:
         raise BadData(f"lacks the field {error}") from None
     except (TypeError, AttributeError, IndexError, ValueError, RecursionError) as error:
@@ -82,15 +85,13 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
     if isinstance(audio, str):
         raise BadData(f"{audio}; target_sample_rate needs that, or agent_channel")
     declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
+    if cut.raw and (doubt := doubt_about(cut.raw, needed)):
+        raise BadData(doubt)
     seconds = talk.duration if declared is None else min(talk.duration, declared - audio.offset)
     if needed > seconds + TOLERANCE_SECONDS:
         raise BadData(f"its target_audio holds {seconds:g} s of the {needed:g} s of its turns")
     # Shar declares the cut's duration, however short the audio that it holds.
     return replace(audio, seconds=max(0.0, seconds), needed=needed if declared is None else None)
-
-
-def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
-    return [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]
 
 
 def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:

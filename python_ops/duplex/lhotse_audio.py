@@ -35,17 +35,16 @@ class LhotseCut:
         audio, offset = self.talk.audio, self.talk.audio.offset
         try:
             cut = deserialize_cut(copy.deepcopy(audio.cut))
-            if audio.truncate and not cut.has_custom(f"{audio.field}_unaligned"):
+            if audio.truncate:
                 cut, offset = cut.truncate(offset=offset, duration=audio.seconds), 0
-            rate = getattr(cut, audio.field).sampling_rate if audio.field else cut.sampling_rate
+            rate = cut.sampling_rate
             check_size(sample_count(cut.duration, rate), self.max_bytes)
             # Any other backend is the user's choice, perhaps for a format of their own.
             if type(get_current_audio_backend()) is CompositeAudioBackend:
                 for recording in _recordings(cut):
                     own_rate = _stored_rate(recording)
                     recording.sources = [_Source(s, own_rate, self) for s in recording.sources]
-            loaded = cut.load_custom(audio.field) if audio.field else cut.load_audio()
-            samples = np.atleast_2d(loaded).astype(np.float32, copy=False)
+            samples = np.atleast_2d(cut.load_audio()).astype(np.float32, copy=False)
         except Exception as error:  # Lhotse reports bad data with every type, asserts included.
             if self._failures:
                 raise self._failures[0] from None
@@ -93,9 +92,8 @@ def _recordings(cut: Any) -> Iterator[Recording]:
         for track in cut.tracks:
             yield from _recordings(track.cut)
         return
-    for value in vars(cut).get("recording"), *(cut.custom or {}).values():
-        if isinstance(value, Recording):
-            yield value
+    if isinstance(recording := vars(cut).get("recording"), Recording):
+        yield recording
 
 
 def _stored_rate(recording: Recording) -> int:

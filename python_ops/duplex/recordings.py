@@ -5,51 +5,51 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.paths import resolve
 from python_ops.storage.tars import Place
 
-_DIRECT_SOURCES = ("file", "url", "memory", "shar")
+_DIRECT_SOURCES = {"file", "url", "memory"}
+
+
+def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tracks of a mixed cut that are heard."""
+    return [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]
 
 
 def audio_of(
-    raw: dict[str, Any],
-    field: str | None,
-    duration: float,
-    file: str,
-    shar: Mapping[str, Place | str],
+    raw: dict[str, Any], duration: float, file: str, shar: Mapping[str, Place | str]
 ) -> Audio:
-    custom, is_target = raw.get("custom") or {}, field is not None
-    recording: Any = custom.get(field) if field else raw.get("recording")
-    place = shar.get(field or "recording")
+    recording, place = raw.get("recording") or {}, shar.get("recording")
     if isinstance(place, str):
         raise BadData(place)
     if place:  # Shar stores exactly the cut's stretch and channels.
-        return Audio(0, duration, [Track(*place)], is_target=is_target)
+        return Audio(0, duration, [Track(*place)])
     if raw["type"] in ("MonoCut", "MultiCut") and not recording:
         raise BadData("has no recording")
-    sources = recording["sources"] if recording else []
-    if any(source["type"] == "shar" for source in sources):
-        raise BadData("its audio is in a Shar archive: give the Shar folder, not its cuts file")
-    direct = sources and all(source["type"] in _DIRECT_SOURCES for source in sources)
-    if not direct or recording.get("transforms"):
-        return Audio(
-            0, duration, cut=with_absolute_paths(raw, file), field=field, is_target=is_target
-        )
+    if recording:
+        refuse_shar(recording)
+    if not (recording and is_direct(recording)):
+        return Audio(0, duration, cut=with_absolute_paths(raw, file))
     offset = parse_seconds("start", raw["start"])
     declared = parse_seconds("the recording's duration", recording["duration"])
-    channels = custom.get(f"{field}_channel_selector") if field else raw["channel"]
-    # A target that was stored for this cut alone does not share the recording's clock.
-    own_clock = declared < min(offset + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS)
-    if field and (own_clock or custom.get(f"{field}_unaligned")):
-        offset = 0.0
-    return Audio(offset, duration, _tracks(sources, channels, file), declared, is_target=is_target)
+    return Audio(offset, duration, tracks_of(recording["sources"], raw["channel"], file), declared)
 
 
-def _tracks(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
+def refuse_shar(recording: dict[str, Any]) -> None:
+    if any(source["type"] == "shar" for source in recording["sources"]):
+        raise BadData("its audio is in a Shar archive: give the Shar folder, not its cuts file")
+
+
+def is_direct(recording: dict[str, Any]) -> bool:
+    """Whether it can be read without Lhotse."""
+    kinds = {source["type"] for source in recording["sources"]}
+    return bool(kinds) and kinds <= _DIRECT_SOURCES and not recording.get("transforms")
+
+
+def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
     known = [channel for source in sources for channel in source["channels"]]
     wanted = known if channels is None else channels if isinstance(channels, list) else [channels]
     if not wanted or not set(wanted) <= set(known):
@@ -84,7 +84,9 @@ def with_absolute_paths(value: Any, file: str) -> Any:
 
 
 def channels_of(raw: dict[str, Any]) -> list[int]:
-    """Of a supervision, or of a cut that is not mixed."""
+    """Of a supervision or a cut."""
+    if "tracks" in raw:
+        return max((channels_of(track["cut"]) for track in audible(raw)), key=len)
     channels = raw.get("channel", 0)
     channels = channels if isinstance(channels, list) else [channels]
     return [int(channel) for channel in channels if isinstance(channel, Integral)]
@@ -95,7 +97,7 @@ def channel_audio(
 ) -> Audio:
     """One channel of a cut's recording."""
     if not isinstance(place := shar.get("recording"), Place):
-        return audio_of(_on_channel(raw, channel), None, talk.duration, talk.file, shar)
+        return audio_of(_on_channel(raw, channel), talk.duration, talk.file, shar)
     if channel not in (stored := sorted(channels_of(raw))):
         raise BadData(f"has only the channels {stored}, but channel {channel} is wanted")
     return Audio(0, talk.duration, [Track(*place, columns=[stored.index(channel)])])

@@ -34,6 +34,7 @@ class ByChannel:
             speaker = found[0] if found else f"channel {channels}"
             talk.turns[number] = replace(talk.turns[number], speaker=speaker)
         talk.audio, cut.target = (channel_audio(raw, n, talk, shar) for n in names)
+        cut.raw = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ from python_ops.duplex.edges import MOST_MOVE, Windowing
 from python_ops.duplex.marks import format_marks, timed_words
 from python_ops.plan.randomness import KeyedRandom, key_of
 
+_OVERHANG = 0.1
+"""The seconds by which a turn may pass the cut's own ends, as rounded times make many do."""
+
 
 def split(talk: Conversation, windowing: Windowing, roles: Roles) -> list[Conversation | Window]:
     """The conversation without its turns, and then its windows, which share them out."""
@@ -41,8 +44,7 @@ def cut_out(
     if lap is not None:
         rng = KeyedRandom(key_of(lap, whole.id))
         start, end = (windowing.moved(n, usual, window.turns, rng) for n in (number, number + 1))
-    # The cut's own ends trim nothing, as in a cut that is not windowed.
-    low, high = start if number else -np.inf, end if number + 2 in usual else np.inf
+    low, high = start if number else -_OVERHANG, end if number + 2 in usual else end + _OVERHANG
     left_out: Counter[str] = Counter()
     kept = (_inside(turn, low, high, windowing, left_out) for turn in window.turns)
     turns = [
@@ -71,16 +73,19 @@ def _inside(
     def begins(start: float) -> bool:
         return low - slack <= start < high - slack
 
+    def counts(start: float) -> bool:
+        return begins(start) or start < low < 0  # The first window also counts what came before.
+
     if begins(turn.start) and turn.end <= high + slack:
         return turn
     if turn.start >= high - slack or turn.end <= low + slack:
         return None
     words, kept = timed_words(turn, windowing.mark_seconds), []
-    left_out["turns_left_out"] += not words and begins(turn.start)
+    left_out["turns_left_out"] += not words and counts(turn.start)
     for start, end, pair in words:
         if begins(start) and end <= high + slack:
             kept.append(pair)
-        elif begins(start):
+        elif counts(start):
             left_out["words_left_out"] += len(pair.words)
     return replace(turn, text=format_marks(kept)) if kept else None
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import Turn
-from python_ops.duplex.cuts import audible
 from python_ops.duplex.marks import Marked, format_marks, strip_marks
+from python_ops.duplex.recordings import audible
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 

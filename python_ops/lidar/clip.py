@@ -80,6 +80,8 @@ def read_window(npz: Npz, mode: Mode, start: int | KeyedRandom, empty: Empty) ->
         fields["lidar_hdmap"] = out = empty(shape, np.float32)
         npz.array("hdmap").expect("fiu", *ranges.shape).fill(window, out)
     fields |= {name: _added(npz.array(name), ranges.shape, window) for name in mode.fields}
+    if "fps" in mode.fields and mode.stride > 1:
+        fields["fps"] = np.float32(sensor.fps / mode.stride)
     fields["sensor_ray_directions"] = out = empty((*grid, 3), np.float32)
     out[:] = _rays(npz, out.shape)
     return Window(fields | {"window_start": window.start}, sweeps, sensor)

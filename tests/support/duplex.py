@@ -86,3 +86,18 @@ def rows(cuts, **options):
 
 def placed(channel):
     return {frame: token for frame, token in enumerate(channel) if token != PAD}
+
+
+def levels(audio, rate):
+    """The value in the middle of each frame, in hundredths."""
+    hop = round(0.08 * rate)
+    return np.round(audio[hop // 2 :: hop] * 100).astype(int).tolist()
+
+
+def levels_under(tokens):
+    """What `levels` should be, where each turn's audio is as many hundredths as its first token."""
+    expected, level = [], 0
+    for frame, token in enumerate(tokens):
+        level = tokens[frame + 1] if token == BOS else 0 if token == EOS else level
+        expected.append(level)
+    return expected

@@ -14,6 +14,8 @@ from tests.support.duplex import (
     BOS,
     EOS,
     Numbers,
+    levels,
+    levels_under,
     loader_of,
     make_cut,
     placed,
@@ -72,21 +74,6 @@ def test_the_agents_recording_may_stop_after_its_last_turn_but_not_before(tmp_pa
     first, second = (error.cause for error in loader.stats.skipped)
     assert "holds 1.25 s of the 4 s" in first
     assert "has no target_audio" in second and "agent_channel" in second
-
-
-def levels(audio, rate):
-    """The value in the middle of each frame, in hundredths."""
-    hop = round(0.08 * rate)
-    return np.round(audio[hop // 2 :: hop] * 100).astype(int).tolist()
-
-
-def levels_under(tokens):
-    """What `levels` should be, where each turn's audio is as many hundredths as its first token."""
-    expected, level = [], 0
-    for frame, token in enumerate(tokens):
-        level = tokens[frame + 1] if token == BOS else 0 if token == EOS else level
-        expected.append(level)
-    return expected
 
 
 @pytest.mark.parametrize("rate", [8000, 22050])
@@ -191,6 +178,8 @@ def test_averaging_the_two_sides_warns(tmp_path):
     roles = {"input_roles": "id0", "output_roles": "id1"}
     with pytest.warns(UserWarning, match="agent's speech leaks.*user_channel"):
         loader_of([cut], **roles)
+    with pytest.warns(UserWarning, match="leaks"):
+        loader_of([cut.pad(5)], **roles)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loader_of([cut], channel=0, **roles)
@@ -258,6 +247,10 @@ def test_preview_plays_both_sides(tmp_path):
         command("preview", tmp_path / f"{name}.jsonl", "-o", tmp_path / "p.html", *settings)
         players = (tmp_path / "p.html").read_text().split("<audio")[1:]
         assert len({player.partition("</audio>")[0] for player in players}) == 2
+    (tmp_path / "a-agent.wav").unlink()
+    command("preview", tmp_path / "custom.jsonl", "-o", tmp_path / "p.html")
+    page = (tmp_path / "p.html").read_text()
+    assert page.count("<audio") == 1 and "Only the user is played" in page
 
 
 @pytest.mark.parametrize(

@@ -247,3 +247,12 @@ def test_an_hour_of_real_speech_on_two_channels(real_data, tmp_path):
         kept = len(whole_turns(windows, turns))
         assert kept + loader.stats.turns_left_out == len(turns) and kept > 0.95 * len(turns)
     assert_two_ranks_resume_on_three(cut, audio, 30)
+
+
+def test_turns_that_overhang_a_long_cut_are_left_out_and_counted(tmp_path):
+    turns = [(n % 2, 5 * n, 4, str(10 + n)) for n in range(6)]
+    cut = two_channel_cut(tmp_path / "a.wav", 30, turns).truncate(offset=3, duration=23)
+    loader = loader_of([cut], window=12, batch_size=9, **SIDES)
+    (data,) = (batch["audio_data"] for batch in loader)
+    assert " ".join(data["source_texts"] + data["target_texts"]).split() == ["12", "14", "11", "13"]
+    assert loader.stats.turns_left_out == 2
