@@ -72,6 +72,12 @@ def _align_counter(trainer: Any) -> None:
         loop.epoch_loop.batch_progress.reset_on_run()
         loop.reset_restart_stage()
         return
+    epochs = loop.epoch_progress
+    if getattr(loop, "restarted_mid_epoch", False) and epochs.total.ready == epochs.total.processed:
+        # From 2.5 on, after an epoch's last batch, Lightning would not count the next as begun.
+        # Checkpoints from within it would then pass for those of its end.
+        epochs.increment_ready()
+        epochs.increment_started()
     counter = loop.epoch_loop.batch_progress.current
     counter.ready = counter.started = counter.processed = min(done, trainer.num_training_batches)
     # From 2.5 on, Lightning goes on to count the batch during which the checkpoint was saved.

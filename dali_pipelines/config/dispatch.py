@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dali_pipelines.config.block import Block
+from dali_pipelines.config.block import Block, unquoted
 from dali_pipelines.config.location import Location, find_block, locate, open_config
 from dali_pipelines.config.nemo_lhotse import duplex_loader
 from dali_pipelines.config.nemo_video import video_loader
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.lidar.lidarverse import build_loader
+
+_LIDAR_TEXTS = ("root", "cache_dir", "fields", "device")
 
 
 def from_config(config: Any, **overrides: Any) -> BaseLoader:
@@ -51,6 +53,7 @@ def loader_at(location: Location, overrides: Mapping[str, Any]) -> BaseLoader:
         if not str(target).endswith("build_loader"):
             raise ValueError(f"the config's _target_={target!r} is not dali_pipelines.build_loader")
         given = block.take_all(*(key for key in block.keys if key != "_target_"))
+        given |= {key: unquoted(value) for key, value in given.items() if key not in _LIDAR_TEXTS}
         return build_loader(**({} if train else {"validation": True}) | given | block.overrides)
     raise ValueError(
         "the config names no data: it needs manifest_filepath (video), cuts_path, shar_path or "

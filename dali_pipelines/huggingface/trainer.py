@@ -12,7 +12,7 @@ from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.continuing import ContinuingEpochs
 from dali_pipelines.huggingface.accelerator import prepare
 
-_STATE_KEY = "dali_pipelines"
+_STATE_KEY, _SIZE_KEY = "dali_pipelines", "dali_pipelines_world_size"
 
 
 class Trainer(transformers.Trainer):
@@ -51,9 +51,15 @@ class Trainer(transformers.Trainer):
         return self._evaluated(data) if is_ours else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if isinstance(test_dataset, BaseLoader):
-            return self._evaluated(test_dataset)
-        return super().get_test_dataloader(test_dataset)
+        if not isinstance(test_dataset, BaseLoader):
+            return super().get_test_dataloader(test_dataset)
+        if (plan := test_dataset._planner.options).shuffle or plan.max_batch_duration:
+            warnings.warn(
+                "predictions will not be in the order of the data: give the loader train=False, "
+                "and batch_size in place of max_batch_duration",
+                stacklevel=3,
+            )
+        return self._evaluated(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Batches):
@@ -134,6 +140,13 @@ class _StateKeeper(transformers.TrainerCallback):
         saved = state.stateful_callbacks.get(_STATE_KEY)
         if saved and not args.ignore_data_skip:
             self._loader.load_state_dict(saved)
+            if state.stateful_callbacks.get(_SIZE_KEY) != self._loader._ranks()[1]:
+                warnings.warn(
+                    "the checkpoint is from another world size. The data goes on exactly, but "
+                    "Trainer counts epochs in steps, so num_train_epochs now ends early or late: "
+                    "set max_steps to the step at which to stop",
+                    stacklevel=1,
+                )
             return
         if state.global_step and not args.ignore_data_skip:
             warnings.warn(
@@ -145,3 +158,4 @@ class _StateKeeper(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = self._loader.state_dict()
+        state.stateful_callbacks[_SIZE_KEY] = self._loader._ranks()[1]

@@ -184,6 +184,6 @@ def test_validating_on_the_training_block_warns(tmp_path):
 def test_the_dict_of_loader_config(tmp_path, monkeypatch):
     shutil.move(KINDS["lidar"].write(tmp_path / "x", 2), tmp_path / "clips")
     monkeypatch.setenv("LIDARVERSE_PAI_VAL_DATA", str(tmp_path / "clips"))
-    loader = from_config(loader_config(tokenizer=True, validation=True), frames=2)
+    loader = from_config(loader_config(tokenizer=True, validation=True) | {"frames": "2"})
     assert isinstance(loader, LidarLoader)
     assert flat(KINDS["lidar"].epoch_ids(loader)) == [0, 1]

@@ -53,6 +53,17 @@ def test_evaluating_during_training_by_name_and_predicting(tmp_path):
     losses = [log[key] for log in logs for key in ("eval_a_loss", "eval_b_loss") if key in log]
     assert losses == pytest.approx([2, 1, 2, 1])
     assert trainer.predict(sets["a"]).predictions[:, 0].tolist() == [0, 1, 2, 3, 4]
+    with pytest.warns(UserWarning, match="not be in the order of the data"):
+        trainer.predict(numbers(5))
+
+
+def test_trainer_at_another_world_size_goes_on_with_the_data_and_warns(tmp_path):
+    half = numbers(20, global_rank=0, world_size=2)
+    hugging_face_trainer(tmp_path, half, max_steps=2, save_steps=2).train()
+    resumed = hugging_face_trainer(tmp_path / "again", numbers(20), max_steps=8)
+    with pytest.warns(UserWarning, match="another world size"):
+        resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.model.trained == labels(numbers(20))[4:]
 
 
 def test_a_loop_that_skips_first_batches_after_load_state(tmp_path):

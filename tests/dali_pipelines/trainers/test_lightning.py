@@ -103,6 +103,13 @@ def test_a_checkpoint_resumes_exactly(data, setup, step, every, world):
         assert after == [rank[step:] for rank in before]
 
 
+def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_again(data, tmp_path):
+    (whole, _), folder = first_run(data, "plain", 2)
+    fit(data, 0, 2, "plain", folder / "8.ckpt", saver_of(tmp_path, 2))
+    for step in 10, 18:
+        assert fit(data, 0, 2, "plain", tmp_path / f"{step}.ckpt") == whole[step:]
+
+
 class Collection(Model):
     """Trains on a loader of 4 steps beside one of 3."""
 
@@ -141,4 +148,4 @@ def test_the_same_holds_in_lightning_2_4(tmp_path):
     settings = {"PYTHONPATH": str(tmp_path), "LIGHTNING_PACKAGE": "pytorch_lightning"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0 and "34 passed" in done.stdout, done.stdout[-3000:]
+    assert done.returncode == 0 and "35 passed" in done.stdout, done.stdout[-3000:]
