@@ -14,6 +14,7 @@ from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 from python_ops.storage.tars import Place
 
+_NO_TARGET = "has no target_audio"
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 
 
@@ -42,7 +43,7 @@ def parse_cut(
             raise BadData("its duration is 0")
         audio = audio_of(raw, duration, file, shar)
         try:
-            target: Audio | str = "has no target_audio"
+            target: Audio | str = _NO_TARGET
             if custom.get("target_audio") or "target_audio" in shar:
                 target = target_of(raw, duration, file, shar)
         except BadData as error:
@@ -83,7 +84,8 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
     if talk.task == "asr" and not ends:
         return Audio(0, 0) if isinstance(audio, str) else audio
     if isinstance(audio, str):
-        raise BadData(f"{audio}; target_sample_rate needs that, or agent_channel")
+        advice = ": target_sample_rate needs that, or agent_channel" * (audio == _NO_TARGET)
+        raise BadData(audio + advice)
     declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
     if cut.raw and (doubt := doubt_about(cut.raw, needed)):
         raise BadData(doubt)

@@ -19,6 +19,7 @@ from python_ops.storage.tars import Place
 
 _UNALIGNED = "target_audio_unaligned"
 _STRETCHING = ("Speed", "Tempo")
+_SAME_SECONDS = 0.001
 
 
 def target_of(
@@ -102,10 +103,10 @@ def _declared(raw: dict[str, Any]) -> float:
 def _offset(raw: dict[str, Any]) -> float:
     """A target that was stored for this cut alone does not share the recording's clock."""
     start, duration = parse_seconds("start", raw["start"]), float(raw["duration"])
-    is_short = _declared(raw) < min(
-        start + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS
-    )
-    return 0.0 if raw["custom"].get(_UNALIGNED, is_short) else start
+    declared = _declared(raw)
+    is_short = declared < min(start + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS)
+    is_own = is_short or abs(declared - duration) < _SAME_SECONDS < start
+    return 0.0 if raw["custom"].get(_UNALIGNED, is_own) else start
 
 
 def _as_cut(raw: dict[str, Any]) -> dict[str, Any]:

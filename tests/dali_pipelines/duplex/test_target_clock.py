@@ -46,6 +46,9 @@ FORMS = {
     "short, padded": lambda cut, path: having(cut, path, spoken(14.4)).pad(24),
     "short, resampled": lambda cut, path: having(cut, path, spoken(14.4), 8000),
     "its own, resampled": lambda cut, path: having(late(cut), path, spoken(20)[12800:], 8000),
+    "its own, a little late": lambda cut, path: having(
+        cut.truncate(offset=0.4), path, spoken(20)[6400:]
+    ),
     "short, said to be aligned": lambda cut, path: having(
         late(cut), path, spoken(16), target_audio_unaligned=False
     ),
