@@ -33,7 +33,7 @@ def _turn(rng: np.random.Generator, speaker: str, start: float, seconds: float) 
 
 
 @data.made_once
-def random_cuts(folder: Path) -> None:
+def random_conversations(folder: Path) -> None:
     """Turns too short for their text, overlaps between roles, and turns that end with the cut."""
     rng, cuts = np.random.default_rng(0), []
     for number in range(COUNT):
@@ -63,7 +63,7 @@ def random_cuts(folder: Path) -> None:
 
 
 def compare(nemo_python: str) -> dict[str, int]:
-    folder, compared, mismatches = random_cuts(), 0, 0
+    folder, compared, mismatches = random_conversations(), 0, 0
     for name, (predict, cfg) in itertools.product(
         [f"{folder}/tokenizer.model", _BYTE_LEVEL], _LAYOUTS
     ):
@@ -81,7 +81,7 @@ def compare(nemo_python: str) -> dict[str, int]:
 
 def compare_speech_to_speech(nemo_python: str) -> dict[str, float]:
     """With the agent's audio at its own rate, and then resampled, when only its lengths count."""
-    folder, compared, mismatches, worst = random_cuts(), 0, 0, 0.0
+    folder, compared, mismatches, worst = random_conversations(), 0, 0, 0.0
     for name, rate in (f"{folder}/tokenizer.model", data.RATE), (_BYTE_LEVEL, data.TARGET_RATE):
         cuts, audio = f"{folder}/cuts.jsonl", rate == data.RATE
         options = {"batch_size": 8, "train": False, "device": "cpu", "target_sample_rate": rate}
