@@ -23,7 +23,7 @@ from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.errors import DataError
 from python_ops.plan.planner import Planner, PlanOptions
-from python_ops.plan.steps import first_draw, step_count
+from python_ops.plan.steps import Steps, first_draw, step_count
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.values import private_copy
 from python_ops.workers import pickling
@@ -272,8 +272,8 @@ class Epoch(Generic[BatchT]):
         self.loader, self._token = loader, object()
         self.batch_size = 0
         """The samples in the newest batch."""
-        self.repeated = False
-        """Whether they are there only so that this rank has a step."""
+        self._newest: tuple[Steps, int, bool] | None = None
+        """Its step, and whether its sample is a substitute."""
         self._start: Cursor | None = None
         self._end: Cursor | None = None
         self._used = self._over = False
@@ -282,6 +282,14 @@ class Epoch(Generic[BatchT]):
     def ended(self) -> bool:
         """Whether this rank has had its last batch."""
         return self._end is not None
+
+    @property
+    def repeated(self) -> bool:
+        """Whether the newest batch is there only so that this rank has a step."""
+        if self._newest is None:
+            return False
+        steps, step, substituted = self._newest
+        return substituted or steps.repeats(step)
 
     def __iter__(self) -> "Epoch[BatchT]":
         return self
@@ -304,7 +312,7 @@ class Epoch(Generic[BatchT]):
                     job.error = None  # or a cycle through this frame would keep the loader open
             if batch is not None:
                 self.batch_size = job.stats.samples
-                self.repeated = bool(job.stats.substituted) or steps.repeats(step)
+                self._newest = steps, step, bool(job.stats.substituted)
                 done = self._end if steps.finishes(step) else None
                 self._reach(done or Cursor(steps.epoch, steps.position(step + 1)))
                 return batch
