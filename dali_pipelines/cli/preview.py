@@ -53,10 +53,8 @@ def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
     shown = None
     if both_sides := _with_agent(dataset, loader):
         try:
-            shown, loader = (
-                _shown(both_sides, _duplex_cards(dataset, both_sides), batches),
-                both_sides,
-            )
+            shown = _shown(both_sides, _duplex_cards(dataset, both_sides), batches)
+            loader = both_sides
         except DataError as error:  # Nobody has asked for the agent's audio.
             parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
     parts += shown or _shown(loader, cards, batches)

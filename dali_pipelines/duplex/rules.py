@@ -2,14 +2,13 @@
 
 import math
 import warnings
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_pipelines.engine.options import checked_device
 from python_ops import arguments
-from python_ops.audio.timing import Grid
+from python_ops.audio.timing import Grid, exact_frames
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation import Roles
@@ -48,7 +47,7 @@ def rules_of(
     overlap = "early_interruption_overlap_tokens"
     if s2s and model_cfg.flag("predict_user_text"):
         warnings.warn("predict_user_text has no effect with batch_format='s2s'", stacklevel=4)
-    frames = Fraction(str(_mark_seconds(cfg, grid))) / Fraction(str(grid.frame_length))
+    frames = exact_frames(_mark_seconds(cfg, grid), grid.frame_length)
     return Rules(
         encode=adapted.encode,
         bos=adapted.bos,

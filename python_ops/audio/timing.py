@@ -1,6 +1,8 @@
 """Seconds as samples and frames, rounded as Lhotse rounds them."""
 
 import math
+from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 
@@ -21,3 +23,9 @@ class Grid(NamedTuple):
 
     def frames(self, seconds: float) -> int:
         return (sample_count(seconds, self.rate) + self.hop // 2) // self.hop
+
+
+@cache
+def exact_frames(seconds: float, frame_length: float) -> Fraction:
+    """By their decimal digits, so that 0.24 s are 3 frames of 0.08 s and not just under."""
+    return Fraction(str(seconds)) / Fraction(str(frame_length))

@@ -16,6 +16,10 @@ class Turn(msgspec.Struct, array_like=True, frozen=True):
     unit: float | None = None
     """The seconds that one of its time marks counts, if they come from a word alignment."""
 
+    def shifted(self, seconds: float) -> "Turn":
+        start, end = round(self.start + seconds, 8), round(self.end + seconds, 8)
+        return replace(self, start=start, end=end)
+
 
 class Track(msgspec.Struct, array_like=True):
     """Some channels of one audio file, which may be a tar's member or held in the cut."""

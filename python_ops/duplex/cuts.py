@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import Audio, Conversation, Roles, Turn
-from python_ops.duplex.recordings import audible, audio_of
+from python_ops.duplex.recordings import Shar, audible, audio_of, plain_cuts
 from python_ops.duplex.target import doubt_about, target_of
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
-from python_ops.storage.tars import Place
 
 _NO_TARGET = "has no target_audio"
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
@@ -30,10 +29,7 @@ class Cut:
     """The cut as it was given, while `target` is found by its custom `target_audio`."""
 
 
-def parse_cut(
-    raw: dict[str, Any], file: str, shar: Mapping[str, Place | str], tags: Mapping[str, Any]
-) -> Cut:
-    """`shar` holds the members of a Shar cut's audio fields, or why one is missing."""
+def parse_cut(raw: dict[str, Any], file: str, shar: Shar, tags: Mapping[str, Any]) -> Cut:
     try:
         if raw.get("type") not in _CUT_TYPES:
             raise BadData(f"is no cut: its type is {raw.get('type')!r}, not one of {_CUT_TYPES}")
@@ -72,9 +68,7 @@ def _text(name: str, value: Any) -> str:
 
 def supervisions(raw: dict[str, Any]) -> list[dict[str, Any]]:
     """A cut's own dictionaries, in the order of its conversation's turns."""
-    if "tracks" not in raw:
-        return raw.get("supervisions") or []
-    return [turn for track in audible(raw) for turn in supervisions(track["cut"])]
+    return [turn for _, cut in plain_cuts(raw) for turn in cut.get("supervisions") or []]
 
 
 def agent_audio(cut: Cut, roles: Roles) -> Audio:
@@ -110,10 +104,5 @@ def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
         offset = parse_seconds("a track's offset", track.get("offset", 0))
         length, own_turns, own_custom = _timeline(track["cut"])
         duration, custom = max(duration, round(offset + length, 8)), custom | own_custom
-        turns += [
-            Turn(
-                turn.speaker, round(turn.start + offset, 8), round(turn.end + offset, 8), turn.text
-            )
-            for turn in own_turns
-        ]
+        turns += [turn.shifted(offset) for turn in own_turns]
     return duration, turns, custom

@@ -40,7 +40,7 @@ class Windowing:
             low, high = edges[-1] + least, min(edges[-1] + self.seconds, duration - least)
             places = self._places(near(low, high), low, high)
             times = [self._time(place, goal) for place in places]
-            edges.append(times[min(range(len(times)), key=lambda n: abs(times[n] - goal))])
+            edges.append(min((abs(time - goal), time) for time in times)[1])
         return [*edges, duration]
 
     def moved(

@@ -1,7 +1,7 @@
 """Where the audio of a Lhotse cut, in its dictionary form, is found."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -13,15 +13,25 @@ from python_ops.storage.tars import Place
 
 _DIRECT_SOURCES = {"file", "url", "memory"}
 
+Shar = Mapping[str, Place | str]
+"""The members that hold a Shar cut's audio fields, or why one is missing."""
+
 
 def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
     """The tracks of a mixed cut that are heard."""
     return [track for track in raw["tracks"] if not track.get("mute")] or raw["tracks"]
 
 
-def audio_of(
-    raw: dict[str, Any], duration: float, file: str, shar: Mapping[str, Place | str]
-) -> Audio:
+def plain_cuts(raw: dict[str, Any], at: float = 0.0) -> Iterator[tuple[float, dict[str, Any]]]:
+    """The cut itself, or those that it is mixed from, each with its start in the whole."""
+    if "tracks" not in raw:
+        yield at, raw
+        return
+    for track in audible(raw):
+        yield from plain_cuts(track["cut"], at + float(track.get("offset", 0)))
+
+
+def audio_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Audio:
     recording, place = raw.get("recording") or {}, shar.get("recording")
     if isinstance(place, str):
         raise BadData(place)
@@ -49,12 +59,17 @@ def is_direct(recording: dict[str, Any]) -> bool:
     return bool(kinds) and kinds <= _DIRECT_SOURCES and not recording.get("transforms")
 
 
-def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
+def chosen_channels(sources: list[dict[str, Any]], channels: Any) -> list[int]:
+    """`channels` is one, a list, or None for all that the sources have."""
     known = [channel for source in sources for channel in source["channels"]]
     wanted = known if channels is None else channels if isinstance(channels, list) else [channels]
     if not wanted or not set(wanted) <= set(known):
         raise BadData(f"asks for channels {wanted}, but its recording has {known}")
-    tracks = []
+    return wanted
+
+
+def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
+    wanted, tracks = chosen_channels(sources, channels), []
     for source in sources:
         columns = [place for place, channel in enumerate(source["channels"]) if channel in wanted]
         if columns:
@@ -92,9 +107,7 @@ def channels_of(raw: dict[str, Any]) -> list[int]:
     return [int(channel) for channel in channels if isinstance(channel, Integral)]
 
 
-def channel_audio(
-    raw: dict[str, Any], channel: int, talk: Conversation, shar: Mapping[str, Place | str]
-) -> Audio:
+def channel_audio(raw: dict[str, Any], channel: int, talk: Conversation, shar: Shar) -> Audio:
     """One channel of a cut's recording."""
     if not isinstance(place := shar.get("recording"), Place):
         return audio_of(_on_channel(raw, channel), talk.duration, talk.file, shar)

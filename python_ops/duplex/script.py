@@ -8,7 +8,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from python_ops.audio.timing import Grid
+from python_ops.audio.timing import Grid, exact_frames
 from python_ops.duplex.channels import ChannelWriter
 from python_ops.duplex.conversation import Conversation, Roles, TextExample, Turn
 from python_ops.duplex.interruption import Interruption, choose_interruption, interrupt
@@ -49,7 +49,7 @@ class Rules:
         """`mark_unit` for one of the user's turns."""
         if self.mark_unit is None or turn.unit is None:
             return self.mark_unit
-        return Fraction(str(turn.unit)) / Fraction(str(self.grid.frame_length))
+        return exact_frames(turn.unit, self.grid.frame_length)
 
 
 class Script(msgspec.Struct):

@@ -1,7 +1,7 @@
 """Who is the user and who the agent, where fixed names do not say."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,12 @@ from msgspec.structs import replace
 
 from python_ops.duplex.conversation import Roles, Turn
 from python_ops.duplex.cuts import Cut, supervisions
-from python_ops.duplex.recordings import channel_audio, channels_of
+from python_ops.duplex.recordings import Shar, channel_audio, channels_of
 from python_ops.errors import BadData, DataError, summary
-from python_ops.storage.tars import Place
 
 ASSIGNED = Roles(("user",), ("agent",))
 """What the speakers are called afterwards."""
 RoleFunction = Callable[[Any], str | Iterable[str]]
-Shar = Mapping[str, Place | str]
 
 
 @dataclass(frozen=True)

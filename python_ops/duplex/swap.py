@@ -2,7 +2,7 @@
 
 import msgspec
 
-from python_ops.duplex.conversation import Conversation, Roles, Turn
+from python_ops.duplex.conversation import Conversation, Roles
 from python_ops.duplex.cuts import Cut
 from python_ops.errors import BadData
 
@@ -31,12 +31,7 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     duration = round(min(talk.duration, max(turn.end for turn in turns)) - begin, 8)
     if duration <= 0:
         return None
-    turns = [
-        Turn(
-            opposite[t.speaker], round(t.start - begin, 8), round(t.end - begin, 8), t.text, t.unit
-        )
-        for t in turns
-    ]
+    turns = [msgspec.structs.replace(t.shifted(-begin), speaker=opposite[t.speaker]) for t in turns]
     heard = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
     audio = msgspec.structs.replace(
         cut.target,

@@ -1,30 +1,29 @@
 """The agent's audio: a cut's custom `target_audio`, on the cut's own clock."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Track
 from python_ops.duplex.recordings import (
-    audible,
+    Shar,
+    chosen_channels,
     is_direct,
+    plain_cuts,
     refuse_shar,
     tracks_of,
     with_absolute_paths,
 )
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
-from python_ops.storage.tars import Place
 
 _UNALIGNED = "target_audio_unaligned"
 _STRETCHING = ("Speed", "Tempo")
 _SAME_SECONDS = 0.001
 
 
-def target_of(
-    raw: dict[str, Any], duration: float, file: str, shar: Mapping[str, Place | str]
-) -> Audio:
+def target_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Audio:
     if isinstance(place := shar.get("target_audio"), str):
         raise BadData(place)
     if place:  # Shar stores exactly the cut's stretch and channels.
@@ -35,11 +34,9 @@ def target_of(
         return Audio(_offset(raw), duration, tracks, _declared(raw), is_target=True)
     # Lhotse's own `load_custom` forgets where the tracks of a mixed cut start. So it is given an
     # ordinary cut, whose recordings are the targets.
-    pieces: list[dict] = [
-        {"cut": _as_cut(cut), "offset": at} for at, cut in _with_targets(raw, 0.0)
-    ]
+    cuts = [(at, _as_cut(cut)) for at, cut in _with_targets(raw)]
     pieces = [
-        piece | {"type": piece["cut"]["type"]} for piece in pieces if piece["cut"]["duration"]
+        {"cut": cut, "offset": at, "type": cut["type"]} for at, cut in cuts if cut["duration"]
     ]
     if not pieces:
         raise BadData("ends before the cut begins")
@@ -56,7 +53,7 @@ def target_of(
 
 def doubt_about(raw: dict[str, Any], needed: float) -> str | None:
     """Why it is not clear where the target begins. The agent speaks until `needed` seconds."""
-    for at, cut in _with_targets(raw, 0.0):
+    for at, cut in _with_targets(raw):
         declared, start, duration = _declared(cut), float(cut["start"]), float(cut["duration"])
         kinds = {source["type"] for source in cut["recording"]["sources"]}
         if _UNALIGNED in cut["custom"] or abs(declared - duration) <= TOLERANCE_SECONDS:
@@ -75,13 +72,10 @@ def doubt_about(raw: dict[str, Any], needed: float) -> str | None:
     return None
 
 
-def _with_targets(raw: dict[str, Any], at: float) -> Iterator[tuple[float, dict[str, Any]]]:
-    """The cut or those of its tracks that have a target, each with its time in the whole."""
-    if "tracks" in raw:
-        for track in audible(raw):
-            yield from _with_targets(track["cut"], at + float(track.get("offset", 0)))
-    elif "start" in raw and (raw.get("custom") or {}).get("target_audio"):
-        yield at, raw
+def _with_targets(raw: dict[str, Any]) -> Iterator[tuple[float, dict[str, Any]]]:
+    for at, cut in plain_cuts(raw):
+        if "start" in cut and (cut.get("custom") or {}).get("target_audio"):
+            yield at, cut
 
 
 def _recording(raw: dict[str, Any]) -> dict[str, Any]:
@@ -112,12 +106,10 @@ def _offset(raw: dict[str, Any]) -> float:
 def _as_cut(raw: dict[str, Any]) -> dict[str, Any]:
     """As much of the target as lies within the cut."""
     recording, start = _recording(raw), _offset(raw)
-    channels = raw["custom"].get("target_audio_channel_selector")
-    if channels is None:
-        channels = [channel for source in recording["sources"] for channel in source["channels"]]
-    channels = channels if isinstance(channels, list) else [channels]
+    selector = raw["custom"].get("target_audio_channel_selector")
+    channels = chosen_channels(recording["sources"], selector)
     seconds = max(0.0, min(float(raw["duration"]), round(_declared(raw) - start, 8)))
-    kind = {"type": "MultiCut", "channel": channels}
+    kind: dict[str, Any] = {"type": "MultiCut", "channel": channels}
     if len(channels) == 1:
         kind = {"type": "MonoCut", "channel": channels[0]}
     span = {"id": raw["id"], "start": start, "duration": seconds}

@@ -47,17 +47,7 @@ def cut_out(
     low, high = start if number else -_OVERHANG, end if number + 2 in usual else end + _OVERHANG
     left_out: Counter[str] = Counter()
     kept = (_inside(turn, low, high, windowing, left_out) for turn in window.turns)
-    turns = [
-        Turn(
-            turn.speaker,
-            round(turn.start - start, 8),
-            round(turn.end - start, 8),
-            turn.text,
-            turn.unit,
-        )
-        for turn in kept
-        if turn
-    ]
+    turns = [turn.shifted(-start) for turn in kept if turn]
     seconds = round(end - start, 8)
     audio, target = (each and each.part(start, seconds) for each in (whole.audio, whole.target))
     changes = {"id": f"{whole.id}-{number}", "duration": seconds, "window_start": start}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import Turn
 from python_ops.duplex.marks import Marked, format_marks, strip_marks
-from python_ops.duplex.recordings import audible
+from python_ops.duplex.recordings import plain_cuts
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
@@ -33,11 +33,9 @@ def mark_words(raw: dict[str, Any], turns: list[Turn]) -> bool:
 
 def _with_recording_time(raw: dict[str, Any]) -> Iterator[tuple[dict[str, Any], float]]:
     """Each supervision, and its start in the recording, which is what alignments count from."""
-    if "tracks" in raw:
-        for track in audible(raw):
-            yield from _with_recording_time(track["cut"])
-    for turn in raw.get("supervisions") or []:
-        yield turn, float(raw.get("start", 0)) + float(turn["start"])
+    for _, cut in plain_cuts(raw):
+        for turn in cut.get("supervisions") or []:
+            yield turn, float(cut.get("start", 0)) + float(turn["start"])
 
 
 def _words(supervision: dict[str, Any]) -> list[tuple[str, float, float]]:
