@@ -37,6 +37,8 @@ class Archive:
         self.extent = extent
         self.restarts: Restarts = {}
         """A stream skips by those of its member. One that checks its CRC fills an empty list."""
+        self.surveyed_share = 1.0
+        """Restarts are looked for in this much of a member, from its start."""
         with _zip_errors("is cut off or not an NPZ file"):
             self.zip = zipfile.ZipFile(extent.file())
 
@@ -62,7 +64,11 @@ class MemberReader:
         self._other = None
         if info.compress_type == zipfile.ZIP_DEFLATED:
             span, found = (self._extent, self._start, info.compress_size), self._restarts
-            self._inflater = Surveyor(*span, found) if check and found == [] else Inflater(*span)
+            if check and found == []:
+                until = int(info.file_size * archive.surveyed_share)
+                self._inflater = Surveyor(*span, found, until)
+            else:
+                self._inflater = Inflater(*span)
         elif not self._stored:
             with _zip_errors(f"{self._name} cannot be unpacked"):
                 self._other = archive.zip.open(info)
@@ -75,8 +81,12 @@ class MemberReader:
     def remaining(self) -> int:
         return self._info.file_size - self.position
 
+    def compressed(self) -> tuple[int, bytes]:
+        """The member as the file holds it: its method of compression, and its bytes."""
+        return self._info.compress_type, self._extent.read(self._start, self._info.compress_size)
+
     def read(self, size: int) -> bytes:
-        return b"".join(self._pieces(size))
+        return b"".join(self.pieces(size))
 
     def read_into(self, buffer: memoryview) -> None:
         if self.direct:
@@ -84,7 +94,7 @@ class MemberReader:
             self.position += len(buffer)
             return
         target, done = np.frombuffer(buffer, np.uint8), 0
-        for piece in self._pieces(len(buffer)):  # NumPy copies without the GIL.
+        for piece in self.pieces(len(buffer)):  # NumPy copies without the GIL.
             target[done : done + len(piece)] = np.frombuffer(piece, np.uint8)
             done += len(piece)
 
@@ -97,7 +107,7 @@ class MemberReader:
         if near and self._inflater and not self._check:
             self._inflater.jump(near[-1])
             self.position = near[-1].position
-        for _ in self._pieces(goal - self.position):
+        for _ in self.pieces(goal - self.position):
             pass
 
     def finish(self) -> None:
@@ -108,7 +118,7 @@ class MemberReader:
                     f"{self._name} is damaged: its CRC is {self._crc:08x}, not {self._info.CRC:08x}"
                 )
 
-    def _pieces(self, size: int) -> Iterator[bytes]:
+    def pieces(self, size: int) -> Iterator[bytes]:
         if size > self.remaining:
             raise BadData(f"{self._name} is cut off")
         while size:

@@ -13,8 +13,15 @@ from python_ops.lidar.sensor import FOR_OTHERS, PANDAR, Sensor, read_sensor
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 
+
+class _RayTable(NamedTuple):
+    rays: np.ndarray
+    compressed: tuple[int, bytes]
+    """What it was inflated from."""
+
+
 _MOST_RAY_TABLES = 8
-_ray_tables: dict[tuple[int, int], np.ndarray] = {}
+_ray_tables: dict[tuple[int, int], _RayTable] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
 
 
@@ -122,14 +129,20 @@ def _added(array: Array, shape: tuple[int, ...], window: range) -> Any:
 def _rays(npz: Npz, shape: tuple[int, ...]) -> np.ndarray:
     info = npz.members.get("ray_directions")
     key = (info.CRC, info.file_size) if info else (0, 0)
-    table = None if npz.check else _ray_tables.get(key)
-    if table is None or table.shape != shape:
-        # Always checked: a damaged table would be lent to every clip with its CRC.
-        table = as_float32(npz.array("ray_directions", check=True).expect("f", *shape).whole())
-        if len(_ray_tables) >= _MOST_RAY_TABLES:
-            _ray_tables.clear()
-        _ray_tables[key] = table
-    return table
+    known = _ray_tables.get(key)
+
+    def compressed() -> tuple[int, bytes]:
+        return npz.archive.stream(npz.members["ray_directions"], False).compressed()
+
+    # The very bytes that once gave this CRC would give it again, so comparing them is a full check.
+    if known and known.rays.shape == shape and (not npz.check or compressed() == known.compressed):
+        return known.rays
+    # Always checked: a damaged table would be lent to every clip with its CRC.
+    rays = as_float32(npz.array("ray_directions", check=True).expect("f", *shape).whole())
+    if len(_ray_tables) >= _MOST_RAY_TABLES:
+        _ray_tables.clear()
+    _ray_tables[key] = _RayTable(rays, compressed())
+    return rays
 
 
 def _poses(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:

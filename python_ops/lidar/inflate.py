@@ -7,7 +7,7 @@ from python_ops.lidar.restarts import HISTORY_BYTES, SPACING_BYTES, Restart
 from python_ops.storage.extents import Extent
 
 _LEAST_INPUT_BYTES = 16 * 1024
-_SEARCH_BYTES = 192 * 1024
+_SEARCH_BYTES = 128 * 1024
 
 
 class Inflater:
@@ -28,35 +28,47 @@ class Inflater:
                 return piece
         return b""
 
-    def _input(self, wanted: int) -> bytes:
+    def _input(self, wanted: int) -> bytes | memoryview:
         count = min(max(_LEAST_INPUT_BYTES, wanted), self._size - self._taken)
         self._taken += count
         return self._extent.read(self._start + self._taken - count, count)
 
 
 class Surveyor(Inflater):
-    """Adds restarts to `found` and takes each, so that its output is right only if all are."""
+    """Adds restarts to `found` and takes each, so that its output is right only if all are.
 
-    def __init__(self, extent: Extent, start: int, size: int, found: list[Restart]) -> None:
+    It looks for them in the input on its way to ISA-L, until `until` bytes have come out.
+    """
+
+    def __init__(
+        self, extent: Extent, start: int, size: int, found: list[Restart], until: int
+    ) -> None:
         super().__init__(extent, start, size)
-        self._found, self._history, self._position = found, b"", 0
-        self._whole, self._size = size, 0
-        """`_size` is moved on from one block to the next, and the input seems to end there."""
+        self._found, self._until, self._history, self._position = found, until, b"", 0
+        self._whole, self._due = size, SPACING_BYTES
+        self._held = memoryview(b"")
+        """Input that was read, but lies past the start of a block."""
 
     def read(self, most: int) -> bytes:
         while not (piece := super().read(most)) and self._size < self._whole:
-            if self._size:
-                self._found.append(Restart(self._size, self._position, self._history))
-                self.jump(self._found[-1])
-            self._size = self._block_after(self._size + SPACING_BYTES)
+            self._found.append(Restart(self._size, self._position, self._history))
+            self.jump(self._found[-1])
+            self._size, self._due = self._whole, self._size + SPACING_BYTES
         self._position += len(piece)
         self._history = (self._history + piece[-HISTORY_BYTES:])[-HISTORY_BYTES:]
         return piece
 
-    def _block_after(self, first: int) -> int:
-        for start in range(first, self._whole, _SEARCH_BYTES):
-            count = min(_SEARCH_BYTES + restarts.TRIAL_BYTES, self._whole - start)
-            place = restarts.find_block(self._extent.read(self._start + start, count))
-            if place is not None:
-                return start + place
-        return self._whole
+    def _input(self, wanted: int) -> bytes | memoryview:
+        """Stops at the first block that is due. `_size` moves there, so the input seems to end."""
+        first = self._taken
+        if first == self._size:
+            return b""
+        data, self._held = self._held or memoryview(super()._input(wanted)), memoryview(b"")
+        if self._position < self._until:
+            for start in range(max(0, self._due - first), len(data), _SEARCH_BYTES):
+                if (place := restarts.find_block(data[start : start + _SEARCH_BYTES])) is not None:
+                    data, self._held = data[: start + place], data[start + place :]
+                    self._size = first + len(data)
+                    break
+        self._taken = first + len(data)
+        return data

@@ -4,11 +4,10 @@ import zipfile
 from collections.abc import Collection
 from typing import BinaryIO
 
-from python_ops.lidar.archive import Archive
+from python_ops.lidar.archive import Archive, MemberReader
 
 FORMAT = b"dali-pipelines packed clip, version 1"
 """The zip comment. A packed clip is an ordinary NPZ file, so no reader depends on it."""
-_CHUNK = 1024 * 1024
 
 
 def packed_size(archive: Archive) -> int:
@@ -28,8 +27,18 @@ def write_packed(archive: Archive, out: BinaryIO, only: Collection[str] | None =
         packed.comment = FORMAT
         for info in archive.zip.infolist():
             if only is None or info.filename.removesuffix(".npy") in only:
-                stream = archive.stream(info, check=True)
-                with packed.open(zipfile.ZipInfo(info.filename), "w", force_zip64=True) as member:
-                    while stream.remaining:
-                        member.write(stream.read(min(_CHUNK, stream.remaining)))
-                stream.finish()
+                _append(packed, out, archive.stream(info, check=True), info)
+
+
+def _append(
+    packed: zipfile.ZipFile, out: BinaryIO, stream: MemberReader, source: zipfile.ZipInfo
+) -> None:
+    """`packed.open` would work the CRC out again, which takes a third as long as inflating."""
+    info = zipfile.ZipInfo(source.filename)
+    info.CRC, info.file_size, info.compress_size = source.CRC, source.file_size, source.file_size
+    info.header_offset, info.external_attr = out.tell(), 0o600 << 16
+    out.write(info.FileHeader(zip64=True))
+    out.writelines(stream.pieces(stream.remaining))
+    stream.finish()
+    packed.filelist.append(info)
+    packed.start_dir = out.tell()

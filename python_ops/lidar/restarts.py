@@ -6,6 +6,7 @@ That is a guess. It is proved by inflating the member through every restart and 
 """
 
 import zipfile
+import zlib
 from functools import cache
 
 import msgspec
@@ -15,8 +16,9 @@ from isal import igzip_lib, isal_zlib
 HISTORY_BYTES = 32 * 1024
 SPACING_BYTES = 640 * 1024
 """Of input, at least. So the restarts take under 5% of a file's size."""
-TRIAL_BYTES = 64 * 1024
-"""Of input, which is some blocks. Chance bytes that pass for a header fail at the next one."""
+HEADER_BYTES = 320
+"""No block's header is longer."""
+_BLANK = bytes(HISTORY_BYTES)
 
 
 class Restart(msgspec.Struct, array_like=True):
@@ -51,27 +53,27 @@ def load(data: bytes) -> Restarts:
     return msgspec.msgpack.decode(body, type=Restarts)
 
 
-def find_block(data: bytes) -> int | None:
-    """Where in `data` a block seems to begin, with TRIAL_BYTES after it."""
-    if len(data) <= TRIAL_BYTES:
+def find_block(data: memoryview) -> int | None:
+    """Where in `data` a block seems to begin, with HEADER_BYTES after it."""
+    if len(data) <= HEADER_BYTES:
         return None
-    # RFC 1951, 3.2.7: the bits 0, 0, 1 open a dynamic block that is not the last. Bits 13 to 16
-    # count the three-bit code lengths that follow them, which must make a complete code.
+    # RFC 1951, 3.2.7: the bits 0, 0, 1 open a dynamic block that is not the last. Bits 8 to 12
+    # count its distance codes. Nearly every block of ranges looks back over 16 KiB, which takes 29
+    # or 30 of them, so that these two tests leave one byte in 128.
     octets = np.frombuffer(data, np.uint8)
-    places = np.flatnonzero(octets[:-TRIAL_BYTES] & 7 == 4)
+    first, second = octets[:-HEADER_BYTES], octets[1 : 1 - HEADER_BYTES]
+    places = np.flatnonzero((first & 7 == 4) & (second & 30 == 28))
+    # Bits 13 to 16 count the three-bit code lengths that follow, which must make a complete code.
     words = np.ndarray(len(data) - 7, "<i8", data, strides=(1,))
     bits = 3 * (4 + (words[places] >> 13 & 15))
     lengths = words[places + 2] >> 1 & (1 << bits) - 1
     filled = sum(_code_space()[lengths >> shift & 0x7FFF] for shift in range(0, 60, 15))
-    blank = Restart(0, 0, bytes(HISTORY_BYTES))
     for place in places[filled == 128].tolist():
-        inflater = blank.inflater()
-        try:
-            inflater.decompress(memoryview(data)[place : place + TRIAL_BYTES], 16 * TRIAL_BYTES)
-        except isal_zlib.IsalError:  # type: ignore[misc]
+        try:  # Unlike ISA-L, zlib refuses a header unless all of its codes are complete.
+            zlib.decompressobj(-15, _BLANK).decompress(data[place : place + HEADER_BYTES], 1)
+        except zlib.error:
             continue
-        if not inflater.eof:
-            return place
+        return place
     return None
 
 

@@ -34,7 +34,9 @@ def read_with_restarts(
         return None
     npz = Npz(extent, True, mode.max_bytes)
     try:
-        if npz.array("range_m").shape[:1] >= (mode.span + _WORTH_A_RESTART,):
+        shape = npz.array("range_m").shape
+        if shape[:1] >= (mode.span + _WORTH_A_RESTART,):
+            npz.archive.surveyed_share = 1 - mode.span / shape[0]  # No window starts later.
             large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
             npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
         window, found = read(npz), restarts.dump(npz.archive.restarts)

@@ -130,6 +130,18 @@ def test_a_flipped_byte_outside_the_window_is_found_unless_verify_is_off(tmp_pat
     assert load(tmp_path, verify=False, **options) == clean
 
 
+def test_a_damaged_ray_table_is_found_though_a_sound_one_had_its_crc(tmp_path, clip):
+    path = save(tmp_path, clip) / "clip.npz"
+    load(tmp_path, tokenizer=True)
+    with zipfile.ZipFile(path) as file:
+        info = file.getinfo("ray_directions.npy")
+    data = bytearray(path.read_bytes())
+    data[info.header_offset + info.compress_size - 100] ^= 0x55
+    path.write_bytes(data)
+    with pytest.raises(DataError, match="ray_directions is damaged"):
+        load(tmp_path, tokenizer=True)
+
+
 def test_later_reads_of_an_uncompressed_clip_take_only_the_window(tmp_path, monkeypatch):
     save(tmp_path, small_clip(0, 12), zipfile.ZIP_STORED)
     load(tmp_path, tokenizer=True)

@@ -43,11 +43,13 @@ def test_windows_equal_those_inflated_from_the_start(tmp_path, level, worker_typ
     assert load(tmp_path, worker_type=worker_type) == load(tmp_path, **from_the_start(tmp_path))
 
 
-def test_real_sweeps(tmp_path, real_data):
+def test_real_sweeps(tmp_path, real_data, private_cache):
     with np.load(real_data / "lidar/os1_128_three_sweeps.npz") as file:
         ranges = np.resize(file["range_mm"] / np.float32(1000), (SWEEPS, 128, 1024))
     save(tmp_path, 6, range_m=ranges.astype("f4"))
     assert load(tmp_path) == load(tmp_path, **from_the_start(tmp_path))
+    (entry,) = private_cache.rglob("entries/restarts-*")
+    assert any(restarts.load(entry.read_bytes()).values())
 
 
 def test_later_reads_pass_over_most_of_the_file(root, tmp_path, monkeypatch):
