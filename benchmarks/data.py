@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,8 @@ from scipy import ndimage, signal
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.text import WORDS, sentence, write_tokenizer
 
-WORK = Path(__file__).parent.absolute() / ".work"
+ROOT = Path(__file__).absolute().parents[1]
+WORK = Path(os.environ.get("DALI_PIPELINES_BENCH_DATA", ROOT / "benchmarks/.work")).absolute()
 RATE, TARGET_RATE = 16000, 22050
 
 
@@ -38,6 +40,10 @@ def made_once(write: Callable[..., object]) -> Callable[..., str]:
 def write_lines(path: Path, rows: Iterable[dict]) -> None:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def pack(*arguments: object) -> None:

@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.data import WORK
+from benchmarks.data import ROOT, WORK
 from python_ops.workers.process import ENVIRONMENT
 
-ROOT = WORK.parents[1]
 _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contender's cache
+CORES = len(os.sched_getaffinity(0))
 _TURN_SECONDS = 0.25
 _WORKER_MODULES = {
     "ours.video": "python_ops.video.dataset",

@@ -29,7 +29,8 @@ def duplex_loader(folder: str, hub_tokenizer: str | None = None, **options: Any)
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(hub_tokenizer)
-    return DuplexLoader(f"{folder}/cuts.jsonl", tokenizer=tokenizer, batch_size=8, **options)
+    cuts = options.pop("manifest", f"{folder}/cuts.jsonl")
+    return DuplexLoader(cuts, tokenizer=tokenizer, batch_size=8, **options)
 
 
 def lidar_loader(folder: str, **options: Any) -> BaseLoader:

@@ -1,12 +1,15 @@
 """Measurements of our loaders alone. Each runs in a fresh process and returns a dict."""
 
 import gc
+import http.client
 import json
+import os
 import statistics
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +104,50 @@ def start(resume_at: float = 0, **options: Any) -> dict[str, float]:
         next(iter(loader))
         seconds = time.perf_counter() - begin
         return {"seconds": seconds, "held": psutil.Process().memory_info().rss}
+
+
+def _digest(batch: Any) -> int:
+    """Of each tensor's shape and values. Of a large one it takes some from every page."""
+    if isinstance(batch, dict | tuple):
+        parts = batch.values() if isinstance(batch, dict) else batch
+        return hash(tuple(map(_digest, parts)))
+    if not hasattr(batch, "numpy"):
+        return 0
+    flat = batch.numpy().reshape(-1)
+    step = 1 if flat.size < 10**4 else 4096 // flat.itemsize - 3
+    return hash((*batch.shape, zlib.crc32(flat[::step].tobytes())))
+
+
+def _server_counts(port: int | None) -> dict[str, float]:
+    if port is None:
+        return {"cpu_seconds": 0}
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/.counts")
+        return json.load(connection.getresponse())
+
+
+def epoch(kind: str, port: int | None, most_seconds: float, **options: Any) -> dict[str, Any]:
+    """Seconds to the first batch, samples a second from then on, and the work of the server."""
+    os.environ["no_proxy"] = "127.0.0.1"
+    begin, digests = time.perf_counter(), []
+    loader = _open(kind, train=True, device="cpu", **options)
+    for batch in loader:
+        digests.append(_digest(batch))
+        del batch
+        now, samples = time.perf_counter(), loader.stats.samples
+        if len(digests) == 1:
+            first, early, before = now, samples, _server_counts(port)
+        elif now - first > most_seconds:
+            break
+    counts = _server_counts(port)
+    return counts | {
+        "first": first - begin,
+        "rate": (samples - early) / (now - first),
+        "samples": samples,
+        "whole": len(digests) == len(loader),
+        "digests": digests,
+        "server_cores": (counts["cpu_seconds"] - before["cpu_seconds"]) / (now - first),
+    }
 
 
 def _planner(rows: int) -> Planner:
