@@ -6,7 +6,7 @@ from typing import Any, Literal
 from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
 from dali_pipelines.duplex.roles import RoleOptions
 from dali_pipelines.duplex.rules import alignment_of, rules_of, windowing_of
-from dali_pipelines.duplex.sources import check_contents, index_source
+from dali_pipelines.duplex.sources import check_contents, index_source, indexing_cores
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -142,7 +142,8 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
             who.roles, swap, settings.fields, who.assignment, bool(target_sample_rate),
             data_keys.flag("use_word_alignments"), windowing,
         )  # fmt: skip
-        tables = {id(source): index_source(source, storage, maker) for source in sources}
+        cores = indexing_cores(settings)
+        tables = {id(source): index_source(source, storage, maker, cores) for source in sources}
         who.check(list(tables.values()), sources[0].label)
         check_contents([(source, tables[id(source)]) for source in sources], maker, rules, column)
 

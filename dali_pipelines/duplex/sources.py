@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from dali_pipelines.engine.options import Options
+from dali_pipelines.engine.placement import resolve_workers
 from dali_pipelines.engine.source import Source
 from python_ops import arguments
 from python_ops.duplex.catalog import index_cuts
@@ -28,7 +30,15 @@ class ConvertedSource(Source):
     """The custom field in which each cut names the channel to take."""
 
 
-def index_source(source: Source, storage: Storage, common: RecordMaker) -> Table:
+def indexing_cores(settings: Options) -> int:
+    """As many as the loader has workers, unless it is to start no process."""
+    if settings.worker_type == "thread":
+        return 1
+    workers = resolve_workers(settings.num_workers, settings.world_size or 1)
+    return min(workers, len(os.sched_getaffinity(0)))
+
+
+def index_source(source: Source, storage: Storage, common: RecordMaker, cores: int) -> Table:
     """`common` has the settings that all of the loader's sources share."""
     data, conversion = source.path, getattr(source, "conversion", None)
     tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
@@ -43,7 +53,7 @@ def index_source(source: Source, storage: Storage, common: RecordMaker) -> Table
         raise ValueError("cuts repeats for ever: give a finite CutSet, and mix with Source weights")
     tags, field = dict(source.tags or {}), getattr(source, "channel_field", None)
     maker = replace(common, tags=tags, tars=tars, conversion=conversion, channel_field=field)
-    return index_cuts(maker, storage, data)
+    return index_cuts(maker, storage, data, cores)
 
 
 def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:

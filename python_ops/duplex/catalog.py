@@ -1,17 +1,27 @@
 """One source of conversations or texts, indexed once and then read row by row."""
 
 import hashlib
-import math
+import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from python_ops.duplex.conversation import Broken, Conversation, Record, TextExample, Window
-from python_ops.duplex.inputs import Item, cut_set_items, manifest_items, shar_items, shar_shards
-from python_ops.duplex.records import Findings, RecordMaker, decode, encode
+from python_ops.duplex.blocks import decode, join_blocks
+from python_ops.duplex.conversation import Broken, Conversation, TextExample, Window
+from python_ops.duplex.inputs import (
+    Item,
+    cut_set_items,
+    manifest_items,
+    manifest_lines,
+    shar_items,
+    shar_shards,
+)
+from python_ops.duplex.parallel import map_on_cores
+from python_ops.duplex.records import RecordMaker
 from python_ops.duplex.speakers import ByFunction
 from python_ops.errors import DataError
 from python_ops.plan.catalog import Part, within
@@ -48,10 +58,14 @@ class DuplexPart(Part):
         return record, None
 
 
-def index_cuts(maker: RecordMaker, storage: Storage, data: Any) -> Table:
+def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> Table:
     """`data` is a `CutSet`, or a list of paths, or of Shar shards as their files by field."""
     if not (isinstance(data, list) and isinstance(data[0], str | dict)):
-        return cached_table(storage.cache, "", None, lambda t: _fill(t, maker, cut_set_items(data)))
+        blocks = maker.blocks(cut_set_items(data))
+        return cached_table(storage.cache, "", None, lambda t: join_blocks(t, blocks, maker.roles))
+    # Nothing tells whether a function is the one that an earlier index was made with, or whether a
+    # copy of it in another process would give the same.
+    has_function = isinstance(maker.assignment, ByFunction)
     shars = [[each] if isinstance(each, dict) else shar_shards(storage, each) for each in data]
     files = [path for path, shards in zip(data, shars, strict=True) if not shards]
     files += [file for shards in shars for shard in shards or [] for file in shard.values()]
@@ -69,47 +83,16 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any) -> Table:
             for row in (item.content for item in items()):
                 if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
                     members.claim(row["audio_filepath"])
-        _fill(table, maker, items(), members)
+        if members or any(shars) or has_function:
+            join_blocks(table, maker.blocks(items(), members), maker.roles)
+        else:  # Each line is all that its records depend on.
+            runs = (lines for path in data for lines in manifest_lines(storage, path))
+            with closing(map_on_cores(maker.blocks_of_lines, runs, cores)) as made:
+                join_blocks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
     key = (data, storage.versions(files + maker.tars), maker, os.getcwd())
-    # Nothing tells whether a function is the one that an earlier index was made with.
-    is_known = not isinstance(maker.assignment, ByFunction)
-    return cached_table(storage.cache, "duplex-rows", key if is_known else None, fill)
-
-
-def _fill(
-    table: TableWriter, maker: RecordMaker, items: Iterator[Item], members: Members | None = None
-) -> None:
-    durations, parents = table.column("duration", "d"), table.column("parent_duration", "d")
-    groups, texts = table.column("asr", "b"), table.column("is_text", "b")
-    rows = table.column("is_row", "b")
-    digest, found = hashlib.sha1(usedforsecurity=False), Findings()
-    longest = maker.windowing.seconds if maker.windowing else math.inf
-    for item in items:
-        first = len(table)
-        for record in maker.records(item, members, found):
-            if not isinstance(record, Window):  # A window is planned as its cut was.
-                talk = record if isinstance(record, Conversation) else None
-            table.add([encode(record)])
-            digest.update(encode(_essence(record)))
-            durations.append(min(talk.duration, longest) if talk else math.nan)
-            parents.append(durations[first])
-            groups.append(talk is not None and talk.task == "asr")
-            texts.append(isinstance(record, TextExample))
-            rows.append(not (record is talk and talk.duration > longest))
-    speakers = sorted(found.speakers, key=str)
-    table.notes.update(found.facts, digest=digest.hexdigest(), speakers=speakers)
-
-
-def _essence(record: Record) -> object:
-    """What makes a row the same row, wherever its files are."""
-    if isinstance(record, Conversation):
-        turns = [(turn.speaker, turn.start, turn.end, turn.text) for turn in record.turns]
-        return record.id, record.duration, turns, record.task, record.prompt
-    if isinstance(record, Window):
-        return record
-    return record.content if isinstance(record, TextExample) else None
+    return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
 
 
 def select_rows(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from python_ops.storage.tars import Member
 
 
-class Turn(msgspec.Struct, array_like=True, frozen=True):
+class Turn(msgspec.Struct, array_like=True, frozen=True, gc=False):
     speaker: str | None
     start: float
     end: float

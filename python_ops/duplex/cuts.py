@@ -15,6 +15,7 @@ from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
 _NO_TARGET = "has no target_audio"
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
+_MALFORMED = (KeyError, TypeError, AttributeError, IndexError, ValueError, RecursionError)
 
 
 @dataclass
@@ -48,10 +49,14 @@ def parse_cut(raw: dict[str, Any], file: str, shar: Shar, tags: Mapping[str, Any
         prompt = _text("system_prompt", custom.get("system_prompt")) or None
         conversation = Conversation(str(raw["id"]), file, duration, turns, audio, task, prompt)
         return Cut(conversation, custom, target, None if "target_audio" in shar else raw)
-    except KeyError as error:
-        raise BadData(f"lacks the field {error}") from None
-    except (TypeError, AttributeError, IndexError, ValueError, RecursionError) as error:
-        raise BadData(f"has a field of the wrong kind: {error}") from None
+    except _MALFORMED as error:
+        raise _malformed(error) from None
+
+
+def _malformed(error: Exception) -> BadData:
+    if isinstance(error, KeyError):
+        return BadData(f"lacks the field {error}")
+    return BadData(f"has a field of the wrong kind: {error}")
 
 
 def make_turn(speaker: Any, start: Any, duration: Any, text: Any) -> Turn:
@@ -61,9 +66,9 @@ def make_turn(speaker: Any, start: Any, duration: Any, text: Any) -> Turn:
 
 
 def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str | None):
-        raise BadData(f"{name} is {value!r}, but it must be a string")
-    return value or ""
+    if isinstance(value, str) or value is None:
+        return value or ""
+    raise BadData(f"{name} is {value!r}, but it must be a string")
 
 
 def supervisions(raw: dict[str, Any]) -> list[dict[str, Any]]:
@@ -81,8 +86,11 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
         advice = ": target_sample_rate needs that, or agent_channel" * (audio == _NO_TARGET)
         raise BadData(audio + advice)
     declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
-    if cut.raw and (doubt := doubt_about(cut.raw, needed)):
-        raise BadData(doubt)
+    try:
+        if cut.raw and (doubt := doubt_about(cut.raw, needed)):
+            raise BadData(doubt)
+    except _MALFORMED as error:
+        raise _malformed(error) from None
     seconds = talk.duration if declared is None else min(talk.duration, declared - audio.offset)
     if needed > seconds + TOLERANCE_SECONDS:
         raise BadData(f"its target_audio holds {seconds:g} s of the {needed:g} s of its turns")
@@ -95,7 +103,7 @@ def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
     if "tracks" not in raw:
         turns = [
             make_turn(turn.get("speaker"), turn["start"], turn["duration"], turn.get("text"))
-            for turn in supervisions(raw)
+            for turn in raw.get("supervisions") or []
         ]
         return parse_seconds("duration", raw["duration"]), turns, raw.get("custom") or {}
     duration, turns = 0.0, []

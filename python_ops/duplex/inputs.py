@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from python_ops.errors import BadData, DataError, blame
@@ -42,16 +42,36 @@ def shar_shards(storage: Storage, path: str) -> list[dict[str, str]] | None:
     return [shards[key] for key in sorted(shards)] or None
 
 
-def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
-    """JSON lines, or the lines of a text file as {"text": line}."""
-    plain = base_name(path).lower().removesuffix(".gz").endswith(".txt")
+class Lines(NamedTuple):
+    """A run of a manifest's lines, not yet parsed."""
+
+    file: str
+    numbers: Sequence[int]
+    lines: list[bytes]
+
+    def items(self) -> Iterator[Item]:
+        """JSON lines, or the lines of a text file as {"text": line}."""
+        parse = _text_item if _is_text(self.file) else parse_object
+        for number, line in zip(self.numbers, self.lines, strict=True):
+            try:
+                yield Item(self.file, number, parse(line))
+            except BadData as error:
+                yield Item(self.file, number, error)
+
+
+def manifest_lines(storage: Storage, path: str) -> Iterator[Lines]:
     with blame(path):
-        for numbers, lines in (text_lines if plain else json_lines)(storage.chunks(path)):
-            for number, line in zip(numbers, lines, strict=True):
-                try:
-                    yield Item(path, number, _text_item(line) if plain else parse_object(line))
-                except BadData as error:
-                    yield Item(path, number, error)
+        for run in (text_lines if _is_text(path) else json_lines)(storage.chunks(path)):
+            yield Lines(path, *run)
+
+
+def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
+    for lines in manifest_lines(storage, path):
+        yield from lines.items()
+
+
+def _is_text(path: str) -> bool:
+    return base_name(path).lower().removesuffix(".gz").endswith(".txt")
 
 
 def _text_item(line: bytes) -> dict[str, Any]:

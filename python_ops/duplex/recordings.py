@@ -8,7 +8,7 @@ from typing import Any
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
-from python_ops.storage.paths import resolve
+from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tars import Place
 
 _DIRECT_SOURCES = {"file", "url", "memory"}
@@ -82,7 +82,9 @@ def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[T
 
 def locate(path: str, file: str) -> str:
     """As Lhotse reads a relative path, from the working directory; else from beside `file`."""
-    if not os.path.isabs(path) and (os.path.exists(path) or not file.count("/")):
+    if path.startswith("/") or is_remote(path):
+        return path
+    if os.path.exists(path) or not file.count("/"):
         return resolve(path, os.path.join(os.getcwd(), "."), os.getcwd())
     return resolve(path, file, os.getcwd())
 

@@ -1,19 +1,17 @@
 """From one raw item of a manifest to the records that an index keeps of it."""
 
-import io
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-import numpy as np
-
 from python_ops.duplex.audio import check_declared
-from python_ops.duplex.conversation import Broken, Conversation, Record, Roles, TextExample
+from python_ops.duplex.blocks import Block, Speakers, Stored, encode
+from python_ops.duplex.conversation import Broken, Conversation, Roles, TextExample
 from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.cuts import Cut, agent_audio, parse_cut
 from python_ops.duplex.edges import Windowing
-from python_ops.duplex.inputs import Item
+from python_ops.duplex.inputs import Item, Lines
 from python_ops.duplex.marks import strip_marks
 from python_ops.duplex.recordings import locate
 from python_ops.duplex.speakers import ByChannel, ByFunction, mixes_roles
@@ -24,30 +22,8 @@ from python_ops.errors import BadData
 from python_ops.storage.members import Members
 from python_ops.storage.tars import Place
 
-_MOST_SPEAKERS = 50
-
-
-def _storable_value(value: Any) -> Any:
-    """The cuts of a `CutSet` may hold paths, arrays and tensors."""
-    if not hasattr(value, "__array__"):
-        return str(value)
-    if not (array := np.asarray(value)).ndim or array.dtype.hasobject:
-        return array.tolist()
-    np.save(file := io.BytesIO(), array, allow_pickle=False)
-    return msgspec.msgpack.Ext(0, file.getvalue())
-
-
-encode = msgspec.msgpack.Encoder(enc_hook=_storable_value).encode
-decode = msgspec.msgpack.Decoder(Record, ext_hook=lambda _, npy: np.load(io.BytesIO(npy))).decode
-
-
-@dataclass
-class Findings:
-    """What indexing saw, for the loader's checks and warnings."""
-
-    speakers: set[str | None] = field(default_factory=set)
-    facts: dict[str, Any] = field(default_factory=dict)
-    """The keys "has_cuts", "lacks_target", "has_alignments", and "mixes_roles" with a cut."""
+_BLOCK_BYTES = 2**20
+_CUT_KEYS = ("supervisions", "recording", "tracks", "duration")
 
 
 @dataclass
@@ -66,48 +42,60 @@ class RecordMaker:
     tars: list[str] = field(default_factory=list)
     channel_field: str | None = None
 
-    def records(self, item: Item, members: Members | None, found: Findings) -> list[Record]:
+    def blocks(self, items: Iterable[Item], members: Members | None = None) -> Iterator[Block]:
+        longest = self.windowing.seconds if self.windowing else math.inf
+        block = Block(Speakers(self.roles), longest)
+        for item in items:
+            if block.size > _BLOCK_BYTES:
+                yield block
+                block = Block(Speakers(self.roles), longest)
+            self._add(item, members, block)
+        yield block
+
+    def blocks_of_lines(self, lines: Lines) -> list[Block]:
+        return list(self.blocks(lines.items()))
+
+    def _add(self, item: Item, members: Members | None, block: Block) -> None:
         """The cut first, and then its swapped twin. A long one is followed by its windows."""
-        raw, location = item.content, f"line {item.line}"
-        records: list[Record] = []
+        raw, name, seconds = item.content, "", math.nan
+        stored: list[Stored] = []
         try:
             if isinstance(raw, BadData):
                 raise raw
             if isinstance(self.conversion, SpeechRows):
                 cut = self._speech_row(self.conversion, raw, item.file, members)
-            elif raw.keys().isdisjoint(("supervisions", "recording", "tracks", "duration")):
-                records = [TextExample(item.file, item.line, _text_content(raw))]
-                encode(records)
-                return records
+            elif raw.keys().isdisjoint(_CUT_KEYS):
+                text = TextExample(item.file, item.line, _text_content(raw))
+                return block.add([(text, encode(text))], seconds)
             else:
-                location = f"cut {raw['id']}, {location}" if "id" in raw else location
-                cut = self._parsed(raw, item, found)
+                name = f"cut {raw['id']}, " if "id" in raw else ""
+                cut = self._parsed(raw, item, block.facts)
                 if self.conversion and not self.conversion.apply(cut):
-                    return []
-            records += self._planned(self._completed(cut, item.line), found)
+                    return None
+            stored = self._planned(self._completed(cut, item.line), block)
+            seconds = cut.conversation.duration  # Its twin goes by this, even if it is dropped.
             if self.swap and (other_side := swapped(cut, self.roles)):
-                records += self._planned(other_side, found)
-            return records
+                stored += self._planned(other_side, block)
+            return block.add(stored, seconds)
         except BadData as error:
             cause = str(error)
         except (UnicodeError, OverflowError) as error:
-            records, cause = [], f"holds a value that cannot be stored: {error}"
-        return [
-            *records,
-            Broken(_storable(item.file), item.line, _storable(location), _storable(cause)),
-        ]
+            stored, seconds, cause = [], math.nan, f"holds a value that cannot be stored: {error}"
+        location = _storable(f"{name}line {item.line}")
+        broken = Broken(_storable(item.file), item.line, location, _storable(cause))
+        return block.add([*stored, (broken, encode(broken))], seconds)
 
-    def _parsed(self, raw: dict[str, Any], item: Item, found: Findings) -> Cut:
+    def _parsed(self, raw: dict[str, Any], item: Item, facts: dict[str, Any]) -> Cut:
         cut = parse_cut(raw, item.file, item.shar, self.tags)
         talk = cut.conversation
         if self.word_alignments and mark_words(raw, talk.turns):
-            found.facts["has_alignments"] = True
+            facts["has_alignments"] = True
         if self.assignment:
             self.assignment.apply(cut, raw, item.shar)
-        if "mixes_roles" not in found.facts and mixes_roles(raw, talk.turns, self.roles):
-            found.facts["mixes_roles"] = _storable(talk.id)
+        if "mixes_roles" not in facts and mixes_roles(raw, talk.turns, self.roles):
+            facts["mixes_roles"] = _storable(talk.id)
         if isinstance(cut.target, str):
-            found.facts["lacks_target"] = True
+            facts["lacks_target"] = True
         return cut
 
     def _completed(self, cut: Cut, line: int) -> Conversation:
@@ -118,23 +106,20 @@ class RecordMaker:
         if self.with_target:
             talk.target = agent_audio(cut, self.roles)
         talk.custom = {name: cut.custom[name] for name in self.fields if name in cut.custom}
-        encode(talk)
         return talk
 
-    def _planned(self, talk: Conversation, found: Findings) -> list[Record]:
-        speakers, roles = {turn.speaker for turn in talk.turns}, self.roles
-        if len(found.speakers) >= _MOST_SPEAKERS:
-            speakers &= {*roles.user, *roles.agent}
-        found.speakers |= speakers
-        found.facts["has_cuts"] = True
+    def _planned(self, talk: Conversation, block: Block) -> list[Stored]:
+        encoded, roles = encode(talk), self.roles  # First, as it refuses what cannot be stored.
+        block.speakers.note({turn.speaker for turn in talk.turns})
+        block.facts["has_cuts"] = True
         if talk.task == "asr" and not any(
             strip_marks(turn.text) for turn in talk.turns if turn.speaker in roles.user
         ):
             return []
         if not self.windowing or talk.duration <= self.windowing.seconds:
-            return [talk]
+            return [(talk, encoded)]
         check_declared(talk.audio)  # A duration in milliseconds would make a million windows.
-        return [*split(talk, self.windowing, roles)]
+        return [(record, encode(record)) for record in split(talk, self.windowing, roles)]
 
     def _speech_row(
         self, conversion: SpeechRows, row: dict[str, Any], file: str, members: Members | None

@@ -54,6 +54,8 @@ def target_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Au
 def doubt_about(raw: dict[str, Any], needed: float) -> str | None:
     """Why it is not clear where the target begins. The agent speaks until `needed` seconds."""
     for at, cut in _with_targets(raw):
+        if not cut.get("recording"):
+            raise BadData("has a track with target_audio but no recording")
         declared, start, duration = _declared(cut), float(cut["start"]), float(cut["duration"])
         kinds = {source["type"] for source in cut["recording"]["sources"]}
         if _UNALIGNED in cut["custom"] or abs(declared - duration) <= TOLERANCE_SECONDS:

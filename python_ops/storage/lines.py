@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -78,9 +77,11 @@ def parse_object(line: bytes) -> dict[str, Any]:
 
 def parse_seconds(name: str, value: Any, least: float = 0) -> float:
     """A field that holds a time, as a number or as a string."""
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool) and least <= float(value) <= MOST_SECONDS:
-            return float(value)
+    try:  # `suppress` would take longer than all the rest.
+        if least <= (seconds := float(value)) <= MOST_SECONDS and type(value) is not bool:
+            return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
     floor = ", 0 or more" if least == 0 else ""
     raise BadData(f"{name} is {value!r}, but it must be a number of seconds{floor}")
 
