@@ -12,8 +12,8 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from nvidia.dali import backend
 
+from dali_pipelines.engine.lazy_dali import dali
 from dali_pipelines.engine.pipeline import Feeds, Pipeline
 from python_ops.workers.arena import Block, block_of
 from python_ops.workers.process import Warn
@@ -87,7 +87,7 @@ def nvdec_engines(index: int) -> int:
 def release_pool(device: torch.device) -> None:
     """Give back the memory that DALI is not using. It would keep that from torch for good."""
     if device.type == "cuda":
-        backend.ReleaseUnusedMemory()
+        dali.backend.ReleaseUnusedMemory()
 
 
 def wait_for_gpu(device: torch.device) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from nvidia.dali import fn
 
 from dali_pipelines.engine.columns import Column
+from dali_pipelines.engine.lazy_dali import fn
 from dali_pipelines.engine.pipeline import Feeds, Graph, Inputs, Node
 from python_ops.samples.sample import Empty
 from python_ops.workers.arena import block_of

@@ -2,15 +2,16 @@
 
 import atexit
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from nvidia import dali
-from nvidia.dali.plugin.pytorch import DALIGenericIterator
-from nvidia.dali.tensors import TensorCPU, TensorListCPU
+
+from dali_pipelines.engine.lazy_dali import dali
 
 Node = Any
 Feeds = Mapping[str, np.ndarray | list[np.ndarray] | list[torch.Tensor]]
@@ -54,32 +55,36 @@ class Inputs:
         # own. A layout given to `external_source` would make it forget what it was told.
         feed, locked = self._next(name), name in self.page_locked
         if isinstance(feed, list):
-            return [TensorCPU(array, layout or "", locked) for array in feed]
-        return TensorListCPU(feed, layout or "", locked)
+            return [dali.tensors.TensorCPU(array, layout or "", locked) for array in feed]
+        return dali.tensors.TensorListCPU(feed, layout or "", locked)
 
 
 Graph = Callable[[Inputs], dict[str, Node]]
 """Writes operators and names their outputs. Equal graphs share a pipeline."""
 
 
-class _StreamOrdered(dali.Pipeline):
-    """The iterator would wait on the host for each batch. Here torch's stream waits instead."""
+@cache
+def _stream_ordered() -> "type[dali.Pipeline]":
+    class StreamOrdered(dali.Pipeline):
+        """The iterator would wait on the host for each batch. Here torch's stream waits instead."""
 
-    @property
-    def exec_dynamic(self) -> bool:
-        """Only the iterator asks, and then copies outputs into torch's memory. Else it would lend
-        DALI's, which is freed only after a wait for the whole GPU, the trainer's work included."""
-        return False
+        @property
+        def exec_dynamic(self) -> bool:
+            """Only the iterator asks, and then copies outputs into torch's memory. Else it would
+            lend DALI's, which is freed only after a wait for all of the GPU's work."""
+            return False
 
-    def share_outputs(self, cuda_stream: Any = None) -> Any:
-        return super().share_outputs(torch.cuda.current_stream(self.device_id))
+        def share_outputs(self, cuda_stream: Any = None) -> Any:
+            return super().share_outputs(torch.cuda.current_stream(self.device_id))
+
+    return StreamOrdered
 
 
 def define(
     graphs: Sequence[Graph], inputs: Inputs, batch_size: int, threads: int, device_id: int | None
-) -> tuple[dali.Pipeline, list[str]]:
+) -> "tuple[dali.Pipeline, list[str]]":
     """One pipeline of the graphs side by side, not yet built, and the names of its outputs."""
-    base = dali.Pipeline if device_id is None else _StreamOrdered
+    base = dali.Pipeline if device_id is None else _stream_ordered()
     pipeline = base(batch_size, threads, device_id, seed=1, prefetch_queue_depth=1)
     with pipeline:
         outputs = {name: node for graph in graphs for name, node in graph(inputs).items()}
@@ -94,8 +99,11 @@ class Pipeline:
         self.batch_size = batch_size
         self._inputs, self._started = Inputs(device.type == "cuda"), False
         self._pipeline, names = define(graphs, self._inputs, batch_size, threads, device.index)
+        dali.Pipeline._pipes.discard(weakref.ref(self._pipeline))  # See `_close_at_exit`.
+        from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
         self._iterator = DALIGenericIterator(self._pipeline, names, prepare_first_batch=False)
-        self._is_busy = False
+        self._is_busy, self._owner = False, os.getpid()
         _built.add(self)
 
     def run(self, feeds: Feeds, page_locked: Collection[str] = ()) -> dict[str, torch.Tensor]:
@@ -127,11 +135,16 @@ _built: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
 
 @atexit.register
-def _leave_stuck_pipelines() -> None:
-    """This runs after the loaders have been closed, and before DALI shuts down every pipeline that
-    is left. It would wait for ever for one that is stuck, and any of its neighbours may be."""
+def _close_at_exit() -> None:
+    """Close the pipelines that are left once the loaders have been closed.
+
+    DALI's own exit hook is not told of them. It may run while they are still in use, and would wait
+    for ever for one that is stuck, or whose threads stayed in the parent of a fork.
+    """
     left = list(_built)
-    if any(pipeline._is_busy for pipeline in left):
-        for pipeline in left:
-            dali.Pipeline._pipes.discard(weakref.ref(pipeline._pipeline))
+    stuck = any(pipeline._is_busy for pipeline in left)  # Then any of its neighbours may be.
+    for pipeline in left:
+        if stuck or pipeline._owner != os.getpid():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))  # Nor is it collected.
+        else:
+            pipeline.close()

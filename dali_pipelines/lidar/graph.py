@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from nvidia.dali import fn, types
 
 from dali_pipelines.engine.columns import Origin
 from dali_pipelines.engine.graph_steps import GraphStep, Tensors
+from dali_pipelines.engine.lazy_dali import fn, types
 from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
 from python_ops.errors import Mismatch
 from python_ops.lidar.clip import Mode

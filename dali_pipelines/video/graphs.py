@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from nvidia.dali import fn, types
 
+from dali_pipelines.engine.lazy_dali import fn, types
 from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
 from dali_pipelines.video.matrices import colour_matrix
 from python_ops.video.normalization import Normalization

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
-from nvidia import dali
 
 from dali_pipelines.engine.columns import Origin, Padding, numbers
 from dali_pipelines.engine.cuda import nvdec_engines
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
+from dali_pipelines.engine.lazy_dali import dali
 from dali_pipelines.engine.stats import Stats
 from dali_pipelines.video.routes import DIFFERS, FAILED, DaliRoutes, encoded
 from dali_pipelines.video.steps import FramesStep
@@ -24,8 +24,6 @@ from python_ops.video.transform import FrameTransform
 
 _SAID_ALREADY = {None, FAILED, DIFFERS}
 _CPU_ENGINES = 2  # DALI's CPU backend only stands in for NVDEC.
-# Its decoder takes all video for BT.601, which we correct. A later one may follow the tag itself.
-_IGNORES_MATRIX = dali.__version__.startswith("2.4.")
 
 
 @dataclass
@@ -116,7 +114,9 @@ class VideoKind(Kind):
     def _route(self, device: torch.device) -> Route:
         gpu = device.type == "cuda"
         engines = nvdec_engines(device.index) if gpu else _CPU_ENGINES
-        return Route(self._decoder, gpu, None, self._budget, engines, not _IGNORES_MATRIX)
+        # DALI 2.4 takes all video for BT.601, which we correct. A later one may follow the tag.
+        may_follow_tag = not dali.__version__.startswith("2.4.")
+        return Route(self._decoder, gpu, None, self._budget, engines, may_follow_tag)
 
     def _shaped(self, job: Job, batch: dict[str, Any]) -> Any:
         for reason in {sample.notes.fallback_reason for sample in job.samples} - _SAID_ALREADY:

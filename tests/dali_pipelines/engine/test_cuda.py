@@ -1,6 +1,8 @@
 """Every CUDA graph is defined and checked anywhere. The `gpu` tests run them."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -66,6 +68,22 @@ def test_the_graph_gives_the_batches_of_the_shortcut_in_one_run_each(worked, ele
         graph._rehearse = True
         assert epoch(graph) == expected
     assert len(expected) <= len(runs) <= len(expected) + 3  # It has begun the next epoch.
+
+
+LAZY = """
+import sys
+from dali_pipelines import DuplexLoader, LidarLoader, Loader, VideoTextLoader
+
+for rehearse in False, True:
+    loader = Loader([{"x": 7}] * 9, device="cpu", worker_type="thread")
+    loader._rehearse = rehearse
+    print(next(iter(loader))["x"][0].item(), "nvidia.dali" in sys.modules)
+"""
+
+
+def test_dali_is_imported_only_for_a_graph_and_the_program_ends_while_one_runs():
+    done = subprocess.run([sys.executable, "-c", LAZY], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, "7 False\n7 True\n"), done.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that refuses")

@@ -74,7 +74,7 @@ def test_the_decoder_is_off_on_pure_green_as_the_manual_says(tmp_path, gray):
 
 
 def test_a_dali_that_may_apply_the_matrix_itself_gets_only_bt601(tmp_path, colourful, monkeypatch):
-    monkeypatch.setattr(kind, "_IGNORES_MATRIX", False)
+    monkeypatch.setattr("nvidia.dali.__version__", "2.5.0")
     loader = loader_of(tmp_path, [row(path, 0.2) for path in colourful], decoder="dali_decoder")
     with pytest.warns(UserWarning, match="DALI other than 2.4"):
         clips(loader)
