@@ -68,11 +68,12 @@ def to_float(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     scale = np.float32((1 / 32768 if samples.dtype == np.int16 else 1) / samples.shape[1])
     out = np.empty(len(samples), np.float32) if out is None else out
     if samples.shape[1] == 1:
-        np.multiply(samples[:, 0], scale, out=out, dtype=np.float32)
+        out[:] = samples[:, 0]  # Quicker than a multiplication that also converts.
     else:
         np.add(samples[:, 0], samples[:, 1], out=out, dtype=np.float32)
         for column in samples.T[2:]:
             out += column
+    if scale != 1:
         out *= scale
     if samples.dtype != np.int16 and not np.isfinite(out).all():
         raise BadData("holds samples that are NaN or infinite")
