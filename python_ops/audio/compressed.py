@@ -25,7 +25,6 @@ Identity = Callable[[], object]
 """Gives a cache key that changes with the file's content, or None if it has no name."""
 
 _NEAR_SECONDS = 10  # A cut that starts within them is decoded from the start.
-_LONG_SECONDS = 60  # A recording that goes on this long after a cut will be asked for more.
 _MOST_HELD_BYTES = 64 * 2**20
 _RULES = 1
 """Raise it when the same file gives another index, so that cached ones are not trusted."""
@@ -43,15 +42,11 @@ class CompressedReader:
         return CompressedReader, (self._cache,)  # A copy starts empty.
 
     def read(self, audio: AudioFile, stretch: Stretch, identity: Identity) -> Decoded:
-        is_near = stretch.offset <= _NEAR_SECONDS
-        rest = (stretch.declared_seconds or 0) - stretch.offset - (stretch.seconds or 0)
-        if is_near and rest < _LONG_SECONDS:
+        if stretch.offset <= _NEAR_SECONDS:
             return _straight(audio, stretch)
         name = identity() or hashlib.sha256(audio.extent.read(0, audio.extent.size)).digest()
         key = (_RULES, av.__version__, name)
         index = self._index(key, audio)
-        if is_near:
-            return _straight(audio, stretch)
         if index.damage and stretch.span(index.rate)[1] > index.total:
             raise BadData(index.damage)
         start, count = stretch.bounds(index.rate, index.channels, index.total)

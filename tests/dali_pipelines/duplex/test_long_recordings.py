@@ -60,14 +60,17 @@ def test_a_late_cut_is_as_little_work_as_an_early_one(
     manifest = cuts_manifest(path, RATE, 200 * RATE, [(0, 3 * RATE), (190 * RATE, 3 * RATE)])
     with loader_of(manifest) as first_run:
         first_run.sample(0)
+        alone = len(decoded)
+        first_run.sample(1)
     work = []
     with loader_of(manifest) as later_run:
-        for cut in 0, 1:
+        for cut in 0, 1, 1:  # The first late cut also reads the index from the cache.
             before = len(decoded), bytes_read()
             later_run.sample(cut)
             work.append((len(decoded) - before[0], bytes_read() - before[1]))
-    (early_packets, early_bytes), (late_packets, late_bytes) = work
+    (early_packets, early_bytes), (late_packets, _), (_, late_bytes) = work
     assert 0 < late_packets <= 1.5 * early_packets < len(decoded) / 20
+    assert alone == early_packets  # An early cut needs no index, and makes none.
     assert late_bytes <= 2 * early_bytes < path.stat().st_size
 
 
