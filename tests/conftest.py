@@ -1,17 +1,17 @@
+"""pytest-xdist imports this before it starts its workers, so torch is imported only on use."""
+
 import gc
 import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
-
-from python_ops.synthetic.text import write_tokenizer
-from tests.support.kinds import BUILT_IN, KINDS
 
 # Each test gets a cache folder of its own, but downloaded models are to be kept.
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
+# Else torch's idle threads spin, on the core that another test is using.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "seeded",
@@ -23,7 +23,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests makes millions of objects, and next to no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if os.environ.get("DALI_PIPELINES_REQUIRE_GPU") == "1":
             pytest.fail("DALI_PIPELINES_REQUIRE_GPU=1, but there is no GPU")
@@ -48,6 +61,13 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def quick_start(monkeypatch):
+    """For a test that starts Python with torch in it; see quick_start/sitecustomize.py."""
+    folder = Path(__file__).with_name("quick_start")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """Recordings that are not ours to distribute; see docs/architecture.md."""
@@ -60,11 +80,15 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def bpe(tmp_path_factory):
+    from python_ops.synthetic.text import write_tokenizer
+
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
-@pytest.fixture(scope="session", params=BUILT_IN)
+@pytest.fixture(scope="session", params=["video", "duplex", "lidar"])
 def kind(request):
+    from tests.support.kinds import KINDS
+
     return KINDS[request.param]
 
 

@@ -1,10 +1,12 @@
 """The scripts in examples/ really train."""
 
+import os
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -22,13 +24,25 @@ def run(*arguments):
     return losses(done.stdout)
 
 
+@pytest.fixture
+def run_here(capsys, monkeypatch):
+    """Runs a script in this process, which has imported torch already."""
+
+    def run_script(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(script), *map(str, arguments)])
+        monkeypatch.syspath_prepend(EXAMPLES)
+        with mock.patch.dict(os.environ):  # Lightning sets variables of its own.
+            runpy.run_path(str(script), run_name="__main__")
+        return losses(capsys.readouterr().out)
+
+    return run_script
+
+
 @pytest.mark.parametrize(
     "name", ["video_words", "audio_visual", "duplex_channels", "lidar_tokenizer", "own_dataset"]
 )
-def test_the_loss_falls(name, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name])
-    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    (_, first), *_, (_, last) = losses(capsys.readouterr().out)
+def test_the_loss_falls(name, run_here):
+    (_, first), *_, (_, last) = run_here(EXAMPLES / f"{name}.py")
     assert last < first / 2
 
 
@@ -40,12 +54,15 @@ def check_resumed(before, after):
     assert after[-1][1] < before[0][1] / 2
 
 
-def test_torchrun_resumes_on_more_ranks(tmp_path):
+def test_torchrun_resumes_on_more_ranks(tmp_path, run_here, quick_start):
     script = [EXAMPLES / "torchrun_resume.py", tmp_path]
-    before = run(*TORCHRUN, "--nproc-per-node=1", *script, "--steps=2")
+    one_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}  # as torchrun would set them
+    with mock.patch.dict(os.environ, one_rank, MASTER_ADDR="127.0.0.1", MASTER_PORT="0"):
+        before = run_here(*script, "--steps=2")
     check_resumed(before, run(*TORCHRUN, "--nproc-per-node=2", *script))
 
 
-def test_lightning_resumes_on_more_ranks(tmp_path):
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_on_more_ranks(tmp_path, run_here, quick_start):
     script = [EXAMPLES / "lightning_resume.py", tmp_path]
-    check_resumed(run(*script, "--steps=2"), run(*script, "--devices=2"))
+    check_resumed(run_here(*script, "--steps=2"), run(*script, "--devices=2"))

@@ -41,7 +41,7 @@ def in_threads(name, **changes):
     return replace(CPU[name], options={**CPU[name].options, "worker_type": "thread"}, **changes)
 
 
-def test_every_route_passes_and_the_report_is_complete(monkeypatch):
+def test_every_route_passes_and_the_report_is_complete(monkeypatch, quick_start):
     monkeypatch.setenv("DALI_PIPELINES_HUB_TOKEN", "hunter2")
     monkeypatch.setenv("DALI_PIPELINES_MIRROR", "https://me:hunter2@example.invalid/a")
     monkeypatch.setenv("NVIDIA_DRIVER_CAPABILITIES", "compute")

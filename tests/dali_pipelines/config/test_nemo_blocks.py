@@ -22,7 +22,8 @@ ids = DUPLEX.epoch_ids
 
 
 def opened(config, **overrides):
-    return from_config(config, **{"tokenizer": Numbers(), "device": "cpu", **overrides})
+    usual = {"tokenizer": Numbers(), "device": "cpu", "worker_type": "thread"}
+    return from_config(config, **usual | overrides)
 
 
 @pytest.fixture(scope="module")

@@ -99,7 +99,7 @@ def test_what_it_cannot_take(config, overrides, message):
         DataModule(config, **overrides)
 
 
-def test_ddp_spawn(folder, tmp_path):
+def test_ddp_spawn(folder, tmp_path, quick_start):
     model, config = Spawned(), config_of(folder, 14)
     model.folder = tmp_path
     module = DataModule(config, tokenizer=Numbers(), map=lambda sample, rng: sample)

@@ -1,7 +1,6 @@
 """Resuming Lightning's checkpoints. Each rank is a trainer of its own, run one after another."""
 
 import importlib
-import os
 import subprocess
 import sys
 from functools import cache
@@ -11,7 +10,6 @@ import torch
 
 from tests.support.kinds import KINDS, flat
 
-pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 pytestmark = pytest.mark.filterwarnings("ignore")
 KIND, COUNT, EPOCHS = KINDS["duplex"], 32, 3
 SETUPS = {
@@ -21,7 +19,33 @@ SETUPS = {
 }
 
 
-class Model(pl.LightningModule):
+@pytest.fixture(scope="module", params=["installed", "2.4.0"])
+def pl(request, tmp_path_factory):
+    """NeMo pins 2.4.0. It is taken under its other name, which has its own entry point."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "installed":
+            package, fabric = importlib.import_module("lightning.pytorch"), "lightning.fabric"
+        else:
+            patch.syspath_prepend(folder := tmp_path_factory.mktemp("lightning"))
+            install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
+            wanted = f"pytorch-lightning=={request.param}"
+            subprocess.run([sys.executable, "-m", "pip", *install, wanted], check=True)
+            importlib.invalidate_caches()
+            package, fabric = importlib.import_module("pytorch_lightning"), "lightning_fabric"
+            assert package.__version__ == request.param
+        # Each trainer would read the entry points of all installed packages again.
+        registry = importlib.import_module(f"{fabric}.utilities.registry")
+        patch.setattr(registry, "entry_points", cache(registry.entry_points))
+        yield package
+
+
+@cache
+def module_of(pl, steps):
+    """The class `steps` as a `LightningModule` of this release."""
+    return type(steps.__name__, (steps, pl.LightningModule), {})
+
+
+class Model:
     def __init__(self, data, rank, world):
         super().__init__()
         self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
@@ -46,11 +70,11 @@ class Model(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(data, rank, world, setup, start=None, saver=None):
-    return train(Model(data, rank, world), setup, start, saver)
+def fit(pl, data, rank, world, setup, start=None, saver=None):
+    return train(pl, module_of(pl, Model)(data, rank, world), setup, start, saver)
 
 
-def train(model, setup, start=None, saver=None):
+def train(pl, model, setup, start=None, saver=None):
     pl.Trainer(
         accelerator="cpu", max_epochs=EPOCHS, logger=False, **SETUPS[setup],
         callbacks=[saver] if saver else [], enable_checkpointing=bool(saver),
@@ -59,7 +83,7 @@ def train(model, setup, start=None, saver=None):
     return model.seen
 
 
-def saver_of(folder, every):
+def saver_of(pl, folder, every):
     return pl.callbacks.ModelCheckpoint(
         folder, "{step}", save_top_k=-1, every_n_train_steps=every, auto_insert_metric_name=False
     )
@@ -71,14 +95,14 @@ def data(tmp_path_factory):
 
 
 @cache
-def first_run(data, setup, every):
+def first_run(pl, data, setup, every):
     """Both ranks of an unbroken run of 8 steps an epoch, and the folder of its checkpoints.
 
     Without `every` they are saved after each validation, or else at each epoch's end.
     """
-    folder = data.parent / f"{setup}-{every}"
-    saver = saver_of(folder, every)
-    return [fit(data, 0, 2, setup, saver=saver), fit(data, 1, 2, setup)], folder
+    folder = data.parent / f"{pl.__name__}-{setup}-{every}"
+    saver = saver_of(pl, folder, every)
+    return [fit(pl, data, 0, 2, setup, saver=saver), fit(pl, data, 1, 2, setup)], folder
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
@@ -91,9 +115,9 @@ def first_run(data, setup, every):
         ("counted in steps", 8, None),
     ],
 )
-def test_a_checkpoint_resumes_exactly(data, setup, step, every, world):
-    before, folder = first_run(data, setup, every)
-    after = [fit(data, rank, world, setup, folder / f"{step}.ckpt") for rank in range(world)]
+def test_a_checkpoint_resumes_exactly(pl, data, setup, step, every, world):
+    before, folder = first_run(pl, data, setup, every)
+    after = [fit(pl, data, rank, world, setup, folder / f"{step}.ckpt") for rank in range(world)]
 
     def in_order(ranks):
         return [(epoch, ids) for epoch, _, ids in flat(zip(*ranks, strict=True))]
@@ -103,17 +127,17 @@ def test_a_checkpoint_resumes_exactly(data, setup, step, every, world):
         assert after == [rank[step:] for rank in before]
 
 
-def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_again(data, tmp_path):
-    (whole, _), folder = first_run(data, "plain", 2)
-    fit(data, 0, 2, "plain", folder / "8.ckpt", saver_of(tmp_path, 2))
+def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_again(pl, data, tmp_path):
+    (whole, _), folder = first_run(pl, data, "plain", 2)
+    fit(pl, data, 0, 2, "plain", folder / "8.ckpt", saver_of(pl, tmp_path, 2))
     for step in 10, 18:
-        assert fit(data, 0, 2, "plain", tmp_path / f"{step}.ckpt") == whole[step:]
+        assert fit(pl, data, 0, 2, "plain", tmp_path / f"{step}.ckpt") == whole[step:]
 
 
 class Collection(Model):
     """Trains on a loader of 4 steps beside one of 3."""
 
-    def __init__(self, data, mode, foreign=False):
+    def __init__(self, pl, data, mode, foreign):
         super().__init__(data, 0, 1)
         short = torch.utils.data.DataLoader(range(3)) if foreign else self.open(batch_size=11)
         self.loaders = pl.utilities.CombinedLoader([self.open(batch_size=8), short], mode)
@@ -127,25 +151,18 @@ class Collection(Model):
         return self.weight.square().sum()
 
 
+def fit_collection(pl, data, mode, start=None, saver=None, foreign=False):
+    return train(pl, module_of(pl, Collection)(pl, data, mode, foreign), "plain", start, saver)
+
+
 @pytest.mark.parametrize("mode", ["max_size_cycle", "min_size", "max_size"])
-def test_a_collection_of_loaders_resumes_exactly(data, tmp_path, mode):
-    whole = train(Collection(data, mode), "plain", saver=saver_of(tmp_path, 1))
+def test_a_collection_of_loaders_resumes_exactly(pl, data, tmp_path, mode):
+    whole = fit_collection(pl, data, mode, saver=saver_of(pl, tmp_path, 1))
     for step in 3, 4, 6, 7:
-        assert train(Collection(data, mode), "plain", tmp_path / f"{step}.ckpt") == whole[step:]
+        assert fit_collection(pl, data, mode, tmp_path / f"{step}.ckpt") == whole[step:]
 
 
-def test_a_collection_with_a_foreign_loader_says_that_it_cannot(data, tmp_path):
-    train(Collection(data, "max_size_cycle", True), "plain", saver=saver_of(tmp_path, 2))
+def test_a_collection_with_a_foreign_loader_says_that_it_cannot(pl, data, tmp_path):
+    fit_collection(pl, data, "max_size_cycle", saver=saver_of(pl, tmp_path, 2), foreign=True)
     with pytest.warns(UserWarning, match="cannot resume exactly"):
-        train(Collection(data, "max_size_cycle", True), "plain", tmp_path / "2.ckpt")
-
-
-@pytest.mark.skipif("LIGHTNING_PACKAGE" in os.environ, reason="this is the inner run")
-def test_the_same_holds_in_lightning_2_4(tmp_path):
-    """NeMo pins this release. It is taken under its other name, which has its own entry point."""
-    install = ["install", "--quiet", "--no-deps", "--target", tmp_path, "pytorch-lightning==2.4.0"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    settings = {"PYTHONPATH": str(tmp_path), "LIGHTNING_PACKAGE": "pytorch_lightning"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0 and "35 passed" in done.stdout, done.stdout[-3000:]
+        fit_collection(pl, data, "max_size_cycle", tmp_path / "2.ckpt", foreign=True)

@@ -1,20 +1,39 @@
 """Lightning, Accelerate and Transformers on two real ranks. ranks_job.py is what they run."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.kinds import flat
 from tests.support.nemo import nemo_config
-from tests.support.torchrun import torchrun
+
+# torchrun, with ranks that it forks after the imports. Those take longer than all their work.
+TORCHRUN = """
+import gc
+gc.disable()
+import torch.distributed.run, tests.support.huggingface, tests.support.nemo
+gc.freeze()
+gc.enable()
+torch.distributed.run.main()
+"""
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "config.json").write_text(json.dumps(nemo_config(folder, 12)))
-    done = torchrun(2, Path(__file__).with_name("ranks_job.py"), folder, 240)
+    launch = "--standalone --local-addr=127.0.0.1 --nproc-per-node=2 --start-method=fork --run-path"
+    job = Path(__file__).with_name("ranks_job.py")
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(folder)}
+    done = subprocess.run(
+        [sys.executable, "-c", TORCHRUN, *launch.split(), job, folder],
+        env=os.environ | settings | {"OMP_NUM_THREADS": "1"},
+        capture_output=True, text=True, timeout=240,
+    )  # fmt: skip
     assert done.returncode == 0, done.stderr[-6000:]
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
     return {job: [result[job] for result in results] for job in results[0]}
