@@ -105,13 +105,15 @@ class Decoding:
         self.demuxed()
         out = self._empty(video)
         # With the cache on, a random region is scaled twice, whether or not there is room.
-        if not (key or (self.use_cache and self.rng and self.transform.area)):
+        is_kept = key or (self.use_cache and self.rng and self.transform.area)
+        if is_kept and (kept := self._kept_framing(video.framing)) != video.framing:
+            frames = self._decode_to_keep(selection, video)
+            frame_cache.finish(frames, None, kept, video.framing, out)
+        else:
+            frames = out
             decode_into(_noting(selection, video), selection.picture, video.framing, out)
-            return out, video
-        kept, frames = self._kept_framing(video.framing), self._decode_to_keep(selection, video)
         if key:
             frame_cache.store(self.storage.cache, key, frames, video.facts())
-        frame_cache.finish(frames, None, kept, video.framing, out)
         return out, video
 
     def _wants_dali(self, picture: Picture) -> bool:
