@@ -9,12 +9,14 @@ import numpy as np
 from av.video.plane import VideoPlane
 from msgspec.structs import replace
 
+from python_ops.video import swscale
 from python_ops.video.clip import Picture
 from python_ops.video.colour import PLANAR, Scaler, cut_frame
 from python_ops.video.framing import Crop, Framing, Size
 
 Frames = Iterator[av.VideoFrame]
 Images = Iterator[np.ndarray]
+"""Each may be overwritten when the next is taken."""
 
 _CHUNK_BYTES = 128 * 1024  # Frames are stretched a few at a time, while they are in cache.
 _EIGHT_BITS = {f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444)}
@@ -28,6 +30,8 @@ _SMALL = 224 * 224
 
 def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray) -> int:
     """Write frames that are all like `picture` to the start of `out`, and count them."""
+    if _is_unchanged(picture, framing, out):
+        return sum(1 for _ in swscale.write_rgb(frames, picture, out))
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in ("gray", *_EIGHT_BITS)
     if framing.scaled:
@@ -49,6 +53,18 @@ def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray)
             return done
         if luma and not picture.full_range:
             _stretch(out[start:done])
+
+
+def _is_unchanged(picture: Picture, framing: Framing, out: np.ndarray) -> bool:
+    """Whether `out` takes whole frames just as swscale writes them, so that none need be copied."""
+    whole = Crop(0, 0, picture.height, picture.width)
+    is_turned = picture.transposed or picture.flip_x or picture.flip_y
+    return (
+        swscale.takes(picture)
+        and out.shape[1:] == swscale.padded_shape(picture)
+        and not (is_turned or framing.scaled)
+        and framing.crop == whole
+    )
 
 
 def _scaled(
@@ -84,7 +100,12 @@ def _cropped(frames: Frames, picture: Picture, crop: Crop) -> Images:
         picture = replace(picture, height=box.height, width=box.width)
         within = Crop(top - box.top, left - box.left, height, width, crop.flip)
         crop = _flipped(picture, _transposed(picture, within))
-    return _views(map(Scaler().to_rgb, frames), picture, crop, 3)
+    if not swscale.takes(picture):
+        return _views(map(Scaler().to_rgb, frames), picture, crop, 3)
+    room = np.empty((1, *swscale.padded_shape(picture)), np.uint8)
+    offset, strides = _geometry(picture, crop, room[0, 0].nbytes, 3)
+    image = np.ndarray((*crop.size, 3), np.uint8, room, offset, strides)
+    return (image for _ in swscale.write_rgb(frames, picture, room))
 
 
 def _as_stored(picture: Picture, crop: Crop) -> Crop:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 import av
 import msgspec
@@ -15,7 +16,11 @@ from python_ops.video.colour import check_matrix
 from python_ops.video.convert import convert
 from python_ops.video.framing import Framing
 
-_KIND = "height", "width", "pixel_format", "colorspace", "color_range"
+_KIND = "height", "width", "pixel_format", "colorspace", "color_range", "interlaced"
+"""What may change within a stream, by its names in a `Picture`. `_kind` gives it of a frame."""
+_kind = attrgetter(
+    "height", "width", "format.name", "colorspace", "color_range", "interlaced_frame"
+)
 
 
 class Misordered(BadData):
@@ -37,16 +42,11 @@ def decode_into(clips: Iterable[Clip], first: Picture, framing: Framing, out: np
             done += convert(frames, picture, framing, out[done:])
 
 
-def _kind(frame: av.VideoFrame) -> tuple:
-    """What may change within a stream."""
-    return frame.height, frame.width, frame.format.name, frame.colorspace, frame.color_range
-
-
 def _in_runs(clips: Iterable[Clip], length: int, total: int) -> Iterator[av.VideoFrame]:
     frames = _frames(clips, total)
-    while run := list(itertools.islice(frames, length)):
-        yield from run
-        del run
+    if length == 1:
+        return frames
+    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(frames, length)), []))
 
 
 def _frames(clips: Iterable[Clip], total: int) -> Iterator[av.VideoFrame]:

@@ -208,6 +208,31 @@ def test_a_damaged_file_is_named_and_can_be_skipped(tmp_path, kind, decoder):
     assert [error.args for error in loader.stats.skipped] == [caught.value.args]
 
 
+@pytest.mark.parametrize(
+    ("width", "kind"),
+    [
+        (96, {}),
+        (96, {"colorspace": "ITU709", "color_range": 2}),
+        (50, {"colorspace": "ITU709"}),
+        (50, {"codec": "libvpx-vp9", "color_range": 2}),
+    ],
+)
+def test_noise_has_the_very_pixels_that_pyav_gives(tmp_path, width, kind):
+    images = np.random.default_rng(0).integers(256, size=(4, 18, width, 3), dtype=np.uint8)
+    path = write_video(tmp_path / "a.mp4", images=images, **kind)
+    (clip,) = clips(loader_of(tmp_path, [row(path, 0.16)], worker_type="thread"))
+    np.testing.assert_array_equal(clip, straight_decode(path)[0])
+
+
+def test_a_stream_that_turns_interlaced(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(4, 32, 64, 3), dtype=np.uint8)
+    first = write_video(tmp_path / "a.ts", images=images)
+    second = write_video(tmp_path / "b.ts", images=images, options={"flags": "ildct"})
+    (path := tmp_path / "both.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    (clip,) = clips(loader_of(tmp_path, [row(path, 0.32)], worker_type="thread"))
+    np.testing.assert_array_equal(clip, straight_decode(path)[0])
+
+
 def test_a_sample_too_large_is_refused(tmp_path):
     rows = [row(write_video(tmp_path / "a.mp4"), 2)]
     assert len(clips(loader_of(tmp_path, rows, max_sample_bytes=50 * 64 * 64 * 3))) == 1
