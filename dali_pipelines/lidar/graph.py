@@ -1,13 +1,14 @@
 """Masking, scaling and first-sweep doubling."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from dali_pipelines.engine.columns import Origin
 from dali_pipelines.engine.graph_steps import GraphStep, Tensors
-from dali_pipelines.engine.lazy_dali import fn, types
+from dali_pipelines.engine.lazy_dali import dali, fn, types
 from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
 from python_ops.errors import Mismatch
 from python_ops.lidar.clip import Mode
@@ -17,28 +18,35 @@ from python_ops.samples.sample import Empty, Sample
 
 @dataclass(frozen=True)
 class SweepGraph:
-    """Takes "bits", (1, F, H, W) float32 ranges viewed as int32, and "mask", a byte for each.
+    """Takes "ranges", (F, H, W) float32, and "mask", a byte for each.
 
-    "sensor" is the nearest range, the farthest, and the scale. Read as int32, positive floats keep
-    their order, and NaN and infinity lie above them all or below 0. So integer comparisons give
-    validity, and no NaN reaches a multiplication.
+    "sensor" is the nearest range, the farthest, and the scale. The tokenizer's sweeps are put in
+    "order". Each operator is a pass over the data, so there are as few as can be.
     """
 
     tokenizer: bool
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
-        bits, mask = inputs.device("bits"), inputs.device("mask")
-        if self.tokenizer:
-            bits, mask = (fn.cat(node[:, 0:1], node, axis=1) for node in (bits, mask))
+        ranges, mask = inputs.device("ranges", "FHW"), inputs.device("mask", "FHW")
         sensor = inputs.host("sensor")
-        bounds = fn.reinterpret(sensor, dtype=types.INT32)
-        valid = (bits >= bounds[0]) & (bits <= bounds[1]) & (mask != 0)
-        ranges = fn.reinterpret(bits * valid, dtype=types.FLOAT)
-        validity = fn.cast(valid, dtype=types.FLOAT)
-        video = (ranges - sensor[0]) * sensor[2] * validity - np.float32(1)
+        bounds = _bits(sensor)
+        # Ranges that are too near wrap round, and so come out above those that are too far.
+        in_bounds = _bits(ranges) - bounds[0] <= bounds[1] - bounds[0]
+        valid = dali.math.min(in_bounds, mask)  # A stored bool may be any byte; this is 0 or 1.
+        # As floats, NaN times 0 would stay NaN.
+        beyond_nearest = fn.reinterpret(_bits(ranges - sensor[0]) * valid, dtype=types.FLOAT)
+        video = beyond_nearest * sensor[2] - np.float32(1)
         if not self.tokenizer:
             return {"video": video}
-        return {"video": video, "recon_target": fn.copy(video), "loss_mask": validity}
+        order = inputs.host("order")
+        video, valid = (fn.sequence_rearrange(node, new_order=order) for node in (video, valid))
+        loss_mask = fn.cast(valid, dtype=types.FLOAT)
+        return {"video": video, "recon_target": fn.copy(video), "loss_mask": loss_mask}
+
+
+def _bits(floats: Node) -> Node:
+    """As uint32, floats from 0 up keep their order, and NaN and negative ones lie above them."""
+    return fn.reinterpret(floats, dtype=types.UINT32)
 
 
 class SweepStep(GraphStep):
@@ -57,11 +65,17 @@ class SweepStep(GraphStep):
                 raise Mismatch(*origin(sample.draw.row), cause)
 
     def feeds(self) -> Feeds:
-        return {
-            "bits": [ranges.view(np.int32)[None] for ranges in self._ranges],
-            "mask": [mask.view(np.uint8)[None] for mask in self._masks],
-            "sensor": np.array([[*bounds, scale_of(bounds)] for bounds in self._bounds]),
+        feeds: dict[str, Any] = {
+            "ranges": self._ranges,
+            "mask": [mask.view(np.uint8) for mask in self._masks],
+            "sensor": np.abs([[*bounds, scale_of(bounds)] for bounds in self._bounds]),  # no -0.0
         }
+        if self.graph.tokenizer:
+            feeds["order"] = np.array([[0, *range(self.shape[1])]] * self.size, np.int32)
+        return feeds
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        return {key: sweeps.unsqueeze(1) for key, sweeps in outputs.items()}
 
     def on_cpu(self, empty: Empty) -> Tensors:
         doubled, (count, frames, *sweep) = int(self.graph.tokenizer), self.shape

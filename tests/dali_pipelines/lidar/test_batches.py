@@ -47,6 +47,20 @@ def test_the_graph_and_the_shortcut_are_equal(root, mode):
     assert epoch(graph) == epoch(shortcut)
 
 
+@pytest.mark.parametrize("nearest", [-0.0, 0.3])
+def test_the_graph_at_the_very_bounds_and_with_any_byte_for_true(tmp_path, nearest):
+    clip, bounds = small_clip(0, 1), np.float32([nearest, 64.1])
+    edges = [np.nextafter(bounds, -1), np.abs(bounds), np.nextafter(bounds, 99), [-1, np.nan]]
+    clip["range_m"][0, 2:6, :8] = np.concatenate(edges)
+    clip["valid_mask"].view(np.uint8)[0, 2:6] = [[1], [2], [255], [0]]
+    np.savez(tmp_path / "a.npz", **clip | {"min_range_m": bounds[0], "max_range_m": bounds[1]})
+    loader = LidarLoader(tmp_path, frames=1, tokenizer=True, any_sensor=True, device="cpu")
+    loader._rehearse = True
+    (batch,) = loader
+    assert batch["loss_mask"][0, 0, 1, 4, :8].tolist() == [0, 1, 1, 1, 1, 0, 0, 0]
+    assert_batch_follows_the_files(batch, tmp_path, 1, {"tokenizer": True})
+
+
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_clip_of_real_sweeps(tmp_path, real_data, mode):
     millimetres = np.load(real_data / "lidar" / "os1_128_three_sweeps.npz")["range_mm"]
