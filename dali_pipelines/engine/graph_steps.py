@@ -1,5 +1,6 @@
 """The parts that a batch's DALI graph is put together from, and the two that every kind uses."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from dali_pipelines.engine.columns import Column
-from dali_pipelines.engine.lazy_dali import fn
+from dali_pipelines.engine.lazy_dali import fn, types
 from dali_pipelines.engine.pipeline import Feeds, Graph, Inputs, Node
 from python_ops.samples.sample import Empty
 from python_ops.workers.arena import block_of
@@ -35,15 +36,40 @@ class GraphStep(ABC):
 
 
 @dataclass(frozen=True)
+class Pad:
+    """Pads samples to one length. DALI pads an element at a time, whatever its width, so this has
+    it take the samples' bytes as words of up to 8. The result is to be viewed as its dtype again.
+    """
+
+    word_bytes: int
+    fill: int
+    """A word's value."""
+    planes: int
+    """A sample's parts, each of which is padded at its own end."""
+
+    @classmethod
+    def of(cls, step_bytes: int, fill_byte: int = 0, planes: int = 1) -> "Pad":
+        """For planes whose sizes are multiples of `step_bytes`."""
+        # DALI takes the fill as a float32, which holds no other word of one repeated byte.
+        word_bytes = math.gcd(step_bytes, 8) if fill_byte in (0, 255) else 1
+        return cls(word_bytes, int.from_bytes([fill_byte], "little", signed=True), planes)
+
+    def __call__(self, samples: Node) -> Node:
+        dtype = getattr(types, f"INT{8 * self.word_bytes}")
+        words = fn.reinterpret(samples, shape=[self.planes, -1], dtype=dtype)
+        return fn.pad(words, axes=[1], fill_value=self.fill)
+
+
+@dataclass(frozen=True)
 class Move:
-    """Moves rows of bytes to the device. With `fill`, pads them there to one length."""
+    """Moves rows of bytes to the device, and may pad them there."""
 
     name: str
-    fill: int | None = None
+    pad: Pad | None = None
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         rows = inputs.device(self.name)
-        return {self.name: rows if self.fill is None else fn.pad(rows, fill_value=self.fill)}
+        return {self.name: self.pad(rows) if self.pad else rows}
 
 
 class Upload(GraphStep):
@@ -51,8 +77,9 @@ class Upload(GraphStep):
 
     def __init__(self, key: str, column: Column) -> None:
         self._key, self._column, self.size = key, column, len(column.rows)
-        fill = None if column.fill is None else column.fill.tobytes()[0]
-        self.graph: Move = Move(f"field {key}", fill)
+        step_bytes = math.prod(column.shape[2:]) * column.dtype.itemsize
+        pad = None if column.fill is None else Pad.of(step_bytes, column.fill.tobytes()[0])
+        self.graph: Move = Move(f"field {key}", pad)
 
     @staticmethod
     def takes(column: Column) -> bool:
@@ -95,6 +122,6 @@ class Bundle(GraphStep):
     def finish(self, outputs: Tensors) -> Tensors:
         buffer = outputs.pop(self.graph.name).view(-1)
         return {
-            key: column.from_bytes(buffer[self._places[key]].clone())
+            key: column.from_bytes(buffer[self._places[key]]).clone()
             for key, column in self._columns.items()
         }

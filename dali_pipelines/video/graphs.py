@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dali_pipelines.engine.graph_steps import Pad
 from dali_pipelines.engine.lazy_dali import fn, types
 from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
 from dali_pipelines.video.matrices import colour_matrix
@@ -14,7 +15,7 @@ from python_ops.video.transform import FrameTransform
 
 
 def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
-    """From a clip's cropped (T, H, W, C) uint8 frames to its padded row of the batch.
+    """From a clip's cropped (T, H, W, C) uint8 frames to those of the batch, not yet padded.
 
     DALI has no bfloat16, so that comes out as float32.
     """
@@ -24,7 +25,7 @@ def apply_transform(transform: FrameTransform, video: Node, inputs: Inputs) -> N
         video = fn.transpose(video, perm=transform.axes)
     if transform.normalization:
         video = _normalize(transform, video, transform.normalization)
-    return fn.pad(video, axes=[transform.axis("T")])
+    return video
 
 
 def shrink(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
@@ -80,11 +81,12 @@ class FramesGraph:
     """Frames that are decoded, scaled and cropped already: by DALI, if they are `resident`."""
 
     transform: FrameTransform
+    pad: Pad
     resident: bool = False
 
     def __call__(self, inputs: Inputs) -> dict[str, Node]:
         frames = (inputs.resident if self.resident else inputs.device)("frames", "FHWC")
-        return {"video": apply_transform(self.transform, frames, inputs)}
+        return {"video": self.pad(apply_transform(self.transform, frames, inputs))}
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from nvidia.dali import backend
 
-from dali_pipelines import VideoTransform
+from dali_pipelines import Loader, VideoTransform
 from dali_pipelines.engine.cuda import PageLocker, each_tensor
-from dali_pipelines.engine.graph_steps import Bundle, Move
+from dali_pipelines.engine.graph_steps import Bundle, Move, Pad
 from dali_pipelines.engine.pipeline import Inputs, Pipeline, define
 from dali_pipelines.lidar.graph import SweepGraph
 from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph
@@ -30,11 +31,11 @@ TRANSFORMS = [
     VideoTransform(crop=88, random_resized_crop=(0.5, 1), layout="BTCHW", dtype="bfloat16"),
     EVERYTHING,
 ]
-GRAPHS = [Move("stacked"), Move("padded", 255), SweepGraph(True), SweepGraph(False)]
+GRAPHS = [Move("stacked"), Move("padded", Pad.of(4, 255)), SweepGraph(True), SweepGraph(False)]
 for applied in (resolved(transform, True) for transform in TRANSFORMS):
     GRAPHS += [
-        FramesGraph(applied),
-        FramesGraph(applied, resident=True),
+        FramesGraph(applied, Pad.of(8)),
+        FramesGraph(applied, Pad.of(2, planes=3), resident=True),
         DecoderGraph(applied),
         ReaderGraph(applied, "rows.txt", 25, 2),
     ]
@@ -70,18 +71,34 @@ def test_the_graph_gives_the_batches_of_the_shortcut_in_one_run_each(worked, ele
     assert len(expected) <= len(runs) <= len(expected) + 3  # It has begun the next epoch.
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("u1", 255), ("u1", 200), ("i1", -3), ("u2", 2**16 - 1), ("i4", -1)]
+)
+def test_the_graph_pads_a_large_field_with_any_repeated_byte(dtype, fill):
+    rows = [(np.arange(n * 2**14 * 6) % 97).astype(dtype).reshape(-1, 6) for n in (1, 0, 2)]
+    options = {"batch_size": 3, "train": False, "device": "cpu", "pad": {"x": fill}}
+    with Loader([{"x": each} for each in rows], **options) as loader:
+        loader._rehearse = True
+        (batch,) = loader
+    expected = [np.pad(x, [(0, 2**15 - len(x)), (0, 0)], constant_values=fill) for x in rows]
+    np.testing.assert_array_equal(batch["x"].numpy(), np.stack(expected), strict=True)
+
+
 LAZY = """
-import sys
+import os, signal, sys
 from dali_pipelines import DuplexLoader, LidarLoader, Loader, VideoTextLoader
 
 for rehearse in False, True:
     loader = Loader([{"x": 7}] * 9, device="cpu", worker_type="thread")
     loader._rehearse = rehearse
-    print(next(iter(loader))["x"][0].item(), "nvidia.dali" in sys.modules)
+    print(next(iter(loader))["x"][0].item(), "nvidia.dali" in sys.modules, flush=True)
+if child := os.fork():  # It inherits the pipeline, but not its threads.
+    sys.exit(os.waitpid(child, 0)[1])
+signal.alarm(20)
 """
 
 
-def test_dali_is_imported_only_for_a_graph_and_the_program_ends_while_one_runs():
+def test_dali_is_imported_only_for_a_graph_and_holds_up_no_exit():
     done = subprocess.run([sys.executable, "-c", LAZY], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (0, "7 False\n7 True\n"), done.stderr
 

@@ -37,6 +37,23 @@ def test_frames_before_channels_in_bfloat16(tmp_path, noise, rehearse):
     assert (video == expected).float().mean() > 0.99  # Only a near tie may round the other way.
 
 
+@pytest.mark.parametrize("layout", ["BTHWC", "BTCHW", "BCTHW"])
+@pytest.mark.parametrize(
+    ("crop", "dtype"), [((5, 7), "uint8"), ((5, 7), "float16"), ((6, 6), "uint8"), (4, "float32")]
+)
+def test_the_graph_pads_frames_of_any_size_in_bytes(tmp_path, noise, crop, dtype, layout):
+    transform = VideoTransform(crop=crop, dtype=dtype, layout=layout)
+    rows, lengths = [row(noise[0], 0.08), row(noise[0], 0.2), row(noise[0], 0.04)], [2, 5, 1]
+    with loader_of(tmp_path, rows, True, transform=transform, batch_size=3) as loader:
+        video = next(iter(loader))[0]
+    assert video.dtype == getattr(torch, dtype) and video.is_contiguous()
+    height, width = transform.crop
+    frames = noise[1][:5, (72 - height) // 2 :, (80 - width) // 2 :][:, :height, :width]
+    expected = np.stack([frames * (np.arange(5) < n).reshape(5, 1, 1, 1) for n in lengths])
+    levels = video.numpy() if dtype == "uint8" else (video.float() * 255).round().numpy()
+    np.testing.assert_array_equal(levels, expected.transpose([*map("BTHWC".index, layout)]))
+
+
 def scaled_by_torch(frames, size):
     planes = torch.from_numpy(frames.copy()).permute(0, 3, 1, 2).float()
     scaled = torch.nn.functional.interpolate(planes, size, mode="bilinear", antialias=True)
