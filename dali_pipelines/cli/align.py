@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipelines.cli.clean import refuse_overwriting, write_manifest
-from dali_pipelines.cli.output import progress, say, show_json, show_table
+from dali_pipelines.cli.output import progress, say, show_facts, show_json
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments
@@ -79,7 +79,7 @@ def run(
     if as_json:
         show_json({**counts, "output": str(output), "problems": problems})
     else:
-        show_table(("", ""), [(key.replace("_", " "), value) for key, value in counts.items()])
+        show_facts(counts.items())
         for problem in problems:
             say(f"left as it was: {problem}", "red")
         say(f"Wrote {output}.")

@@ -70,9 +70,9 @@ def check(
     """Read every sample, list all problems, and summarise the data. Status 1 if there are any."""
     with reporting(as_json):
         from dali_pipelines.cli.check import run
-        from dali_pipelines.cli.dataset import Dataset
+        from dali_pipelines.cli.user_data import UserData
 
-        if not run(Dataset(data, tars, tokenizer, settings), write_clean, as_json):
+        if not run(UserData(data, tars, tokenizer, settings), write_clean, as_json):
             raise typer.Exit(1)
 
 
@@ -88,10 +88,10 @@ def preview(
 ) -> None:
     """Write one self-contained page of training batches, as the model gets them."""
     with reporting(as_json):
-        from dali_pipelines.cli.dataset import Dataset
         from dali_pipelines.cli.preview import run
+        from dali_pipelines.cli.user_data import UserData
 
-        run(Dataset(data, tars, tokenizer, settings), output, batches, as_json)
+        run(UserData(data, tars, tokenizer, settings), output, batches, as_json)
 
 
 @app.command()
@@ -106,9 +106,9 @@ def bench(
     """Time loading by decoder and worker count, and say what to change."""
     with reporting(as_json):
         from dali_pipelines.cli.bench import run
-        from dali_pipelines.cli.dataset import Dataset
+        from dali_pipelines.cli.user_data import UserData
 
-        run(Dataset(data, tars, tokenizer, settings), seconds, as_json)
+        run(UserData(data, tars, tokenizer, settings), seconds, as_json)
 
 
 @app.command()

@@ -4,16 +4,16 @@ import time
 from collections import Counter
 from typing import Any
 
-from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json, show_table
 from dali_pipelines.cli.pack_advice import pack_advice
+from dali_pipelines.cli.user_data import UserData
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.placement import resolve_workers
 from python_ops.errors import Mismatch, summary
 
 Run = dict[str, Any]
 
-_DEFAULTS = {"batch_size": 8}
+_BATCH_SIZE = 8
 _DECODERS = "pyav", "dali_decoder", "dali_reader", "auto"
 _DALI_TIMEOUT_SECONDS = 120.0  # for a batch, as NVDEC can hang
 _COUNTERS = "stage_seconds", "decoded_by", "fallback_reasons"
@@ -29,21 +29,21 @@ _ADVICE = {
 }
 
 
-def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
-    defaults = {} if "max_batch_duration" in dataset.settings else _DEFAULTS
-    first = dataset.open(defaults)
+def run(data: UserData, seconds: float, as_json: bool) -> None:
+    defaults = data.batches_of(_BATCH_SIZE)
+    first = data.open(defaults)
     kind, cores = first._identity["loader"], resolve_workers(first._options.num_workers, 1)
-    decoders = [dataset.settings.get("decoder")]
+    decoders = [data.settings.get("decoder")]
     if kind == "video" and decoders == [None]:
         decoders = list(_DECODERS)
-    runs, left_out = _race(dataset, defaults, decoders, cores, seconds)
+    runs, left_out = _race(data, defaults, decoders, cores, seconds)
     if not runs:
         raise ValueError(f"no decoder takes this data: {left_out}")
     best = max(runs, key=_rate)
     advice = [_verdict(best, runs), _ADVICE.get(best["slowest_stage"], _DECODING_ADVICE[kind])]
     if kind == "video" and best["slowest_stage"] == "decode":
-        uncached = dataset.open(defaults, cache_decoded=False)
-        advice[1] = pack_advice(uncached, dataset.data) or advice[1]
+        uncached = data.open(defaults, cache_decoded=False)
+        advice[1] = pack_advice(uncached, data.path) or advice[1]
     if as_json:
         device = str(first.device)
         show_json(
@@ -62,7 +62,7 @@ def run(dataset: Dataset, seconds: float, as_json: bool) -> None:
 
 
 def _race(
-    dataset: Dataset, defaults: dict[str, Any], decoders: list[Any], cores: int, seconds: float
+    data: UserData, defaults: dict[str, Any], decoders: list[Any], cores: int, seconds: float
 ) -> tuple[list[Run], dict[str, str]]:
     """The runs of each decoder that works, and for each of the others why it is left out."""
     # The most workers go first. They get through the most clips, and so best show who takes them.
@@ -74,10 +74,10 @@ def _race(
         if decoder in left_out:
             continue
         forced = {"num_workers": workers} | ({"decoder": decoder} if decoder else {})
-        if decoder not in (None, "pyav") and "timeout" not in dataset.settings:
+        if decoder not in (None, "pyav") and "timeout" not in data.settings:
             forced["timeout"] = _DALI_TIMEOUT_SECONDS
         try:
-            with dataset.open(defaults, **forced) as loader:
+            with data.open(defaults, **forced) as loader:
                 run = {"decoder": decoder, "workers": workers, **_time(loader, seconds)}
         except (ValueError, RuntimeError, TimeoutError) as error:
             # What the first decoder refuses is a mistake in the options, and no fault of its own.

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from dali_pipelines.cli.clean import CleanManifest
-from dali_pipelines.cli.dataset import Dataset
-from dali_pipelines.cli.output import progress, say, show_json, show_table
+from dali_pipelines.cli.output import progress, say, show_facts, show_json
 from dali_pipelines.cli.summary import Summary
 from dali_pipelines.cli.transcripts import Transcripts
+from dali_pipelines.cli.user_data import UserData
 from python_ops.errors import DataError
 
 
-def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
-    loader = dataset.open(cache_decoded=False, device="cpu")
+def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
+    loader = data.open(cache_decoded=False, device="cpu")
     loader._kind.dataset.thorough = True
     clean = CleanManifest(loader, clean_path) if clean_path else None
     summary, problems = Summary(loader._kind.dataset), []
@@ -37,7 +37,7 @@ def run(dataset: Dataset, clean_path: Path | None, as_json: bool) -> bool:
         listed = [{"path": e.path, "location": e.location, "cause": e.cause} for e in problems]
         show_json({**facts, "warnings": transcripts.warnings(), "problems": listed})
     else:
-        _show(facts, transcripts.warnings(), problems, dataset.tokenizer is None)
+        _show(facts, transcripts.warnings(), problems, data.tokenizer is None)
         if clean:
             say(f"Wrote the other rows to {clean_path}.")
     return not problems
@@ -47,10 +47,10 @@ def _show(
     facts: dict[str, Any], warnings: list[str], problems: list[DataError], by_words: bool
 ) -> None:
     refused = facts.pop("nvdec_would_refuse", None)
-    rows = [(key.replace("_", " "), value) for key, value in facts.items()]
+    rows = list(facts.items())
     for why, files in (refused or {}).items():
         rows.append(("NVDEC would refuse", f"{len(files)} files, {why}: " + ", ".join(files[:3])))
-    show_table(("", ""), rows + [("NVDEC would refuse", "none")] * (refused == {}))
+    show_facts(rows + [("NVDEC would refuse", "none")] * (refused == {}))
     if len(facts.get("sizes", ())) > 1:
         say("The sizes differ, so batches need a VideoTransform with resize or crop.", "yellow")
     if by_words and facts["kind"] == "duplex":

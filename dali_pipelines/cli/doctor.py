@@ -6,20 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from dali_pipelines.cli.doctor_machine import describe, describe_gpu
+from dali_pipelines.cli.doctor_machine import describe, describe_gpu, gpu_count
 from dali_pipelines.cli.doctor_process import Lost, Process
 from dali_pipelines.cli.doctor_routes import Route, routes
 from dali_pipelines.cli.doctor_trial import blank_result, examine
-from dali_pipelines.cli.output import progress, say, show_json, show_table
+from dali_pipelines.cli.output import progress, say, show_facts, show_json, show_table
 
 ROUTE_SECONDS = 120.0
 """For a route that is stuck where the loader's own `timeout` cannot end it."""
 
 
 def run(as_json: bool) -> bool:
-    machine, gpus = describe(), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    machine, gpus = describe(), gpu_count()
     wanted = routes("cpu") + (routes("cuda") if gpus else [])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         process = Process(Path(folder, "output.txt"))
@@ -55,7 +53,7 @@ def _gpu(index: int, process: Process) -> dict[str, Any]:
 
 
 def _show(machine: dict[str, Any], results: list[dict[str, Any]], not_run: list[str]) -> None:
-    show_table(("", ""), machine.items())
+    show_facts(machine.items())
     say("")
     rows = ((r["route"], r["device"], "ok" if r["ok"] else "FAILED", r["detail"]) for r in results)
     show_table(("route", "device", "result", "against the CPU route"), rows)

@@ -23,9 +23,12 @@ _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.I)
 _DRIVER_SECONDS = 20
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def describe() -> dict[str, Any]:
     """All that can be told without using a GPU."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return {
         "dali-pipelines": metadata.version("dali-pipelines"),
         "Python": platform.python_version(),
@@ -36,7 +39,7 @@ def describe() -> dict[str, Any]:
         "OS": platform.platform(),
         "CPUs": {"all": os.cpu_count(), "usable": resolve_workers(None, 1)},
         "driver": _driver(),
-        "GPUs": ", ".join(map(torch.cuda.get_device_name, range(count))) or "none",
+        "GPUs": ", ".join(map(torch.cuda.get_device_name, range(gpu_count()))) or "none",
         "NVDEC": _nvdec_library(),
         "environment": {
             name: "(hidden)" if _SECRET.search(name) else redact(value)

@@ -17,7 +17,7 @@ from python_ops.storage.tars import Place
 from python_ops.video.reencode import RULES, Encoding, reencode
 
 
-class Outcome(NamedTuple):
+class Encoded(NamedTuple):
     """What became of the video at `source`."""
 
     source: Place
@@ -54,7 +54,7 @@ def encode_all(
     encoding: Encoding,
     folder: Path,
     workers: int,
-) -> Generator[Outcome, None, None]:
+) -> Generator[Encoded, None, None]:
     """Encode each (video, location of its row) into `folder`, and yield them as they finish.
 
     The workers are threads: FFmpeg does the work without the GIL, and no thread outlives a kill.
@@ -65,7 +65,7 @@ def encode_all(
         if stopped.is_set():
             raise CancelledError
 
-    def encode(video: Place, location: str) -> Outcome:
+    def encode(video: Place, location: str) -> Encoded:
         try:
             with blame(video.path, location):
                 target = folder / _name(storage, video, encoding)
@@ -73,8 +73,8 @@ def encode_all(
                     reencode(storage, video, encoding, target, give_up_if_stopped)
         except DataError as error:
             # A copy: the original's traceback would keep the video's packets alive.
-            return Outcome(video, DataError(error.path, error.location, error.cause))
-        return Outcome(video, str(target), reused)
+            return Encoded(video, DataError(error.path, error.location, error.cause))
+        return Encoded(video, str(target), reused)
 
     with ThreadPoolExecutor(workers) as pool:
         jobs = (pool.submit(encode, *video) for video in videos)

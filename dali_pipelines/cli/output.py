@@ -34,6 +34,11 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 160).print(table)
 
 
+def show_facts(facts: Iterable[tuple[str, object]]) -> None:
+    """Keys of the JSON result, as words, each beside its value."""
+    show_table(("", ""), ((key.replace("_", " "), value) for key, value in facts))
+
+
 def show_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from dali_pipelines.cli.recognise import is_config
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.errors import BadData, DataError, redact
 from python_ops.plan.steps import first_draw
@@ -87,6 +88,6 @@ def _source(rows: VideoDataset, data: str) -> str | None:
     part, *others = rows.catalog.parts
     if others or (part.tars and part.manifests):
         return None
-    if not (os.path.isdir(data) or data.lower().endswith((".yaml", ".yml"))):
+    if not (os.path.isdir(data) or is_config(data)):
         return redact(data)
     return None if LIST_NAME in part.manifests else redact(",".join(part.manifests or part.tars))

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from dali_pipelines.cli.cards import duplex_cards, lidar_cards, text
 from dali_pipelines.cli.clean import refuse_overwriting
-from dali_pipelines.cli.dataset import Dataset
 from dali_pipelines.cli.output import progress, say, show_json
+from dali_pipelines.cli.user_data import UserData
 from dali_pipelines.cli.video_preview import VideoPreview
 from dali_pipelines.duplex.kind import DuplexKind
 from dali_pipelines.engine.base import BaseLoader
@@ -41,19 +41,20 @@ rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: 
 </style>"""
 # In threads, as the stand-in for a tokenizer learns its words while it loads.
 _FORCED: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
+_BATCH_SIZE = 4
 
 Cards = Callable[[Any], Iterable[str]]
 
 
-def run(dataset: Dataset, output: Path, batches: int, as_json: bool) -> None:
-    refuse_overwriting(output, [dataset.data])
-    title = text(redact(dataset.data))
+def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
+    refuse_overwriting(output, [data.path])
+    title = text(redact(data.path))
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
-    loader, cards = _open(dataset)
+    loader, cards = _open(data)
     shown = None
-    if both_sides := _with_agent(dataset, loader):
+    if both_sides := _with_agent(data, loader):
         try:
-            shown = _shown(both_sides, _duplex_cards(dataset, both_sides), batches)
+            shown = _shown(both_sides, _duplex_cards(data, both_sides), batches)
             loader = both_sides
         except DataError as error:  # Nobody has asked for the agent's audio.
             parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
@@ -80,28 +81,24 @@ def _shown(loader: BaseLoader, cards: Cards, batches: int) -> list[str]:
     return parts
 
 
-def _defaults(dataset: Dataset) -> dict[str, Any]:
-    return {} if "max_batch_duration" in dataset.settings else {"batch_size": 4}
-
-
-def _open(dataset: Dataset) -> tuple[BaseLoader, Cards]:
+def _open(data: UserData) -> tuple[BaseLoader, Cards]:
     """The loader, and what turns its batches into cards."""
-    settings, defaults, forced = dataset.settings, _defaults(dataset), dict(_FORCED)
+    settings, defaults, forced = data.settings, data.batches_of(_BATCH_SIZE), dict(_FORCED)
     if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
         forced |= {"audio": settings.get("audio", True), "return_dict": True}
-    loader = dataset.open(defaults, **forced)
+    loader = data.open(defaults, **forced)
     rows = loader._kind.dataset
     if isinstance(rows, DuplexDataset):
-        return loader, _duplex_cards(dataset, loader)
+        return loader, _duplex_cards(data, loader)
     if not isinstance(loader, VideoTextLoader):
         return loader, lidar_cards
     # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
     defaults |= {"tokenizer": None, "prefetch": 1}
-    loader = dataset.open(defaults, **forced | {"return_dict": True})
-    return loader, VideoPreview(loader, dataset.piece, settings.get("audio") is False).cards
+    loader = data.open(defaults, **forced | {"return_dict": True})
+    return loader, VideoPreview(loader, data.piece, settings.get("audio") is False).cards
 
 
-def _with_agent(dataset: Dataset, loader: BaseLoader) -> BaseLoader | None:
+def _with_agent(data: UserData, loader: BaseLoader) -> BaseLoader | None:
     """The same duplex data with the agent's audio, if every cut has it and it was not asked for."""
     rows = loader._kind.dataset
     if not isinstance(rows, DuplexDataset) or rows.target_rate:
@@ -109,10 +106,10 @@ def _with_agent(dataset: Dataset, loader: BaseLoader) -> BaseLoader | None:
     if any(part.table.notes.get("lacks_target") for part in rows.catalog.parts):
         return None
     options = {"target_sample_rate": rows.rules.grid.rate, "on_error": "raise"}
-    return dataset.open(_defaults(dataset), **_FORCED, **options)
+    return data.open(data.batches_of(_BATCH_SIZE), **_FORCED, **options)
 
 
-def _duplex_cards(dataset: Dataset, loader: BaseLoader) -> Cards:
+def _duplex_cards(data: UserData, loader: BaseLoader) -> Cards:
     kind = cast(DuplexKind, loader._kind)
     kind.flat = False  # The cards show the keys that a flat batch leaves out.
-    return lambda batch: duplex_cards(batch, kind.dataset, dataset.piece)
+    return lambda batch: duplex_cards(batch, kind.dataset, data.piece)

@@ -27,6 +27,10 @@ _FILE_SUFFIXES = (
 _MANIFESTS = (".jsonl", ".json", ".jsonl.gz")
 
 
+def is_config(data: str) -> bool:
+    return data.lower().endswith((".yaml", ".yml"))
+
+
 def recognise(storage: Storage, data: str) -> tuple[str, str | list[str] | None, list[str] | None]:
     """ "video", "duplex" or "lidar"; the loader's data; and the shards, for video."""
     paths = expand("DATA", data)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dali_pipelines.cli import bench
-from dali_pipelines.cli.dataset import Dataset
+from dali_pipelines.cli.user_data import UserData
 from dali_pipelines.video import routes
 from dali_pipelines.video.reader import Reader
 from tests.support.cli import command
@@ -57,7 +57,7 @@ def test_a_decoder_that_takes_some_clips_is_shown_with_its_share(monkeypatch, vp
 def test_auto_is_timed_where_it_differs_and_a_decoder_that_takes_nothing_is_not(
     monkeypatch, tmp_path
 ):
-    def as_on_a_gpu(*arguments, opened=Dataset.open, **options):
+    def as_on_a_gpu(*arguments, opened=UserData.open, **options):
         (loader := opened(*arguments, **options))._rehearse = True
         return loader
 
@@ -67,7 +67,7 @@ def test_auto_is_timed_where_it_differs_and_a_decoder_that_takes_nothing_is_not(
         settings = "--set=transform.resize=32", "--set=device=cpu"
         return command("bench", manifest, "--json", *BRIEFLY, *settings)
 
-    monkeypatch.setattr(Dataset, "open", as_on_a_gpu)
+    monkeypatch.setattr(UserData, "open", as_on_a_gpu)
     monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 64)
     auto = report_on("libvpx-vp9")["runs"][-1]
     assert auto["decoder"] == "auto"

@@ -7,7 +7,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dali_pipelines.cli.recognise import recognise
+from dali_pipelines.cli.recognise import is_config, recognise
 from dali_pipelines.config.dispatch import from_config
 from dali_pipelines.config.nemo_lhotse import MissingTokenizer
 from dali_pipelines.duplex.loader import DuplexLoader
@@ -44,11 +44,13 @@ class Words:
         return self._words.get(token, str(token))
 
 
-class Dataset:
+class UserData:
+    """A command's DATA, with its options. `open` makes a loader of it."""
+
     def __init__(
-        self, data: str, tars: str | None, tokenizer: str | None, settings: list[str] | None
+        self, path: str, tars: str | None, tokenizer: str | None, settings: list[str] | None
     ) -> None:
-        self.data, self.settings = data, _parse(settings or [])
+        self.path, self.settings = path, _parse(settings or [])
         if tars:
             self.settings["tar_filepaths"] = tars
         if self.settings.get("audio"):
@@ -61,19 +63,23 @@ class Dataset:
         options = self.settings | forced
         if self.tokenizer is not None:
             options["tokenizer"] = self.tokenizer
-        if self.data.lower().endswith((".yaml", ".yml")):
+        if is_config(self.path):
             return self._from_config(options)
         storage = Options(cache_dir=options.get("cache_dir")).storage()
-        kind, data, tars = recognise(storage, self.data)
+        kind, data, tars = recognise(storage, self.path)
         options = (defaults or {}) | options
         if kind == "lidar":
-            return LidarLoader(data or self.data, **options)
+            return LidarLoader(data or self.path, **options)
         if "labels" not in options:
             options.setdefault("tokenizer", self._words)
         if kind == "duplex":
-            return DuplexLoader(data or self.data, **(_USUAL_ROLES | options))
+            return DuplexLoader(data or self.path, **(_USUAL_ROLES | options))
         options.setdefault("tar_filepaths", tars)
         return VideoTextLoader(data, **options)
+
+    def batches_of(self, size: int) -> dict[str, Any]:
+        """Defaults for `open`. Under a duration budget, a batch size would be a second limit."""
+        return {} if "max_batch_duration" in self.settings else {"batch_size": size}
 
     def piece(self, token: int) -> str:
         """A token as text, for people to read."""
@@ -86,12 +92,12 @@ class Dataset:
 
     def _from_config(self, options: dict[str, Any]) -> BaseLoader:
         try:
-            loader = from_config(self.data, **options)
+            loader = from_config(self.path, **options)
         except MissingTokenizer:
-            return from_config(self.data, **options, tokenizer=self._words)
+            return from_config(self.path, **options, tokenizer=self._words)
         rows = loader._kind.dataset
         if isinstance(rows, VideoDataset) and rows.text.encoder is None:
-            return from_config(self.data, **options, tokenizer=self._words)
+            return from_config(self.path, **options, tokenizer=self._words)
         return loader
 
 
