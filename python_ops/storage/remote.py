@@ -1,10 +1,12 @@
 """Reading one version of a remote file, whole, with time-outs and retries."""
 
 import errno
+import io
 import random
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 from python_ops.errors import NotPortable, Unreachable, raise_machine_fault, redact
@@ -17,7 +19,7 @@ TIMEOUT_SECONDS = 60.0
 """How long a server may send nothing."""
 BACKOFF_SECONDS = (0.1, 0.3, 0.9, 2.7, 6.0)
 GZIP = b"\x1f\x8b"
-_PIECE = 1024 * 1024
+_LONG = 1024 * 1024
 _jitter = random.SystemRandom()
 
 
@@ -42,19 +44,35 @@ def describe(url: str) -> Stamp:
 
 def read(url: str, stamp: Stamp, start: int, size: int) -> bytes:
     """Exactly `size` bytes from `start`, of the version that `stamp` describes."""
+    out = io.BytesIO()
+    copy(url, stamp, start, size, lambda done, piece: (out.seek(done), out.write(piece)))
+    return out.getvalue()
 
-    def attempt(transport: Transport) -> bytes:
+
+def copy(
+    url: str, stamp: Stamp, start: int, size: int, write: Callable[[int, bytes], object]
+) -> None:
+    """As `read`. `write` gets each piece after the count of bytes before it, anew for each try."""
+
+    def attempt(transport: Transport) -> None:
+        done = 0
+
+        def sink(piece: bytes) -> None:
+            nonlocal done
+            _locally(write, done, piece)
+            done += len(piece)
+
         with _get(transport, stamp, start, start + size) as reply:
             if reply.start is None and size != stamp.size:
                 raise RangesIgnored("the server has stopped answering requests for byte ranges")
-            data = reply.read(size)
-        if len(data) < size or (stamp.dated and not reply.stamp.dated):
+            reply.pour(sink, size)
+        if done < size or (stamp.dated and not reply.stamp.dated):
             _confirm(transport, stamp)
-        if len(data) < size:
-            raise ConnectionError(f"received {len(data)} of {size} bytes")
-        return data
+        if done < size:
+            raise ConnectionError(f"received {done} of {size} bytes")
 
-    return _with_retries(url, attempt) if size else b""
+    if size:
+        _with_retries(url, attempt)
 
 
 class Download:
@@ -82,7 +100,7 @@ class Download:
                     self._probing = False
                     self._receive(transport, reply)
                     return True
-                if len(first := reply.read(3)) < 2:
+                if reply.pour((first := bytearray()).extend, 3) < 2:
                     raise ConnectionError(f"received {len(first)} of 2 bytes")
             if first[:2] != GZIP:
                 return False
@@ -94,7 +112,7 @@ class Download:
 
     def _fetch(self, transport: Transport) -> bool:
         size = self._stamp.size
-        self._locally(self._fits, size or 0)
+        _locally(self._fits, size or 0)
         resumable = self._stamp.dated and self._written < (size or 0)
         start = self._written if resumable else 0
         with _get(transport, self._stamp, start, size, whole=not start) as reply:
@@ -103,17 +121,14 @@ class Download:
     def _receive(self, transport: Transport, reply: Reply) -> bool:
         """Whether `out` is now known to hold the whole file."""
         size = reply.stamp.size if self._stamp.size is None else self._stamp.size
-        self._locally(self._fits, size or 0)
+        _locally(self._fits, size or 0)
         self._written = reply.start or 0
-        self._locally(self._out.seek, self._written)
-        self._locally(self._out.truncate, self._written)
-        while piece := reply.read(_PIECE):
-            self._locally(self._fits, self._written + len(piece))
-            self._written += self._locally(self._out.write, piece)
-            self._furthest = max(self._furthest, self._written)
+        _locally(self._out.seek, self._written)
+        _locally(self._out.truncate, self._written)
+        reply.pour(partial(_locally, self._write), sys.maxsize)
         whole = size in (None, self._written)
         # A long transfer leaves time for the file to be overwritten in place.
-        if not whole or self._written > _PIECE or (self._stamp.dated and not reply.stamp.dated):
+        if not whole or self._written > _LONG or (self._stamp.dated and not reply.stamp.dated):
             _confirm(transport, self._stamp)
         if not whole:
             raise ConnectionError(f"received {self._written} of {size} bytes")
@@ -122,12 +137,17 @@ class Download:
         self._longest = max(self._longest, self._written)
         return False
 
-    @staticmethod
-    def _locally(action: Callable[[Any], T], argument: object) -> T:
-        try:
-            return action(argument)
-        except Exception as error:
-            raise _Local(error) from None
+    def _write(self, piece: bytes) -> None:
+        self._fits(self._written + len(piece))
+        self._written += self._out.write(piece)
+        self._furthest = max(self._furthest, self._written)
+
+
+def _locally(action: Callable[..., object], *arguments: object) -> None:
+    try:
+        action(*arguments)
+    except Exception as error:
+        raise _Local(error) from None
 
 
 def list_files(url: str) -> list[str]:

@@ -5,13 +5,13 @@ with the client that fsspec has configured, and the body is read piece by piece.
 """
 
 import asyncio
-import io
 import os
 import re
 import urllib.request
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,7 +19,10 @@ from python_ops.errors import Unreachable
 
 _RANGE = re.compile(r"bytes[ =]*(\d+)-\d+/(\d+|\*)")
 _MODIFIED = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
-_SHORT, _PIECE = 3 * 2**20, 8 * 2**20
+_SHORT, _PIECE = 512 * 1024, 8 * 2**20
+MOST_CONNECTIONS = 64
+
+Sink = Callable[[bytes], object]
 
 
 class Stamp(NamedTuple):
@@ -48,8 +51,8 @@ class Reply:
     stamp: Stamp
     start: int | None
     """Where in the file the body starts. None if it is the whole file."""
-    read: Callable[[int], bytes]
-    """The next bytes, as many as asked unless the body ends."""
+    pour: Callable[[Sink, int], int]
+    """Hands the body to a sink, piece by piece, up to a number of bytes. Returns how many."""
     close: Callable[[], object]
 
     def __enter__(self) -> "Reply":
@@ -85,22 +88,16 @@ class Transport:
             last = min(first + _PIECE, stop)
             return self._call("cat_file", start=first, end=last) if first < last else b""
 
-        held = bytearray(fetch(start))
-        position, ranged = (
-            start + len(held),
-            stop is not None and len(held) <= min(_PIECE, stop - start),
-        )
-
-        def read(size: int) -> bytes:
-            nonlocal position
-            while len(held) < size and ranged and (piece := fetch(position)):
-                held.extend(piece)
+        def pieces(piece: bytes) -> Iterator[bytes]:
+            position = start
+            while piece:
+                yield piece
                 position += len(piece)
-            data = bytes(held[:size])
-            del held[:size]
-            return data
+                piece = fetch(position) if ranged else b""
 
-        return Reply(Stamp(), start if ranged else None, read, held.clear)
+        body = pieces(opening := fetch(start))
+        ranged = stop is not None and len(opening) <= min(_PIECE, stop - start)
+        return Reply(Stamp(), start if ranged else None, partial(_pour_pieces, body), lambda: None)
 
     def _call(self, method: str, **options: Any) -> Any:
         if not self._filesystem.async_impl:
@@ -116,33 +113,51 @@ class Transport:
     async def _unless_idle(self, step: Awaitable[Any]) -> Any:
         return await asyncio.wait_for(step, self._idle_seconds)
 
-    async def _gather(self, stream: Any, size: int) -> bytes:
+    async def _pour(self, stream: Any, sink: Sink, most: int) -> int:
         """`stream.read` returns whatever has arrived, so each wait for it is idle time."""
-        pieces = []
-        while size and (piece := await self._unless_idle(stream.read(size))):
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+        loop, task, done = asyncio.get_running_loop(), asyncio.current_task(), 0
+        assert task is not None
+        while done < most:
+            # `wait_for` would make a task for each piece, which costs more than copying it.
+            alarm = loop.call_later(self._idle_seconds, task.cancel)
+            try:
+                piece = await stream.read(min(most - done, _PIECE))
+            except asyncio.CancelledError:
+                raise TimeoutError from None
+            finally:
+                alarm.cancel()
+            if not piece:
+                break
+            sink(piece)
+            done += len(piece)
+        return done
 
     async def _reply(
         self, stamp: Stamp, start: int | None, stop: int | None, stream: Any, close: Callable
     ) -> Reply:
         # A short range is read at once: every further call into fsspec's thread takes time.
         if start is not None and stop is not None and 0 < stop - start <= _SHORT:
+            body: list[bytes] = []
             try:  # Asking for one more byte reaches the end, which frees the connection for reuse.
-                body = io.BytesIO(await self._gather(stream, stop - start + 1))
+                await self._pour(stream, body.append, stop - start + 1)
             finally:
                 close()
-            return Reply(stamp, start, body.read, body.close)
+            return Reply(stamp, start, partial(_pour_pieces, body), body.clear)
         return Reply(
             stamp,
             start,
-            lambda size: self._run(lambda: self._gather(stream, size)),
+            lambda sink, most: self._run(lambda: self._pour(stream, sink, most)),
             lambda: self._filesystem.loop.call_soon_threadsafe(close),
         )
 
 
 class S3(Transport):
+    def __init__(self, filesystem: Any, path: str, idle_seconds: float) -> None:
+        # botocore would make all but ten requests wait for a connection.
+        config = {"max_pool_connections": MOST_CONNECTIONS, **filesystem.config_kwargs}
+        filesystem = type(filesystem)(**filesystem.storage_options | {"config_kwargs": config})
+        super().__init__(filesystem, path, idle_seconds)
+
     def get(self, start: int, stop: int | None, whole: bool = False) -> Reply:
         filesystem = self._filesystem
         bucket, key, version = filesystem.split_path(self._path)
@@ -231,6 +246,15 @@ def transport_for(filesystem: Any, path: str, idle_seconds: float) -> Transport:
     return kind(filesystem, path, idle_seconds)
 
 
+def _pour_pieces(pieces: Iterable[bytes], sink: Sink, most: int) -> int:
+    done = 0
+    for piece in pieces:
+        sink(piece := piece[: most - done])
+        if (done := done + len(piece)) == most:
+            break
+    return done
+
+
 def _proxy_for(url: str) -> str | None:
     """As HTTP_PROXY, HTTPS_PROXY and NO_PROXY say, in either letter case."""
     parts = urlsplit(url)
@@ -253,11 +277,11 @@ def _extent_of(content_range: str | None) -> tuple[int, int | None] | None:
     return int(match[1]), None if match[2] == "*" else int(match[2])
 
 
-def _stamp_of(headers: Mapping[str, str], partial: bool) -> tuple[Stamp, int | None]:
+def _stamp_of(headers: Mapping[str, str], is_part: bool) -> tuple[Stamp, int | None]:
     length = headers.get("Content-Length", "")
     start, size = None, int(length) if length.isdecimal() else None
     framed = size is not None or "chunked" in headers.get("Transfer-Encoding", "").lower()
-    if partial:
+    if is_part:
         if not (extent := _extent_of(headers.get("Content-Range"))):
             raise ConnectionError("the server sent a part of the file, but did not say which")
         start, size = extent
