@@ -142,6 +142,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
             who.roles, swap, settings.fields, who.assignment, bool(target_sample_rate),
             data_keys.flag("use_word_alignments"), windowing,
         )  # fmt: skip
+        self._start_workers(settings, DuplexDataset)
         cores = indexing_cores(settings)
         tables = {id(source): index_source(source, storage, maker, cores) for source in sources}
         who.check(list(tables.values()), sources[0].label)

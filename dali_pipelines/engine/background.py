@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 from python_ops.workers.latch import Latch
-from python_ops.workers.pool import THREAD_NAME
+from python_ops.workers.threads import THREAD_NAME
 
 T = TypeVar("T")
 

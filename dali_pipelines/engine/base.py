@@ -8,26 +8,29 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from dali_pipelines.engine import state
+from dali_pipelines.engine.epoch import Epoch
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.options import Options
-from dali_pipelines.engine.placement import resolve_device, resolve_ranks
-from dali_pipelines.engine.session import Notices, Session
+from dali_pipelines.engine.placement import resolve_device, resolve_ranks, resolve_workers
+from dali_pipelines.engine.session import Notices, Session, takes_processes
 from dali_pipelines.engine.state import Cursor
 from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.errors import DataError
 from python_ops.plan.planner import Planner, PlanOptions
-from python_ops.plan.steps import Steps, first_draw, step_count
+from python_ops.plan.steps import first_draw, step_count
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.values import private_copy
 from python_ops.workers import pickling
 from python_ops.workers.pool import Outcome
+from python_ops.workers.spares import Spares
 
 BatchT = TypeVar("BatchT")
 StatsT = TypeVar("StatsT", bound=Stats)
@@ -43,6 +46,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
     stats: StatsT
     batch_sampler = None
     """Lightning expects this of a validation loader that has a `sampler`."""
+    _spares: Spares | None = None
 
     def __init__(self, kind: Kind, options: Options, plan: PlanOptions) -> None:
         for option, names in ("fields", options.fields), ("pad", options.pad):
@@ -67,6 +71,18 @@ class BaseLoader(Generic[BatchT, StatsT]):
         self._rehearse = False
         """Take the route of a CUDA run on DALI's CPU backend. For tests and `doctor`."""
         self._reset_stats()
+        if self._spares:
+            self._spares.start_no_more()
+            if not takes_processes(options, self._spares.count, self._planner.order.length):
+                self._close()
+
+    def _start_workers(self, options: Options, dataset: type) -> None:
+        """For a subclass to call before it reads its catalog, so that workers start meanwhile."""
+        with suppress(ValueError):  # The ranks need not be known before the first batch.
+            workers = resolve_workers(options.num_workers, options.world_size or 1)
+            if takes_processes(options, workers):
+                self._spares = Spares(workers, dataset.__module__)
+                weakref.finalize(self, self._spares.abandon)
 
     def __iter__(self) -> Iterator[BatchT]:
         return self._around_epoch(Epoch(self)) if self._around_epoch else Epoch(self)
@@ -153,7 +169,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def _copied_attributes(self) -> dict[str, Any]:
         """All but the background work, and the rank, which the copy's process finds for itself."""
         attributes = vars(self) | dict.fromkeys(
-            ("_session", "_finalizer", "_iterator", "_fixed_ranks", "_around_epoch")
+            ("_session", "_finalizer", "_iterator", "_fixed_ranks", "_around_epoch", "_spares")
         )
         if self._cursor.position and not self._cursor.finished:
             attributes |= {"_upcoming": self._cursor, "_loaded": (self._cursor, self._replicas())}
@@ -167,12 +183,18 @@ class BaseLoader(Generic[BatchT, StatsT]):
 
     def _replan(self, **changes: Any) -> None:
         """Change the seed, `even_steps`, the ranks or the device, or take up new weights."""
-        self._close()
+        self._close_session()
         self._options = options = dataclasses.replace(self._options, **changes)
         self._fixed_ranks, even = None, bool(options.even_steps)
         self._plan(dataclasses.replace(self._planner.options, seed=options.seed, even_steps=even))
 
     def _close(self, patient: bool = True) -> None:
+        spares, self._spares = self._spares, None
+        if spares:
+            spares.close()
+        self._close_session(patient)
+
+    def _close_session(self, patient: bool = True) -> None:
         session, self._session, self._iterator = self._session, None, None
         if session and self._finalizer:
             self._finalizer.detach()
@@ -212,9 +234,8 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def _open_session(self) -> Session:
         self._fixed_ranks = ranks = self._ranks()
         if self._session is None or self._session.owner != os.getpid():
-            self._session = Session(
-                self._kind, self._planner, self._options, ranks, self._rehearse, self._notices
-            )
+            given = self._kind, self._planner, self._options, ranks, self._rehearse, self._notices
+            self._session, self._spares = Session(*given, self._spares), None
             self._finalizer = weakref.finalize(self, self._session.abandon)
             self._finalizer.atexit = False
         return self._session
@@ -263,69 +284,6 @@ def _unpickled(content: bytes) -> BaseLoader:
     cls, attributes = pickle.loads(content)
     vars(loader := object.__new__(cls)).update(attributes)
     return loader
-
-
-class Epoch(Generic[BatchT]):
-    """Takes its place in the plan at the first `next`: trainers call `set_epoch` after `iter`."""
-
-    def __init__(self, loader: BaseLoader) -> None:
-        self.loader, self._token = loader, object()
-        self.batch_size = 0
-        """The samples in the newest batch."""
-        self._newest: tuple[Steps, int, bool] | None = None
-        """Its step, and whether its sample is a substitute."""
-        self._start: Cursor | None = None
-        self._end: Cursor | None = None
-        self._used = self._over = False
-
-    @property
-    def ended(self) -> bool:
-        """Whether this rank has had its last batch."""
-        return self._end is not None
-
-    @property
-    def repeated(self) -> bool:
-        """Whether the newest batch is there only so that this rank has a step."""
-        if self._newest is None:
-            return False
-        steps, step, substituted = self._newest
-        return substituted or steps.repeats(step)
-
-    def __iter__(self) -> "Epoch[BatchT]":
-        return self
-
-    def __next__(self) -> BatchT:
-        loader = self.loader
-        if self._start is None:
-            self._start = loader._begin(self._token)
-            self._end = self._start if self._start.finished else None
-        while self._end is None:
-            job = loader._take(self._token)
-            steps, step = job.steps, job.step
-            if step + 1 >= len(steps):
-                self._end = Cursor(steps.epoch, steps.total, True)
-            batch, job.batch = job.batch, None
-            if job.error is not None:
-                try:
-                    raise job.error
-                finally:
-                    job.error = None  # or a cycle through this frame would keep the loader open
-            if batch is not None:
-                self.batch_size = job.stats.samples
-                self._newest = steps, step, bool(job.stats.substituted)
-                done = self._end if steps.finishes(step) else None
-                self._reach(done or Cursor(steps.epoch, steps.position(step + 1)))
-                return batch
-        if not self._over and loader._iterator is self._token:
-            self._reach(self._end)
-        self._over = True
-        raise StopIteration
-
-    def _reach(self, cursor: Cursor) -> None:
-        self.loader._cursor = cursor
-        if not self._used:
-            self._used = True
-            self.loader._upcoming, self.loader._loaded = Cursor(cursor.epoch + 1), None
 
 
 class _Sampler:

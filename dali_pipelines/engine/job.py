@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from dali_pipelines.engine.collator import Collator
 from dali_pipelines.engine.kind import Kind
+from dali_pipelines.engine.upcoming import Step
 from python_ops.errors import DataError, Mismatch
-from python_ops.plan.steps import Draw, Steps
+from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.workers.pool import Cancelled, Loading, Outcome, Pool, Prepare
 
@@ -20,15 +21,9 @@ class Job:
     """Its samples begin to load when it is made. `run` waits for them and makes the batch."""
 
     def __init__(
-        self,
-        steps: Steps,
-        step: int,
-        kind: Kind,
-        pool: Pool,
-        collator: Collator,
-        on_error: ErrorPolicy,
+        self, step: Step, kind: Kind, pool: Pool, collator: Collator, on_error: ErrorPolicy
     ) -> None:
-        self.steps, self.step, self.pool, self.collator = steps, step, pool, collator
+        self.steps, self.step, self.pool, self.collator = step.steps, step.number, pool, collator
         self._kind, self._on_error, self._cancelled = kind, on_error, False
         self.stats = kind.stats_type()
         self.samples: list[Sample] = []
@@ -37,9 +32,8 @@ class Job:
         """On a GPU, the batch is complete once this CUDA event is."""
         self.error: BaseException | None = None
         self.prepare = partial(kind.prepare, collator.target)
-        draws = steps.draws(step) if step < len(steps) else []
-        self.size = len(draws)
-        self.loading: Loading = pool.submit(draws, self.prepare)
+        self.size = len(step.draws)
+        self.loading: Loading = pool.submit(step.draws, self.prepare, step.tickets)
 
     def run(self) -> None:
         """Sets `batch` or `error`, or neither if all of its samples were skipped."""

@@ -3,10 +3,11 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from dali_pipelines.engine.background import Background, Future
 from dali_pipelines.engine.job import Job
+from dali_pipelines.engine.upcoming import Step, Upcoming
 from python_ops.errors import printable, redact
 
 STALL_SECONDS = 60.0
@@ -18,8 +19,15 @@ _MOST_NAMED = 10
 class Prefetcher:
     """It holds `depth` batches, or more where those are too small to occupy every worker."""
 
-    def __init__(self, jobs: Iterator[Job], threads: Background, depth: int, workers: int) -> None:
-        self._upcoming, self._threads, self._depth = jobs, threads, depth
+    def __init__(
+        self,
+        upcoming: Upcoming,
+        start: Callable[[Step], Job],
+        threads: Background,
+        depth: int,
+        workers: int,
+    ) -> None:
+        self._upcoming, self._start, self._threads, self._depth = upcoming, start, threads, depth
         # Batches leave in order, so a worker needs a spare sample while a slow one holds them up.
         self._least_samples, self._samples = 2 * workers - 1, 0
         self._queue: deque[tuple[Job, Future]] = deque()
@@ -29,6 +37,7 @@ class Prefetcher:
         """Until the next job is done. `on_stall` is told, once a minute, what it waits for."""
         self._fill()
         job, future = self._queue[0]
+        self._upcoming.look_ahead(job.steps)
         deadline, stalls = time.monotonic() + (timeout or math.inf), 0
         while not future.done.wait_for(min(left := deadline - time.monotonic(), STALL_SECONDS)):
             if left <= STALL_SECONDS:
@@ -56,7 +65,7 @@ class Prefetcher:
 
     def _fill(self) -> None:
         while len(self._queue) < self._depth or self._samples < self._least_samples:
-            job = next(self._upcoming)
+            job = self._start(next(self._upcoming))
             self._samples += job.size or 1
             self._queue.append((job, self._threads.submit(job.run)))
 

@@ -6,13 +6,14 @@ Nothing here refers to the loader, so dropping the loader lets it be collected a
 import atexit
 import copy
 import itertools
+import math
 import os
 import threading
 import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from dali_pipelines.engine.background import Background
@@ -24,11 +25,15 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device, resolve_workers
 from dali_pipelines.engine.prefetcher import Prefetcher
 from dali_pipelines.engine.state import Cursor
+from dali_pipelines.engine.upcoming import Upcoming
 from python_ops.errors import CacheTooSmall
 from python_ops.plan.planner import Planner
-from python_ops.plan.steps import Draw, Steps
+from python_ops.plan.steps import Draw
+from python_ops.read_ahead.tickets import ReadAhead
 from python_ops.samples.loading import SampleLoader
-from python_ops.workers.pool import THREAD_NAME, Outcome, Pool
+from python_ops.workers.pool import Outcome, Pool
+from python_ops.workers.spares import Spares
+from python_ops.workers.threads import THREAD_NAME
 
 _LEAST_FOR_PROCESSES = 64  # samples; fewer are loaded before a process has started
 _PATIENCE_SECONDS = 5.0  # on closing, for a thread that may be stuck
@@ -63,6 +68,7 @@ class Session:
         ranks: tuple[int, int],
         rehearse: bool,
         notices: Notices,
+        spares: Spares | None,
     ) -> None:
         self._kind, self._planner, self._options = copy.copy(kind), planner, options
         self._ranks, self._notices, self.owner = ranks, notices, os.getpid()
@@ -76,13 +82,12 @@ class Session:
             kind.dataset.origin,
             notices.add,
         )
-        processes = options.worker_type == "process" or (
-            options.worker_type == "auto"
-            and workers > 1
-            and planner.order.length >= _LEAST_FOR_PROCESSES
-        )
+        processes = takes_processes(options, workers, planner.order.length)
+        reads = kind.dataset.reads()
+        self._ahead = ReadAhead(reads, processes, notices.add) if reads else None
+        shared = [self._ahead.memory.fileno()] if self._ahead else []
         loader = SampleLoader(kind.dataset, options.map, options.pad)
-        self._pool = Pool(loader, workers, processes, notices.add)
+        self._pool = Pool(loader, workers, processes, notices.add, shared, spares)
         # On the CPU's shortcut collating is real work, so several batches are collated at once.
         parallel = self.collator.shortcut and not kind.in_order
         self._collators = Background("collator", min(workers, _MOST_COLLATORS) if parallel else 1)
@@ -103,9 +108,9 @@ class Session:
                 collator=self.collator,
                 on_error=skip if self._options.on_error == "skip" else "raise",
             )
-            jobs = itertools.starmap(make, _steps_from(cursor, self._planner, self._ranks))
+            upcoming = Upcoming(cursor, self._planner, self._ranks, self._ahead)
             depth = self._options.prefetch
-            self._prefetcher = Prefetcher(jobs, self._collators, depth, self._workers)
+            self._prefetcher = Prefetcher(upcoming, make, self._collators, depth, self._workers)
             self._head = cursor[:2]
 
     def take(self) -> Job:
@@ -146,7 +151,10 @@ class Session:
         if self._collators.close(_PATIENCE_SECONDS):  # Else one is stuck inside a pipeline.
             self._kind.close()
             self.collator.close()
-        self._pool.join(time.monotonic() + (_PATIENCE_SECONDS if patient else 0.1))
+        deadline = time.monotonic() + (_PATIENCE_SECONDS if patient else 0.1)
+        self._pool.join(deadline)
+        if self._ahead:
+            self._ahead.close(deadline)
 
     def abandon(self) -> None:
         """Close for the garbage collector, which may be running inside one of our own threads."""
@@ -159,19 +167,18 @@ class Session:
         prefetcher, self._prefetcher, self._head = self._prefetcher, None, None
         if prefetcher:
             prefetcher.cancel()
+        if self._ahead:
+            self._ahead.cancel()
 
     def _warn_of_stall(self, text: str) -> None:
         self._notices.give()
         warnings.warn(text, stacklevel=2)
 
 
-def _steps_from(
-    start: Cursor, planner: Planner, ranks: Sequence[int]
-) -> Iterator[tuple[Steps, int]]:
-    for epoch in itertools.count(start.epoch):
-        steps = Steps(planner, epoch, start.position if epoch == start.epoch else 0, *ranks)
-        for step in range(max(1, len(steps))):  # An empty job marks an epoch with no steps.
-            yield steps, step
+def takes_processes(options: Options, workers: int, samples: float = math.inf) -> bool:
+    if options.worker_type == "auto":
+        return workers > 1 and samples >= _LEAST_FOR_PROCESSES
+    return options.worker_type == "process"
 
 
 # A forked child has a session's objects but not its threads. If it freed a pipeline, DALI would

@@ -125,6 +125,7 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
                 survey(part, storage, mode.span, hop)
             return part
 
+        self._start_workers(settings, LidarDataset)
         catalog = build_catalog(as_sources("root", root), index)
         if mode.any_sensor:
             group_by_grid(catalog.parts)

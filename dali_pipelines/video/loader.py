@@ -165,6 +165,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         sampling = _sampling(fps, num_frames)
         _check_decoder(decoder, sources, settings)
         has_budget = settings.max_batch_duration is not None
+        self._start_workers(settings, VideoDataset)
         catalog = video_catalog(sources, storage, bounds, max_utts, has_budget, text_field)
         dataset = VideoDataset(
             catalog,

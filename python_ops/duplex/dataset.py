@@ -13,6 +13,7 @@ from python_ops.duplex.catalog import DuplexPart
 from python_ops.duplex.conversation import Conversation, TextExample
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.interruption import Interruption, interrupt_audio
+from python_ops.duplex.reads import DuplexReads
 from python_ops.duplex.script import Rules, write_script
 from python_ops.duplex.windows import cut_out
 from python_ops.errors import DataError, blame
@@ -64,6 +65,9 @@ class DuplexDataset(Dataset):
             return talk.file, f"line {talk.line}"
         name = f"cut {talk.id}-{window.number}" if window else f"cut {talk.id}"
         return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
+
+    def reads(self) -> DuplexReads:
+        return DuplexReads(self.reader.storage, self.catalog, self.windowing, self.train)
 
     def load(self, draw: Draw, given: dict[int, str | None] | None, empty: Empty) -> Sample:
         """`given` has the texts that forced alignment has marked, by the number of their turn."""

@@ -1,16 +1,11 @@
 """A long run of tasks, spread over the cores once it has proven to be long.
 
-The processes are fresh interpreters and no forks, so they are safe beside CUDA and threads, and
-they do not import the user's script. Whatever they fail at is done again in the calling process, so
-errors have one author.
+Whatever the other processes fail at is done again in the calling one, so errors have one author.
 """
 
-import os
 import pickle
 import select
 import socket
-import subprocess
-import sys
 import time
 import warnings
 from collections import deque
@@ -21,6 +16,7 @@ from typing import TypeVar
 from python_ops.errors import summary
 from python_ops.workers import libc
 from python_ops.workers.channel import Channel
+from python_ops.workers.interpreter import Interpreter
 from python_ops.workers.pickling import dumps
 
 Task = TypeVar("Task")
@@ -30,11 +26,7 @@ _ALONE_SECONDS = 0.3
 """The CPU time that is spent before any process is started: about what one takes to start."""
 _MOST_PROCESSES = 8
 """The calling process could not feed more."""
-# In a process group of its own, as Ctrl-C is the calling process's to handle.
-_BOOT = (
-    "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[2:]; "
-    f"from {__name__} import serve; serve()"
-)
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class _Failed(Exception):
@@ -110,12 +102,8 @@ class _Process:
         ours, theirs = socket.socketpair()
         self._channel = Channel(opened.enter_context(ours))
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *map(str, [theirs.fileno(), *sys.path])],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            )
+            descriptor = theirs.fileno()
+            process = Interpreter(__name__, (descriptor,), [descriptor], _ENVIRONMENT)
         opened.callback(process.wait)
         opened.callback(process.kill)
         self._poll = select.poll()
@@ -134,10 +122,10 @@ class _Process:
             return self._channel.receive()
 
 
-def serve() -> None:
+def main(connection: int) -> None:
     """The program of the other processes."""
     libc.end_with_parent()
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel = Channel(socket.socket(fileno=connection))
     with suppress(Exception):  # The caller does the task again, and so meets the same error.
         work = pickle.loads(channel.receive())
         channel.send(b"")

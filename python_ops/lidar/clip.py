@@ -20,6 +20,8 @@ class _RayTable(NamedTuple):
     """What it was inflated from."""
 
 
+BY_SWEEP = ("range_m", "valid_mask", "hdmap")
+"""The large members, which have an image for each sweep."""
 _MOST_RAY_TABLES = 8
 _ray_tables: dict[tuple[int, int], _RayTable] = {}
 """By CRC and size. A sensor's clips share one table, which costs as much to inflate as 3 sweeps."""
@@ -68,7 +70,7 @@ def read_window(npz: Npz, mode: Mode, start: int | KeyedRandom, empty: Empty) ->
     """From a given or a random sweep on. Ranges are in metres, as the file has them."""
     sensor, ranges = read_sensor(npz, mode.any_sensor), _ranges(npz, mode)
     sweeps, *grid = ranges.shape
-    window, shape = _window(mode, sweeps, start), (mode.frames, *grid)
+    window, shape = choose_window(mode, sweeps, start), (mode.frames, *grid)
     masks = npz.array("valid_mask").expect("biu", *ranges.shape)
     fields: dict[str, Any] = {"range_m": empty(shape, np.float32), "valid_mask": empty(shape, bool)}
     for array in masks, ranges:
@@ -108,7 +110,7 @@ def _ranges(npz: Npz, mode: Mode) -> Array:
     return ranges
 
 
-def _window(mode: Mode, sweeps: int, start: int | KeyedRandom) -> range:
+def choose_window(mode: Mode, sweeps: int, start: int | KeyedRandom) -> range:
     if sweeps < mode.span:
         stride = f" at frame_stride={mode.stride}, so {mode.span}," * (mode.stride > 1)
         raise BadData(f"range_m has {sweeps} sweeps, but frames={mode.frames}{stride} are needed")

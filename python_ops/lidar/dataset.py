@@ -13,6 +13,7 @@ from python_ops.lidar.clip import Mode, Window, read_window
 from python_ops.lidar.npz import Npz
 from python_ops.lidar.pack import write_packed
 from python_ops.lidar.ranges import are_bounds
+from python_ops.lidar.reads import LidarReads
 from python_ops.lidar.seeking import read_with_restarts
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.randomness import KeyedRandom
@@ -46,7 +47,7 @@ class LidarDataset(Dataset):
         cache_decoded: bool,
     ) -> None:
         self.catalog, self.mode, self._storage = catalog, mode, storage
-        self._train, self._verify, self._cache_decoded = train, verify, cache_decoded
+        self._train, self.verify, self.cache_decoded = train, verify, cache_decoded
         self._starts_late = train or any(part.starts is not None for part in catalog.parts)
         self.arrays = {"range_m": Array("float32", 3), "valid_mask": Array("bool", 3)}
         self.reserved = {
@@ -62,12 +63,24 @@ class LidarDataset(Dataset):
         part, index = self.catalog.locate(row)
         return part.record(index).origin
 
+    def reads(self) -> LidarReads:
+        return LidarReads(self._storage, self)
+
+    def start(self, draw: Draw) -> int | KeyedRandom:
+        """A window's first sweep, or what draws it."""
+        part, index = self.catalog.locate(draw.row)
+        if part.starts is not None:
+            return int(part.starts[index])
+        return draw.rng if self._train else 0
+
+    def key(self, place: Place) -> tuple:
+        """For what the cache has of a clip."""
+        return "lidar", place.identity(self._storage), self.mode.members
+
     def load(self, draw: Draw, given: None, empty: Empty) -> Sample:
         part, index = self.catalog.locate(draw.row)
         clip, sample = part.clip(index), Sample(draw, {})
-        start: int | KeyedRandom = draw.rng if self._train else 0
-        if part.starts is not None:
-            start = int(part.starts[index])
+        start = self.start(draw)
         with blame(*clip.origin):
             window = self._window(sample, clip.place, start, empty)
         stem = posixpath.splitext(posixpath.basename(clip.name))[0]
@@ -95,12 +108,12 @@ class LidarDataset(Dataset):
         self, sample: Sample, place: Place, start: int | KeyedRandom, empty: Empty
     ) -> Window:
         cache, mode = self._storage.cache, self.mode
-        key = ("lidar", place.identity(self._storage), mode.members)
+        key = self.key(place)
 
         def read(npz: Npz) -> Window:
             return read_window(npz, mode, start, empty)
 
-        if self._cache_decoded and (copy := self._unpacked(sample, place, key)):
+        if self.cache_decoded and (copy := self._unpacked(sample, place, key)):
             try:
                 with copy:
                     return read(Npz(copy, False, mode.max_bytes))
@@ -110,11 +123,11 @@ class LidarDataset(Dataset):
         with place.open(self._storage) as extent:
             found = None
             if is_remote(place.path):  # Opening it may have shown that it was replaced.
-                key = ("lidar", place.identity(self._storage), mode.members)
+                key = self.key(place)
             if self._starts_late and not self.thorough:
-                found = read_with_restarts(extent, cache, key, mode, self._verify, read)
+                found = read_with_restarts(extent, cache, key, mode, self.verify, read)
             if found is None:
-                check = self.thorough or (self._verify and not cache.has("verified", key))
+                check = self.thorough or (self.verify and not cache.has("verified", key))
                 found = read(Npz(extent, check, mode.max_bytes)), check
         window, sample.counts["verified"] = found
         if sample.counts["verified"]:
@@ -131,7 +144,7 @@ class LidarDataset(Dataset):
             with suppress(BadData), place.open(self._storage) as extent:
                 archive = Archive(extent)
                 stored = all(m.compress_type == zipfile.ZIP_STORED for m in archive.zip.infolist())
-                if not (stored and isinstance(extent, LocalExtent)):
+                if not stored or not extent.is_on_disk:
                     cache.offer("decoded", key, lambda out: write_packed(archive, out, members))
                     file, sample.counts["verified"] = cache.get("decoded", key), 1
         return LocalExtent(file, cache.folder) if file else None

@@ -4,12 +4,19 @@ from collections.abc import Callable
 
 from python_ops.errors import BadData, Unreachable, reading
 from python_ops.lidar import restarts
-from python_ops.lidar.clip import Mode, Window
+from python_ops.lidar.clip import BY_SWEEP, Mode, Window
 from python_ops.lidar.npz import Npz
 from python_ops.storage.cache import Cache
 from python_ops.storage.extents import Extent
 
 _WORTH_A_RESTART = 4  # sweeps before the latest window
+
+
+def saved_restarts(cache: Cache, key: object, mode: Mode) -> restarts.Restarts | None:
+    if not (file := cache.get("restarts", (key, mode.span))):
+        return None
+    with file, reading(cache.folder):
+        return restarts.load(file.read())
 
 
 def read_with_restarts(
@@ -24,12 +31,11 @@ def read_with_restarts(
 
     The first read of a file finds its restarts, proves them by the CRCs, and caches them.
     """
-    key = (key, mode.span)
-    if saved := cache.get("restarts", key):
+    if (saved := saved_restarts(cache, key, mode)) is not None:
         npz = Npz(extent, False, mode.max_bytes)
-        with saved, reading(cache.folder):
-            npz.archive.restarts = restarts.load(saved.read())
+        npz.archive.restarts = saved
         return read(npz), False
+    key = (key, mode.span)
     if not (verify and cache.wants("restarts", key)):
         return None
     npz = Npz(extent, True, mode.max_bytes)
@@ -37,7 +43,7 @@ def read_with_restarts(
         shape = npz.array("range_m").shape
         if shape[:1] >= (mode.span + _WORTH_A_RESTART,):
             npz.archive.surveyed_share = 1 - mode.span / shape[0]  # No window starts later.
-            large = (npz.members.get(name) for name in ("range_m", "valid_mask", "hdmap"))
+            large = (npz.members.get(name) for name in BY_SWEEP)
             npz.archive.restarts = {restarts.key_of(info): [] for info in large if info}
         window, found = read(npz), restarts.dump(npz.archive.restarts)
     except Unreachable:

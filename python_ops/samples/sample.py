@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike
 from python_ops.errors import BadData
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
+
+if TYPE_CHECKING:
+    from python_ops.read_ahead.reads import Reads
 
 Empty = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 """As `np.empty`. Such an array, if it is a field whole, reaches the collator without a copy."""
@@ -62,6 +65,10 @@ class Dataset(ABC):
     @abstractmethod
     def load(self, draw: Draw, given: Any, empty: Empty) -> Sample:
         """One whole sample. `given` is what the kind's `prepare` returned, or None."""
+
+    def reads(self) -> "Reads | None":
+        """What tells the read-ahead of each sample's files, if they are known."""
+        return None
 
     def complete(self, sample: Sample) -> None:  # noqa: B027
         """Do what has to follow the user's `map`."""

@@ -61,6 +61,10 @@ class Cache:
             self._refused.clear()
         return self._full_at is not None or time.time() < self._paused_until
 
+    @property
+    def used(self) -> int:
+        return self._files.used()
+
     def wants(self, kind: str, key: object) -> bool:
         """False if the cache is full, or has already found this entry too large."""
         return not self.full and _name(kind, key) not in self._refused

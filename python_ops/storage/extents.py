@@ -2,20 +2,25 @@
 
 import io
 import os
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from python_ops.errors import BadData, Unreachable, read_failure
+from python_ops.errors import BadData, Unreachable, read_failure, reading
 from python_ops.storage import remote
+from python_ops.storage.held import find_held
 from python_ops.storage.transports import Stamp
 
 _BLOCK = 256 * 1024
 _BLOCKS_KEPT = 8
+
+ExtentT = TypeVar("ExtentT", bound="Extent")
 
 
 class Extent:
     """Reading past `size` is `BadData`."""
 
     size: int
+    is_on_disk = False
+    """Whether reading it again costs no transfer."""
 
     def read(self, offset: int, size: int) -> bytes:
         raise NotImplementedError
@@ -38,7 +43,7 @@ class Extent:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise BadData(f"is cut off: it has {self.size} bytes, but {offset + size} are needed")
 
-    def __enter__(self) -> "Extent":
+    def __enter__(self: ExtentT) -> ExtentT:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,6 +51,8 @@ class Extent:
 
 
 class LocalExtent(Extent):
+    is_on_disk = True
+
     def __init__(self, file: BinaryIO, cache_dir: str | None = None) -> None:
         """With `cache_dir`, the file is the cache's, and a failure to read it is the machine's."""
         self._file, self.start, self._cache_dir = file, 0, cache_dir
@@ -88,6 +95,17 @@ class LocalExtent(Extent):
         self._file.close()
 
 
+class HeldExtent(LocalExtent):
+    """Remote bytes that the read-ahead holds, for as long as their sample is being loaded."""
+
+    is_on_disk = False
+
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        with reading():
+            super().__init__(open(os.dup(descriptor), "rb", buffering=0))  # noqa: SIM115
+        self.narrow(offset, size)
+
+
 class MemoryExtent(Extent):
     def __init__(self, data: bytes) -> None:
         self._data, self.size = data, len(data)
@@ -105,6 +123,7 @@ class RemoteExtent(Extent):
 
     def __init__(self, url: str, stamp: Stamp) -> None:
         self._url, self._stamp, self._start, self.size = url, stamp, 0, stamp.size or 0
+        self.block_bytes = _BLOCK
         self._blocks: dict[int, bytes] = {}
         self._failure: Unreachable | OSError | None = None
 
@@ -120,14 +139,19 @@ class RemoteExtent(Extent):
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
-        if size >= _BLOCK:
+        if size >= self.block_bytes or self._held(offset, size):
             return self.read_exactly(offset, size)
-        blocks = range(offset // _BLOCK, (offset + size - 1) // _BLOCK + 1)
-        return b"".join(map(self._block, blocks))[offset % _BLOCK :][:size]
+        data = b""
+        while len(data) < size:
+            start, block = self._block(offset + len(data))
+            data += block[offset + len(data) - start : offset + size - start]
+        return data
 
     def read_exactly(self, offset: int, size: int) -> bytes:
-        """One request, with nothing read ahead."""
+        """One request at most, for no more than is asked."""
         self._check(offset, size)
+        if found := self._held(offset, size):
+            return os.pread(found[0], size, found[1])
         if self._failure:
             raise self._failure
         try:
@@ -140,15 +164,22 @@ class RemoteExtent(Extent):
         self._check(start, size)
         self._start, self.size, self._blocks = self._start + start, size, {}
 
-    def _block(self, number: int) -> bytes:
-        start = number * _BLOCK
-        block = self._blocks.pop(number, None)
-        if block is None:
-            block = self.read_exactly(start, min(_BLOCK, self.size - start))
+    def _held(self, offset: int, size: int) -> tuple[int, int] | None:
+        start = self._start + offset
+        return find_held(self._url, self._stamp, start, start + size)
+
+    def _block(self, offset: int) -> tuple[int, bytes]:
+        """The start and the bytes of one that has this offset."""
+        start = next((s for s, data in self._blocks.items() if s <= offset < s + len(data)), None)
+        if start is None:
+            start = max(0, min(offset, self.size - self.block_bytes))
+            block = self.read_exactly(start, min(self.block_bytes, self.size - start))
+        else:
+            block = self._blocks.pop(start)
         if len(self._blocks) >= _BLOCKS_KEPT:
             del self._blocks[next(iter(self._blocks))]
-        self._blocks[number] = block
-        return block
+        self._blocks[start] = block
+        return start, block
 
 
 class _ExtentFile(io.RawIOBase):

@@ -1,9 +1,11 @@
 """One way to open a file, whether it is local or remote, plain or gzipped."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import stat
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,13 +18,15 @@ from python_ops.errors import BadData, Unreachable, blame, reading, redact
 from python_ops.storage import remote
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
+from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
-from python_ops.storage.transports import Stamp
+from python_ops.storage.transports import MOST_CONNECTIONS, Stamp
 
 T = TypeVar("T")
 
 _CHUNK = 1024 * 1024
 _MOST_REMEMBERED = 100_000
+_SHARE_FOR_TARS = 0.5  # of the cache, for copies that could be done without
 
 
 class _InPlace(Exception):
@@ -47,6 +51,13 @@ class Storage:
         with reading():
             return _version(os.stat(_checked(path)))
 
+    def stamp(self, url: str) -> Stamp:
+        """What the server told of a remote file's `version`."""
+        return self._describe(url)[0]
+
+    def has_downloaded(self, url: str) -> bool:
+        return self.cache.has("download", (url, self.version(url)))
+
     def versions(self, paths: list[str]) -> list[tuple[str, str]]:
         """Each path with its version: a cache key for what is derived from these files."""
         return list(zip(paths, for_each_file(self.version, paths), strict=True))
@@ -56,7 +67,7 @@ class Storage:
         if known := self._described.pop(path, None):
             self._in_place.discard(known[1])
             self.cache.outdated.add(known[1])
-            if self._describe(path)[1] != known[1] and is_shard:
+            if self._describe(path, afresh=True)[1] != known[1] and is_shard:
                 self.cache.warn_once(
                     f"{redact(path)} was replaced while it was in use. Its members are now found "
                     "by name in the new file, but the rows are those that the loader was built with"
@@ -84,11 +95,11 @@ class Storage:
         if is_remote(path):
             stamp, version = self._describe(path)
             if version not in self._in_place:
+                fetch = partial(self._fetch_archive, path, stamp, version)
                 with suppress(_InPlace):
-                    return self._copy(
-                        "inflated", path, version, partial(self._fetch_archive, path, stamp)
-                    )
-                self._in_place.add(version)
+                    return self._copy("inflated", path, version, fetch)
+            elif copy := self.cache.get("inflated", (path, version)):
+                return LocalExtent(copy, self.cache.folder)
             return RemoteExtent(path, stamp)
         extent = self.open(path)
         try:
@@ -100,6 +111,13 @@ class Storage:
         with extent:
             version = _version(os.fstat(extent.fileno()))
             return self._copy("inflated", path, version, partial(self._inflate, path, extent))
+
+    def keep_archive(self, url: str) -> bool:
+        """Download a plain tar, if the cache has room to spare. Returns whether it has the copy."""
+        stamp, version = self._describe(url)
+        if (stamp.size or 0) + self.cache.used <= self.cache.max_bytes * _SHARE_FOR_TARS:
+            self.cache.offer("inflated", (url, version), partial(self._fetch, url, stamp))
+        return self.cache.has("inflated", (url, version))
 
     def discard_archive(self, path: str) -> bool:
         """Drop the cache's copy of a tar, which a power cut may have torn. False if it has none."""
@@ -119,13 +137,13 @@ class Storage:
             return [url for url in remote.list_files(folder) if "/." not in url[len(folder) - 1 :]]
         return list(_walk(folder, frozenset())) if os.path.isdir(folder) else []
 
-    def _describe(self, url: str) -> tuple[Stamp, str]:
+    def _describe(self, url: str, afresh: bool = False) -> tuple[Stamp, str]:
         """What the server tells of a file, and its `version`."""
         if (known := self._described.get(url)) is None:
             if len(self._described) >= _MOST_REMEMBERED:
                 self._described.clear()
                 self._in_place.clear()
-            stamp = remote.describe(url)
+            stamp = (None if afresh else held_stamp(url)) or remote.describe(url)
             # Without these a copy cannot be proven whole or current, so it is not handed on.
             provable = stamp.size is not None or (stamp.framed and stamp.dated)
             if not provable:
@@ -166,8 +184,10 @@ class Storage:
         fits = partial(self.cache.check_fits, url)
         return remote.Download(url, stamp, out, fits).run(unless_in_place)
 
-    def _fetch_archive(self, url: str, stamp: Stamp, out: BinaryIO) -> None:
-        if not self._fetch(url, stamp, out, unless_in_place=True):
+    def _fetch_archive(self, url: str, stamp: Stamp, version: str, out: BinaryIO) -> None:
+        # Another thread may have found out while this one waited for the cache's lock.
+        if version in self._in_place or not self._fetch(url, stamp, out, unless_in_place=True):
+            self._in_place.add(version)
             raise _InPlace
         out.seek(0)
         if out.read(2) == remote.GZIP:
@@ -191,16 +211,26 @@ def default_storage() -> Storage:
 
 def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:
     """`work` on each path, several at a time where they are remote. Errors name their file."""
-
-    def named(path: str) -> T:
-        with blame(path):
-            return work(path)
-
     paths = list(paths)
+    return list(each_file(lambda number: work(paths[number]), paths))
+
+
+def each_file(work: Callable[[int], T], paths: list[str]) -> Iterator[T]:
+    """As `for_each_file`, but `work` is given a path's number, and few results wait at a time."""
+
+    def named(number: int) -> T:
+        with blame(paths[number]):
+            return work(number)
+
     if len(paths) < 2 or not is_remote(paths[0]):
-        return [named(path) for path in paths]
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(named, paths))
+        yield from map(named, range(len(paths)))
+        return
+    with ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
+        futures = (pool.submit(named, number) for number in range(len(paths)))
+        running = deque(itertools.islice(futures, MOST_CONNECTIONS))
+        while running:
+            yield running.popleft().result()
+            running.extend(itertools.islice(futures, 1))
 
 
 def _chunks(extent: Extent) -> Iterator[bytes]:

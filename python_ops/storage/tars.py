@@ -4,6 +4,7 @@ import sys
 import tarfile
 import unicodedata
 import zlib
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -16,15 +17,22 @@ from python_ops.errors import (
     raise_machine_fault,
     reading,
 )
-from python_ops.storage.extents import Extent, MemoryExtent, RemoteExtent
+from python_ops.storage.extents import Extent, HeldExtent, MemoryExtent, RemoteExtent
 from python_ops.storage.files import Storage
+from python_ops.storage.held import find_held, held_stamp
 from python_ops.storage.lines import MOST_LINE_BYTES
 from python_ops.storage.remote import Changed, RangesIgnored
 
-_ONE_REQUEST = 2 * 1024 * 1024  # Larger remote members are read in ranges, as far as needed.
+ONE_REQUEST = 2 * 1024 * 1024  # Larger remote members are read in ranges, as far as needed.
+_HEADER_BYTES, _DENSE_BYTES = 16 * 1024, 1024 * 1024  # a request, while a remote tar is listed
+_SMALL_MEMBER, _ENOUGH_TO_JUDGE = 256 * 1024, 8
 
 _RULES = 2
 """Raise it when cached indexes are not to be trusted any longer."""
+
+
+class _Copied(Exception):
+    """A remote tar is now in the cache, and is to be listed from there."""
 
 
 class Sidecar(msgspec.Struct, array_like=True, frozen=True):
@@ -155,20 +163,21 @@ def _check_sidecars(storage: Storage, path: str, member: Member) -> None:
 
 
 def _open_if_unmoved(storage: Storage, path: str, member: Member) -> Extent | None:
-    extent = storage.open_archive(path)
-    head, found = member.start - member.header, None
+    head, stop, found = member.start - member.header, member.start + member.size, None
+    held = held_stamp(path) and find_held(path, storage.stamp(path), member.header, stop)
+    extent = HeldExtent(*held, stop - member.header) if held else storage.open_archive(path)
     try:
-        if member.start + member.size > extent.size:
+        part, offset = extent, 0 if held else member.header
+        if offset + head + member.size > extent.size:
             return None
-        part, offset = extent, member.header
         if isinstance(extent, RemoteExtent):
-            whole = member.size <= _ONE_REQUEST
+            whole = member.size <= ONE_REQUEST
             data = extent.read_exactly(member.header, head + member.size * whole)
             header = data[:head]
             if whole:
                 part, offset = MemoryExtent(data), 0
         else:
-            header = extent.read(member.header, head)
+            header = extent.read(offset, head)
         if zlib.crc32(header) == member.header_crc:
             part.narrow(offset + head, member.size)
             found = part
@@ -183,8 +192,10 @@ def _scan(storage: Storage, path: str) -> TarIndex:
     members: dict[int, Member] = {}
     outer = sys.exc_info()[1]
     try:
-        with storage.open_archive(path) as extent, extent.file() as file:
-            _list_members(extent, file, members)
+        try:
+            _list_members(storage, path, members, may_copy=True)
+        except _Copied:
+            _list_members(storage, path, members, may_copy=False)
     except (Unreachable, CacheTooSmall):
         raise
     except (BadData, tarfile.TarError, ValueError, OverflowError, RecursionError, OSError) as error:
@@ -196,7 +207,24 @@ def _scan(storage: Storage, path: str) -> TarIndex:
     return TarIndex(list(members.values()))
 
 
-def _list_members(extent: Extent, file: BinaryIO, members: dict[int, Member]) -> None:
+def _list_members(storage: Storage, path: str, members: dict[int, Member], may_copy: bool) -> None:
+    with storage.open_archive(path) as extent, extent.file() as file:
+        if isinstance(extent, RemoteExtent):
+            extent.block_bytes = _HEADER_BYTES
+        for count, (header, member) in enumerate(_members(extent, file), 1):
+            members[header] = member
+            if isinstance(extent, RemoteExtent) and count >= _ENOUGH_TO_JUDGE:
+                # Among small members, fetching everything is quicker than asking for each header.
+                is_dense = header < count * _SMALL_MEMBER
+                extent.block_bytes = _DENSE_BYTES if is_dense else _HEADER_BYTES
+                if is_dense and may_copy and extent.size - header > _DENSE_BYTES:
+                    if storage.keep_archive(path):
+                        raise _Copied
+                    may_copy = False
+
+
+def _members(extent: Extent, file: BinaryIO) -> Iterator[tuple[int, Member]]:
+    """Each with the place of its header. A hard link is its target under another name."""
     by_name: dict[str, Member] = {}
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as archive:
         while info := archive.next():
@@ -206,13 +234,13 @@ def _list_members(extent: Extent, file: BinaryIO, members: dict[int, Member]) ->
             if name.rpartition("/")[2].startswith("._") or name.startswith("__MACOSX/"):
                 continue
             if info.islnk() and (target := by_name.get(clean_name(info.linkname))):
-                members[info.offset] = msgspec.structs.replace(target, name=name)
+                yield info.offset, msgspec.structs.replace(target, name=name)
             elif info.isreg() and not info.issparse():
                 if info.offset_data + info.size > extent.size:
                     raise BadData(f"is cut off in the middle of {name}")
                 crc = zlib.crc32(extent.read(info.offset, info.offset_data - info.offset))
-                member = Member(name, info.offset, info.offset_data, info.size, crc)
-                members[info.offset] = by_name[name] = member
+                by_name[name] = Member(name, info.offset, info.offset_data, info.size, crc)
+                yield info.offset, by_name[name]
         # tarfile takes a missing or damaged header for the end of the archive.
         if archive.offset + 512 > extent.size or any(extent.read(archive.offset, 512)):
             raise BadData(f"is cut off or damaged at byte {archive.offset}")

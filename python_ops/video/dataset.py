@@ -1,9 +1,9 @@
 """A video row as a sample: its frames and its tokens."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from python_ops.storage.files import Storage
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoPart
 from python_ops.video.decoders import Decoding
-from python_ops.video.route import Route, Video
+from python_ops.video.reads import VideoReads
+from python_ops.video.route import DecoderName, Route, Video
 from python_ops.video.sampling import Sampling
 from python_ops.video.survey import ReaderRefusal
 from python_ops.video.timing import OVERRUN_SECONDS, Segment
@@ -64,6 +65,11 @@ class VideoDataset(Dataset):
             return error.path, error.location
         return entry.video.path, entry.location
 
+    def reads(self) -> VideoReads:
+        window = self.sampling.window if self.sampling else None
+        is_cached = self._is_cached if self.cache_decoded else None
+        return VideoReads(self.storage, self.catalog, window, self.sound is not None, is_cached)
+
     def load(self, draw: Draw, given: Route | None, empty: Empty) -> Sample:
         start, sample = time.perf_counter(), Sample(draw, {})
         part, index = self.catalog.locate(draw.row)
@@ -72,20 +78,7 @@ class VideoDataset(Dataset):
         def demuxed() -> None:
             sample.seconds["read"] = time.perf_counter() - start
 
-        decoding = Decoding(
-            self.storage,
-            self.transform,
-            self.sampling,
-            self.max_bytes,
-            entry.video,
-            self._segment(entry),
-            given or Route(),
-            draw.rng if self.train else None,
-            empty,
-            self.cache_decoded,
-            self.thorough,
-            demuxed,
-        )
+        decoding = self._decoding(entry, draw, given or Route(), empty, demuxed)
         with blame(entry.video.path, entry.location):
             added = pick_fields(self.fields, part.fields(index)) if self.fields else {}
             said = entry.transcript(self.storage)
@@ -115,6 +108,30 @@ class VideoDataset(Dataset):
             },
         )
         return sample
+
+    def _decoding(
+        self, entry: Entry, draw: Draw, route: Route, empty: Empty, demuxed: Callable[[], object]
+    ) -> Decoding:
+        return Decoding(
+            self.storage,
+            self.transform,
+            self.sampling,
+            self.max_bytes,
+            entry.video,
+            self._segment(entry),
+            route,
+            draw.rng if self.train else None,
+            empty,
+            self.cache_decoded,
+            self.thorough,
+            demuxed,
+        )
+
+    def _is_cached(self, entry: Entry, draw: Draw) -> bool:
+        """By any route, as the sample's own is chosen only when it is loaded."""
+        routes = (Route(name, gpu) for name in get_args(DecoderName) for gpu in (False, True))
+        keys = (self._decoding(entry, draw, route, np.empty, int)._cache_key() for route in routes)
+        return any(self.storage.cache.has("decoded", key) for key in keys)
 
     def _segment(self, entry: Entry) -> Segment:
         row = entry.row

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from python_ops.errors import BadData, Unreachable, blame, raise_machine_fault
-from python_ops.storage.files import Storage, for_each_file
+from python_ops.errors import BadData, Unreachable, raise_machine_fault
+from python_ops.storage.files import Storage, each_file
 from python_ops.storage.lines import decode_text, parse_object, read_small
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
@@ -97,20 +97,21 @@ def index_samples(storage: Storage, shards: list[str], measure: bool, text_field
 
     versions = storage.versions(shards)
 
+    def samples_of(shard: int) -> list[tuple[Placing, Row | None, float]]:
+        path, version = versions[shard]
+        index = tar_index(storage, path)
+        return list(_samples(storage, path, version, shard, index, measure, text_field))
+
     def fill(table: TableWriter) -> None:
         numbers, durations = table.column("shard", "i"), table.column("duration", "d")
         digest, has_text = RowDigest(), False
-        indexes = for_each_file(lambda shard: tar_index(storage, shard), shards)
-        for shard, ((path, version), index) in enumerate(zip(versions, indexes, strict=True)):
-            with blame(path):
-                for placing, row, seconds in _samples(
-                    storage, path, version, shard, index, measure, text_field
-                ):
-                    table.add([msgspec.msgpack.encode(placing)])
-                    numbers.append(shard)
-                    durations.append(seconds)
-                    has_text = has_text or bool(row and row.text is not None)
-                    digest.add([row])
+        for samples in each_file(samples_of, shards):
+            for placing, row, seconds in samples:
+                table.add([msgspec.msgpack.encode(placing)])
+                numbers.append(placing.shard)
+                durations.append(seconds)
+                has_text = has_text or bool(row and row.text is not None)
+                digest.add([row])
         table.notes.update(digest=str(digest), has_text=has_text)
 
     return cached_table(storage.cache, "video-samples", (versions, measure, text_field), fill)

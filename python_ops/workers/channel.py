@@ -1,9 +1,12 @@
 """Messages between the training process and a worker process, over a socket."""
 
+import array
 import socket
 
 _HEADER_BYTES = 8
 _BUFFER_BYTES = 256 * 1024
+MOST_DESCRIPTORS = 253
+"""What Linux takes in one message."""
 
 
 class Channel:
@@ -30,6 +33,18 @@ class Channel:
             if size > len(buffer):
                 buffer = memoryview(bytearray(buffer[:done]) + bytes(size - done))
         return buffer[_HEADER_BYTES:size]
+
+    def send_descriptors(self, descriptors: list[int]) -> None:
+        numbers = array.array("i", descriptors)
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers
+        self._socket.sendmsg([numbers], [rights], socket.MSG_NOSIGNAL)
+
+    def receive_descriptors(self) -> list[tuple[int, int]]:
+        """Each one's number at the other end, with its number here."""
+        numbers, descriptors, *_ = socket.recv_fds(self._socket, _BUFFER_BYTES, MOST_DESCRIPTORS)
+        if not numbers:
+            raise EOFError
+        return list(zip(array.array("i", numbers), descriptors, strict=True))
 
     def close(self) -> None:
         self._socket.close()

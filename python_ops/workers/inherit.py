@@ -15,6 +15,8 @@ from python_ops.errors import NotPortable, summary
 
 _waiting: dict[str, bytes | str] = {}
 """By library, its pickled settings, or why they cannot be pickled."""
+_descriptors: dict[int, int] = {}
+"""Those that have another number here than in the training process."""
 _is_worker = False
 
 
@@ -34,6 +36,16 @@ def receive(captured: dict[str, bytes | str]) -> None:
     global _is_worker
     _is_worker = True
     _waiting.update(captured)
+
+
+def renumber(descriptors: dict[int, int]) -> None:
+    """In a worker process that was sent descriptors after its start."""
+    _descriptors.update(descriptors)
+
+
+def descriptor(number: int) -> int:
+    """This process's number for a descriptor of the training process."""
+    return _descriptors.get(number, number)
 
 
 def is_worker_process() -> bool:

@@ -11,6 +11,7 @@ import mmap
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -29,9 +30,10 @@ _ALIGNMENT = 64
 class Parcel:
     """A worker process must inherit `descriptors`, and give the first of them to `unpack`."""
 
-    def __init__(self, content: object) -> None:
+    def __init__(self, content: object, shared: Sequence[int] = ()) -> None:
+        """`shared` are further descriptors for the workers."""
         self._file = file = open(libc.memory_file(), "w+b")  # noqa: SIM115
-        self.descriptors = [file.fileno()]
+        self.descriptors = [file.fileno(), *shared]
         self._opened: dict[str, BinaryIO] = {}
         arrays: list[pickle.PickleBuffer] = []
         try:
@@ -60,7 +62,7 @@ class Parcel:
 
 
 def unpack(descriptor: int) -> Any:
-    content = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    content = memoryview(mmap.mmap(inherit.descriptor(descriptor), 0, access=mmap.ACCESS_COPY))
     places, settings = pickle.loads(content[-8 - int.from_bytes(content[-8:], "little") : -8])
     inherit.receive(settings)
     stream, *arrays = (content[start:stop] for start, stop in places)
@@ -75,7 +77,7 @@ class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Table) and (descriptor := value.descriptor) is not None:
             self._parcel.descriptors.append(descriptor)
-            return Table.inherited, (descriptor, value.cache_dir)
+            return _table, (descriptor, value.cache_dir)
         if isinstance(value, Part):  # Only the plan needs these columns.
             return dataclasses.replace(value, durations=None, groups=None, shards=None).__reduce__()
         if isinstance(value, np.memmap) and (place := self._place_in_file(value)):
@@ -108,6 +110,10 @@ class _Pickler(Pickler):
         return starts, [os.fsdecode(line[-1]) for line in lines]
 
 
+def _table(descriptor: int, cache_dir: str) -> Table:
+    return Table.inherited(inherit.descriptor(descriptor), cache_dir)
+
+
 def _tensor(array: np.ndarray) -> Any:
     import torch
 
@@ -116,7 +122,7 @@ def _tensor(array: np.ndarray) -> Any:
 
 @cache
 def _whole_file(descriptor: int) -> mmap.mmap:
-    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    return mmap.mmap(inherit.descriptor(descriptor), 0, access=mmap.ACCESS_READ)
 
 
 def _mapped(descriptor: int, offset: int, shape: tuple, dtype: Any, strides: tuple) -> np.ndarray:

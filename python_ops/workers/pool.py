@@ -7,22 +7,24 @@ number on to it, and waits.
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from python_ops.errors import DataError, NotPortable, summary
 from python_ops.plan.steps import Draw
+from python_ops.read_ahead.tickets import Ticket
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.sample import Sample
+from python_ops.storage.held import NOTHING, Held, holding
 from python_ops.workers.arena import Arena
 from python_ops.workers.latch import Latch
 from python_ops.workers.lock import take_locks_from
 from python_ops.workers.parcel import Parcel
 from python_ops.workers.process import Reply, Warn, WorkerDied, WorkerProcess
+from python_ops.workers.spares import Spares
+from python_ops.workers.threads import THREAD_NAME
 
-THREAD_NAME = "dali-pipelines"
-"""The names of all our threads begin with this."""
 _STARTS_TRIED = 3
 
 Outcome = Sample | BaseException
@@ -37,9 +39,11 @@ class Cancelled(Exception):
 class Loading:
     """The future outcomes of some draws."""
 
-    def __init__(self, draws: Sequence[Draw], prepare: Prepare, not_before: float) -> None:
+    def __init__(
+        self, draws: Sequence[Draw], prepare: Prepare, tickets: Sequence[Ticket], not_before: float
+    ) -> None:
         self.draws, self.prepare, self.cancelled = draws, prepare, False
-        self.not_before = not_before
+        self.tickets, self.not_before = tickets, not_before
         self._outcomes: dict[int, Outcome | Reply] = {}
         self._done = Latch()
         if not draws:
@@ -68,22 +72,34 @@ class Loading:
 
 
 class Pool:
-    def __init__(self, loader: SampleLoader, count: int, processes: bool, warn: Warn) -> None:
-        self.loader, self.warn, self.stopped = loader, warn, False
+    def __init__(
+        self,
+        loader: SampleLoader,
+        count: int,
+        processes: bool,
+        warn: Warn,
+        shared: Sequence[int],
+        spares: Spares | None,
+    ) -> None:
+        """Processes inherit the descriptors `shared`. The pool closes `spares`."""
+        self.loader, self.warn, self.stopped, self._spares = loader, warn, False, spares
         self.queue: SimpleQueue[tuple[Loading, int] | None] = SimpleQueue()
         self.parcel: Parcel | None = None
         self._held_until = 0.0
         self.uses_processes, self.lock = processes, threading.Lock()
         try:
-            self.parcel = Parcel(loader) if processes else None
+            self.parcel = Parcel(loader, shared) if processes else None
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             self.fall_back(f"it cannot be pickled: {summary(error)}")
-        self._workers = [_Worker(self) for _ in range(count)]
+        started = spares.take(count, self.parcel) if spares else []
+        self._workers = [_Worker(self, started.pop() if started else None) for _ in range(count)]
         for worker in self._workers:
             worker.start()
 
-    def submit(self, draws: Sequence[Draw], prepare: Prepare) -> Loading:
-        loading = Loading(draws, prepare, self._held_until)
+    def submit(
+        self, draws: Sequence[Draw], prepare: Prepare, tickets: Sequence[Ticket] = ()
+    ) -> Loading:
+        loading = Loading(draws, prepare, tickets, self._held_until)
         for index in range(len(draws)):
             self.queue.put((loading, index))
         if self.stopped:
@@ -133,13 +149,15 @@ class Pool:
         self._workers.clear()
         if self.parcel:
             self.parcel.close()
+        if self._spares:
+            self._spares.close()
 
 
 class _Worker(threading.Thread):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, spare: WorkerProcess | None) -> None:
         super().__init__(name=f"{THREAD_NAME}-worker", daemon=True)
         self._pool, self._arena, self._scratch = pool, Arena(), Arena()
-        self.process: WorkerProcess | None = None
+        self.process, self._is_ready = spare, False
         self.task: tuple[Loading, int] | None = None
 
     def run(self) -> None:
@@ -165,21 +183,28 @@ class _Worker(threading.Thread):
         if self._pool.stopped:
             loading.cancel()
         if not loading.cancelled:
-            loading.put(index, self._outcome(loading.draws[index], loading.prepare))
+            loading.put(index, self._outcome(loading, index))
         self.task = None
         return True
 
-    def _outcome(self, draw: Draw, prepare: Prepare) -> Outcome | Reply:
+    def _outcome(self, loading: Loading, index: int) -> Outcome | Reply:
+        draw, tickets = loading.draws[index], loading.tickets
         try:
-            return self._load(draw, prepare(draw))
+            if tickets:
+                self._ready_process()  # It starts while the first bytes are on their way.
+            with tickets[index].redeemed() if tickets else nullcontext(NOTHING) as held:
+                if loading.cancelled:
+                    raise Cancelled
+                with holding(held):
+                    return self._load(draw, loading.prepare(draw), held)
         except BaseException as error:
             return error
 
-    def _load(self, draw: Draw, given: Any) -> Sample | Reply:
+    def _load(self, draw: Draw, given: Any, held: Held) -> Sample | Reply:
         pool, retried = self._pool, False
         while process := self._ready_process():
             try:
-                return process.load(draw, given)
+                return process.load(draw, given, held)
             except NotPortable as error:
                 pool.fall_back(str(error))
             except WorkerDied as death:
@@ -199,26 +224,27 @@ class _Worker(threading.Thread):
     def _ready_process(self) -> WorkerProcess | None:
         """This worker's process, started if need be. None if samples are loaded in threads."""
         pool = self._pool
-        if self.process and pool.uses_processes:
+        if self._is_ready and pool.uses_processes:
             return self.process
         for tries_left in reversed(range(_STARTS_TRIED)):
-            self._end_process()
             if pool.stopped or not (pool.uses_processes and pool.parcel):
                 break
             try:
-                self.process = WorkerProcess(pool.parcel, pool.warn)
+                self.process = self.process or WorkerProcess(pool.parcel)
                 if not pool.stopped:  # or `stop` may have missed it
-                    self.process.wait_until_ready()
+                    self.process.begin(pool.parcel, pool.warn)
+                    self._is_ready = True
                     return self.process
             except NotPortable as error:
                 pool.fall_back(str(error))
             except (WorkerDied, OSError) as error:
                 if not tries_left:
                     pool.fall_back(f"they cannot be started: {error}")
+            self._end_process()
         self._end_process()
         return None
 
     def _end_process(self) -> None:
         if self.process:
             self.process.close()
-            self.process = None
+            self.process, self._is_ready = None, False

@@ -5,7 +5,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -17,9 +16,11 @@ import numpy as np
 from python_ops.errors import NotPortable
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
+from python_ops.storage.held import Held
 from python_ops.workers import libc
 from python_ops.workers.arena import Block
 from python_ops.workers.channel import Channel
+from python_ops.workers.interpreter import Interpreter
 from python_ops.workers.parcel import Parcel
 
 ENVIRONMENT = {
@@ -28,11 +29,6 @@ ENVIRONMENT = {
     # Else glibc gives a decoder's memory back after each sample, and faults it in for the next.
     **dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(32 * 2**20)),
 }
-# In a process group of its own, as Ctrl-C is the training process's to handle.
-_BOOT = (
-    "import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[4:]; "
-    "from python_ops.workers.serve import main; main()"
-)
 
 Warn = Callable[[str, type[Warning]], None]
 
@@ -67,10 +63,11 @@ class Reply:
 
 
 class WorkerProcess:
-    """One thread starts, uses and closes it, and it ends if that thread does. Any may `kill` it."""
+    """It ends if the thread that started it does. One thread uses it, and any may `kill` it."""
 
-    def __init__(self, parcel: Parcel, warn: Warn) -> None:
-        self._warn = warn
+    def __init__(self, parcel: Parcel | None, module: str = "") -> None:
+        """Without a parcel it imports `module`, and is sent the parcel by `begin`."""
+        self._is_early = parcel is None
         self._blocks: dict[int, Block] = {}
         self._returned: deque[Block] = deque()
         """Blocks whose arrays have been dropped here, which the worker has yet to be told."""
@@ -80,21 +77,27 @@ class WorkerProcess:
             ours, theirs = socket.socketpair()
             self._channel = Channel(opened.enter_context(ours))
             with theirs:
-                descriptors = [theirs.fileno(), self._memory, *parcel.descriptors]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-uc", _BOOT, *map(str, [*descriptors[:3], *sys.path])],
-                    pass_fds=descriptors,
-                    stdin=subprocess.DEVNULL,
-                    env={**os.environ, **ENVIRONMENT},
+                own, inherited = (
+                    (theirs.fileno(), self._memory),
+                    parcel.descriptors if parcel else [],
+                )
+                arguments = *own, inherited[0] if parcel else module
+                self._process = Interpreter(
+                    "python_ops.workers.serve", arguments, [*own, *inherited], ENVIRONMENT
                 )
             self._opened = opened.pop_all()
 
-    def wait_until_ready(self) -> None:
+    def begin(self, parcel: Parcel, warn: Warn) -> None:
+        """Returns once it has unpacked the parcel."""
+        self._warn = warn
+        if self._is_early:
+            self._channel.send_descriptors(parcel.descriptors)
         self._exchange(None)
 
-    def load(self, draw: Draw, given: Any) -> Reply:
+    def load(self, draw: Draw, given: Any, held: Held) -> Reply:
         returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
-        pickled, lent = self._exchange((draw.row, draw.rng.key, draw.lap, given, returned))
+        request = draw.row, draw.rng.key, draw.lap, given, held if held.files else None, returned
+        pickled, lent = self._exchange(request)
         large = {
             name: self._block(offset, size).array(shape, dtype, self._returned.append)
             for name, shape, dtype, offset, size in lent
@@ -102,11 +105,7 @@ class WorkerProcess:
         return Reply(draw, pickled, large)
 
     def kill(self) -> None:
-        """With any program that it has started, which may be the one that is stuck."""
-        if self._process.returncode is None:
-            for send in os.killpg, os.kill:  # Just after its start it has no group yet.
-                with suppress(ProcessLookupError):
-                    send(self._process.pid, signal.SIGKILL)
+        self._process.kill()
 
     def close(self) -> None:
         self.kill()

@@ -1,13 +1,12 @@
 """The program of a worker process: it unpacks the data set, and loads each sample that is asked.
 
-It is a fresh interpreter and no fork, so it is safe beside CUDA and threads, and it does not import
-the user's script. `process.py` is the other end.
+`process.py` is the other end.
 """
 
+import importlib
 import os
 import pickle
 import socket
-import sys
 import traceback
 import warnings
 from contextlib import suppress
@@ -20,13 +19,13 @@ from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.sample import Sample
-from python_ops.workers import libc
+from python_ops.storage.held import NOTHING, holding
+from python_ops.workers import inherit
 from python_ops.workers.arena import Arena, SharedArena, block_of
 from python_ops.workers.channel import Channel
+from python_ops.workers.interpreter import settle
 from python_ops.workers.parcel import unpack
 from python_ops.workers.pickling import dumps
-
-_NICENESS = 5
 
 
 class _Server:
@@ -45,10 +44,11 @@ class _Server:
             return
         self._send("ready", None)
         while True:
-            row, key, lap, given, returned = pickle.loads(self._channel.receive())
+            row, key, lap, given, held, returned = pickle.loads(self._channel.receive())
             for offset in returned:
                 del self._lent[offset]
-            self._send(*self._load(loader, Draw(row, KeyedRandom(key), lap), given))
+            with holding(held or NOTHING):
+                self._send(*self._load(loader, Draw(row, KeyedRandom(key), lap), given))
 
     def _load(self, loader: SampleLoader, draw: Draw, given: Any) -> tuple[str, Any]:
         try:
@@ -100,19 +100,17 @@ def _portable(error: Exception) -> Exception:
     return RuntimeError(str(error))
 
 
-def main() -> None:
-    descriptor, memory, parcel = map(int, sys.argv[1:4])
-    libc.end_with_parent()
-    # Workers may fill every core. A thread of the training process should not then have to wait for
-    # one, least of all while it holds the GIL. A sandbox may refuse this.
-    with suppress(OSError):
-        os.nice(_NICENESS)
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    channel = Channel(socket.socket(fileno=descriptor))
+def main(connection: int, memory: int, parcel: int | str) -> None:
+    """In place of a parcel that is not ready yet, it is given a module to import meanwhile."""
+    settle()
+    channel = Channel(socket.socket(fileno=connection))
     # The end of the connection tells that this process has died, so no child may hold it open.
-    os.set_inheritable(descriptor, False)
+    os.set_inheritable(connection, False)
     os.register_at_fork(after_in_child=channel.close)
-    try:
-        _Server(channel, memory).run(parcel)
-    except (EOFError, ConnectionError):
-        return
+    with suppress(EOFError, ConnectionError):
+        server = _Server(channel, memory)
+        if isinstance(parcel, str):
+            importlib.import_module(parcel)
+            inherit.renumber(dict(descriptors := channel.receive_descriptors()))
+            parcel = descriptors[0][0]
+        server.run(parcel)

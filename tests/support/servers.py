@@ -25,6 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.asked.append((self.command, self.path))
             fault = next(server.faults, None)
             server.before(self)
+        server.gate(self)
         if fault == "hang":
             time.sleep(1)
         if self.command == "HEAD" and not server.head:
@@ -116,6 +117,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 def relocated(data, folder, url):
     """A loader's data, with the files of `folder` at `url`."""
     return json.loads(json.dumps(data, default=str).replace(str(folder), url))
@@ -131,12 +136,14 @@ def serve(folder):
     framing: How a body's end is told: "length", "chunked", or only by a "close".
     validator: "ETag", "Last-Modified" or None.
     before: Called with each request before it is answered.
+    gate: The same, but for many requests at a time, so it may wait.
     asked, sent: The requests so far, and each body's file and length.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.folder, server.faults, server.body_faults = folder, iter(()), iter(())
         server.ranges, server.head, server.framing, server.validator = True, True, "length", "ETag"
         server.asked, server.sent, server.before = [], [], lambda request: None
+        server.gate = lambda request: None
         server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -1,0 +1,1 @@
+"""Having a sample's bytes at hand before a worker asks for them."""

@@ -1,0 +1,132 @@
+"""Fetching the remote bytes of many samples at once, within a budget."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import BinaryIO
+
+from python_ops.plan.steps import Draw
+from python_ops.read_ahead.hints import hint
+from python_ops.read_ahead.reads import Read, Reads, Span, joined
+from python_ops.read_ahead.room import Claim, Room
+from python_ops.storage import remote
+from python_ops.storage.extents import RemoteExtent
+from python_ops.storage.held import HeldFile, Piece
+from python_ops.storage.paths import is_remote
+from python_ops.storage.transports import MOST_CONNECTIONS, Stamp
+from python_ops.workers.threads import THREAD_NAME
+
+BUDGET_BYTES = 256 * 2**20
+"""For all that has been fetched and not yet used."""
+_MOST_OF_A_SAMPLE = BUDGET_BYTES // 2
+_SHARE_OF_CACHE = 0.25  # Downloads that wait for their turn must not evict each other.
+_PEEK_BYTES = 32 * 1024  # a request, while finding out which spans are wanted
+
+Report = Callable[[int, list[HeldFile]], None]
+
+
+class Fetcher:
+    """Members of tars go into `memory`, and other files into the cache.
+
+    `report` is called once for each sample, from any thread. A fetch that fails reports nothing
+    held: the worker then reads for itself, so that errors have one author.
+    """
+
+    def __init__(self, reads: Reads, memory: BinaryIO, report: Report) -> None:
+        self._reads, self._storage = reads, reads.storage
+        self._memory, self._report, self._room = memory, report, Room(BUDGET_BYTES)
+        self._claims: dict[int, Claim] = {}
+        self._queue: SimpleQueue[tuple[int, Draw, Claim] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def want(self, draws: Iterable[tuple[int, Draw]]) -> None:
+        """Each draw comes with a number of its own, and in the order of use."""
+        for number, draw in draws:
+            self._claims[number] = claim = self._room.queue()
+            self._queue.put((number, draw, claim))
+            if len(self._threads) < min(MOST_CONNECTIONS, len(self._claims)):
+                thread = threading.Thread(target=self._serve, name=f"{THREAD_NAME}-fetch")
+                thread.daemon = True
+                thread.start()
+                self._threads.append(thread)
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._room.release(self._claims.pop(number))
+
+    def close(self, deadline: float) -> bool:
+        """Returns whether nothing writes to the memory any longer."""
+        for claim in list(self._claims.values()):
+            self._room.release(claim)
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _serve(self) -> None:
+        while task := self._queue.get():
+            (number, draw, claim), held = task, []
+            with suppress(Exception):
+                held = self._fetch(draw, claim) if claim.wanted else []
+            self._room.fetched(claim)
+            self._report(number, held)
+
+    def _fetch(self, draw: Draw, claim: Claim) -> list[HeldFile]:
+        storage, stamps, downloads = self._storage, dict[str, Stamp](), dict[str, int]()
+        spans: dict[str, list[Span]] = defaultdict(list)
+        for read in self._reads.of(draw):
+            if not is_remote(url := read.place.path):
+                hint(storage, read)
+                continue
+            stamps[url] = storage.stamp(url)
+            if read.is_cached and read.is_cached():
+                continue
+            if read.place.member:
+                spans[url] += self._spans(read)
+            elif not storage.has_downloaded(url):
+                downloads[url] = stamps[url].size or 0
+        requests = [(url, *span) for url, wanted in spans.items() for span in joined(wanted)]
+        size = sum(stop - start for _, start, stop in requests)
+        if size > _MOST_OF_A_SAMPLE:
+            requests, size = [], 0
+        weight = max(1.0, BUDGET_BYTES / (_SHARE_OF_CACHE * storage.cache.max_bytes + 1))
+        offset = self._room.take(claim, size + int(weight * sum(downloads.values())))
+        if offset is None:
+            return []
+        for url in downloads:
+            storage.open(url).close()
+        pieces = defaultdict(list)
+        for url, start, stop in requests:
+            self._copy(url, stamps[url], piece := Piece(start, stop, offset), claim)
+            pieces[url].append(piece)
+            offset += stop - start
+        return [HeldFile(url, stamp, pieces[url]) for url, stamp in stamps.items()]
+
+    def _spans(self, read: Read) -> list[Span]:
+        """Within the tar. One that cannot be read in ranges is now in the cache, and has none."""
+        with self._storage.open_archive(read.place.path) as extent:
+            if not isinstance(extent, RemoteExtent):
+                return []
+            extent.block_bytes = _PEEK_BYTES
+            return read.within(extent)
+
+    def _copy(self, url: str, stamp: Stamp, piece: Piece, claim: Claim) -> None:
+        write = partial(self._write, claim, piece.offset)
+        try:
+            remote.copy(url, stamp, piece.start, piece.stop - piece.start, write)
+        except (remote.Changed, remote.RangesIgnored):
+            if self._storage.stamp(url) == stamp:  # Else another thread has seen it already.
+                self._storage.refresh(url, is_shard=True)
+            raise
+
+    def _write(self, claim: Claim, offset: int, done: int, data: bytes) -> None:
+        if not claim.wanted:
+            raise InterruptedError
+        if os.pwrite(self._memory.fileno(), data, offset + done) < len(data):
+            raise MemoryError

@@ -1,0 +1,127 @@
+"""The read-ahead as the training process sees it: draws go in, and workers get tickets.
+
+Local files need only a hint to the kernel. From the first remote file on, every draw goes to a
+`Fetcher`, and a worker waits for its sample's ticket before it begins.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from python_ops.plan.steps import Draw
+from python_ops.read_ahead.fetcher import Fetcher
+from python_ops.read_ahead.hints import Hinter
+from python_ops.read_ahead.process import FetcherProcess
+from python_ops.read_ahead.reads import Reads
+from python_ops.storage.held import NOTHING, Held, HeldFile
+from python_ops.storage.paths import is_remote
+from python_ops.workers import libc
+from python_ops.workers.latch import Latch
+from python_ops.workers.process import Warn
+
+_LOCAL_SAMPLES, _REMOTE_SAMPLES = 32, 256
+
+
+class Ticket:
+    """For one draw, and one worker."""
+
+    def __init__(self, owner: "ReadAhead", number: int) -> None:
+        self._owner, self.number, self.ready = owner, number, Latch()
+        self.files: Sequence[HeldFile] = ()
+
+    @contextmanager
+    def redeemed(self) -> Iterator[Held]:
+        """Waits for what is being fetched, which stays in place until the block ends."""
+        self.ready.wait()
+        # Whoever takes a ticket out of `unused` has to release it: this worker, or `cancel`.
+        if self._owner.unused.pop(self.number, None) is None:
+            yield NOTHING
+            return
+        try:
+            yield Held(self._owner.memory.fileno(), self.files)
+        finally:
+            self._owner.release([self.number])
+
+
+class ReadAhead:
+    """Worker processes must inherit `memory`."""
+
+    def __init__(self, reads: Reads, processes: bool, warn: Warn) -> None:
+        self._reads, self._processes, self._warn = reads, processes, warn
+        self.memory = open(libc.memory_file(), "r+b", buffering=0)  # noqa: SIM115
+        self.unused: dict[int, Ticket] = {}
+        self._numbers = itertools.count()
+        self._hinter = Hinter(reads, _LOCAL_SAMPLES)
+        self._fetcher: Fetcher | FetcherProcess | None = None
+        self._begun = self._ended = False
+
+    @property
+    def samples(self) -> int:
+        """How many to announce, beyond those that the workers have been given."""
+        return _REMOTE_SAMPLES if self._fetcher else _LOCAL_SAMPLES
+
+    def announce(self, draws: Sequence[Draw]) -> list[Ticket]:
+        """A ticket for each of the next draws, or none at all."""
+        if not (self._fetcher or self._ended) and self._meets_remote(draws):
+            self._start_fetcher()
+        if not self._fetcher or self._ended:
+            self._hinter.add(draws)
+            return []
+        tickets = [Ticket(self, next(self._numbers)) for _ in draws]
+        self.unused.update({ticket.number: ticket for ticket in tickets})
+        self._fetcher.want([(t.number, draw) for t, draw in zip(tickets, draws, strict=True)])
+        if self._ended:  # meanwhile, on another thread
+            self._wake_all()
+        return tickets
+
+    def release(self, numbers: list[int]) -> None:
+        if self._fetcher and numbers:
+            self._fetcher.release(numbers)
+
+    def cancel(self) -> None:
+        """Give up all that was announced, but for what workers are reading now."""
+        dropped = [self.unused.pop(number, None) for number in list(self.unused)]
+        self.release([ticket.number for ticket in dropped if ticket])
+        for ticket in filter(None, dropped):
+            ticket.ready.set()
+
+    def close(self, deadline: float) -> None:
+        self._ended = True
+        self.cancel()
+        self._hinter.close(deadline)
+        fetcher, self._fetcher = self._fetcher, None
+        if fetcher is None or fetcher.close(deadline):  # Else a thread may yet write to it.
+            self.memory.close()
+
+    def _meets_remote(self, draws: Sequence[Draw]) -> bool:
+        """The first batch is looked at here, and the others by the thread that gives hints."""
+        if self._begun:
+            return self._hinter.met_remote
+        self._begun = True
+        for draw in draws:
+            with suppress(Exception):  # The worker will meet it too.
+                if any(is_remote(read.place.path) for read in self._reads.of(draw)):
+                    return True
+        return False
+
+    def _start_fetcher(self) -> None:
+        if self._processes:
+            with suppress(Exception):  # The workers have told what cannot be pickled.
+                self._fetcher = FetcherProcess(
+                    self._reads, self.memory, self._fetched, self._warn, self._lost
+                )
+        self._fetcher = self._fetcher or Fetcher(self._reads, self.memory, self._fetched)
+
+    def _fetched(self, number: int, files: list[HeldFile]) -> None:
+        if ticket := self.unused.get(number):
+            ticket.files = files
+            ticket.ready.set()
+
+    def _lost(self, why: str) -> None:
+        self._ended = True
+        self._warn(f"remote files are no longer read ahead, which is slower: {why}", UserWarning)
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for ticket in list(self.unused.values()):
+            ticket.ready.set()

@@ -1,0 +1,36 @@
+"""The files that a video row will read."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from python_ops.plan.catalog import Catalog
+from python_ops.plan.steps import Draw
+from python_ops.read_ahead.reads import Read, Reads
+from python_ops.video.catalog import Entry, VideoPart
+
+_BYTES_A_SECOND = 2_500_000
+"""A file that is larger than this for its row's seconds is taken to be longer than the row."""
+
+
+@dataclass(eq=False)
+class VideoReads(Reads):
+    catalog: Catalog[VideoPart]
+    window: float | None
+    """The most seconds that a sample's frames span."""
+    sound: bool
+    is_cached: Callable[[Entry, Draw], bool] | None
+
+    def of(self, draw: Draw) -> Iterator[Read]:
+        part, index = self.catalog.locate(draw.row)
+        entry = part.entry(index)
+        seconds = min(entry.row.duration or math.inf, self.window or math.inf)
+        whole_up_to = 0 if entry.row.offset else seconds * _BYTES_A_SECOND
+        own_track = self.sound and entry.audio is None  # The cache keeps no sound.
+        is_cached = None if own_track else self.is_cached and partial(self.is_cached, entry, draw)
+        yield Read(entry.video, whole_up_to, is_cached=is_cached)
+        if entry.text_file:
+            yield Read(entry.text_file)
+        if self.sound and entry.audio:
+            yield Read(entry.audio, whole_up_to)

@@ -1,0 +1,214 @@
+"""Bytes are fetched before the workers ask for them: once, many at a time, and within a budget."""
+
+import os
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dali_pipelines import DuplexLoader, LidarLoader
+from python_ops.read_ahead import fetcher, hints
+from python_ops.read_ahead.room import Room
+from python_ops.storage import remote
+from tests.support.compare import epoch, fingerprint
+from tests.support.kinds import KINDS, write_tar
+from tests.support.servers import relocated
+from tests.support.users import Words
+from tests.support.video import write_manifest
+
+VIDEO, DUPLEX = KINDS["video"], KINDS["duplex"]
+
+
+@pytest.fixture
+def by_workers(monkeypatch):
+    """The requests that worker threads make for themselves."""
+    made, with_retries = [], remote._with_retries
+
+    def note(url, *rest):
+        made.extend([url] * threading.current_thread().name.endswith("worker"))
+        return with_retries(url, *rest)
+
+    monkeypatch.setattr(remote, "_with_retries", note)
+    return made
+
+
+def fetched(server):
+    return sum(size for _, size in server.sent)
+
+
+def noisy_shar(folder, count, seconds=1):
+    """Conversations that all sound different, in one shard."""
+    rng, members, cuts = np.random.default_rng(0), {}, []
+    for number in range(count):
+        soundfile.write(file := folder / "noise.wav", rng.uniform(-1, 1, 16000 * seconds), 16000)
+        members[DUPLEX.file(number)] = file.read_bytes()
+        cuts.append(DUPLEX.cut(number, "shar") | {"duration": seconds})
+        cuts[-1]["recording"] |= {"duration": seconds, "num_samples": 16000 * seconds}
+    write_tar(folder / "recording.000000.tar", members)
+    write_manifest(folder / "cuts.000000.jsonl", cuts)
+
+
+def duplex(data, **options):
+    return DuplexLoader(data, tokenizer=Words(), device="cpu", **{"num_workers": 1, **options})
+
+
+@pytest.mark.parametrize("tarred", [False, True])
+def test_one_worker_has_many_requests_under_way_and_one_for_each_sample(
+    kind, tmp_path, server, by_workers, tarred
+):
+    data = kind.shards(tmp_path, [3, 3]) if tarred else {"data": kind.write(tmp_path, 6)}
+    options = {"num_workers": 1, "prefetch": 1, "train": False}
+    expected, waiting, four = epoch(kind.open(**data, **options)), [], threading.Event()
+    in_time = []
+
+    def hold_until_four_wait(request):
+        if request.command == "GET":
+            waiting.append(request)
+            if len(waiting) >= 4:
+                four.set()
+            in_time.append(four.wait(10))
+
+    with kind.open(**relocated(data, tmp_path, f"{server.url}/"), **options) as loader:
+        server.sent.clear()
+        server.gate = hold_until_four_wait
+        assert epoch(loader) == expected
+        assert 6 <= len(server.sent) <= 6 + 1 and all(in_time)  # with one of the next epoch
+    assert not by_workers
+
+
+def test_fetching_waits_for_room_and_reuses_it(tmp_path, server, by_workers, monkeypatch):
+    noisy_shar(tmp_path, 20)
+    monkeypatch.setattr(fetcher, "BUDGET_BYTES", budget := 3 * 33_000)
+    with duplex(f"{server.url}/", prefetch=1) as loader:
+        server.sent.clear()
+        first = fingerprint(next(batches := iter(loader)))
+        time.sleep(0.1)
+        assert fetched(server) <= 2 * 33_000 + budget  # Two samples have been loaded.
+        assert [first, *epoch(batches)] == epoch(duplex(tmp_path))
+        assert 0 < os.fstat(loader._session._ahead.memory.fileno()).st_size <= budget
+    assert not by_workers
+
+
+def test_breaking_off_gives_the_room_back(tmp_path, server, by_workers, monkeypatch):
+    noisy_shar(tmp_path, 8)
+    monkeypatch.setattr(fetcher, "BUDGET_BYTES", 2 * 33_000)
+    with duplex(f"{server.url}/", timeout=20) as far, duplex(tmp_path) as local:
+        for _ in range(10):
+            assert fingerprint(next(iter(far))) == fingerprint(next(iter(local)))
+        assert epoch(far) == epoch(local)
+    assert not by_workers
+
+
+def test_the_next_epoch_is_not_fetched_before_it_begins(tmp_path, server):
+    noisy_shar(tmp_path, 12)
+    with duplex(f"{server.url}/", prefetch=2) as loader:
+        server.sent.clear()
+        assert len(list(loader)) == 12
+        time.sleep(0.1)
+        assert len(server.sent) <= 12 + 2
+
+
+@pytest.mark.parametrize("name", ["video", "lidar"])
+def test_what_the_decoded_cache_has_is_not_fetched(tmp_path, server, name):
+    data = relocated(KINDS[name].shards(tmp_path, [3]), tmp_path, server.url)
+    with KINDS[name].open(**data, cache_decoded=True) as loader:
+        expected = epoch(loader)
+    with KINDS[name].open(**data, cache_decoded=True) as loader:
+        server.sent.clear()
+        assert epoch(loader) == expected and not server.sent
+
+
+def test_only_a_windows_part_of_a_long_wav_is_fetched(tmp_path, server, by_workers):
+    noisy_shar(tmp_path, 1, seconds=200)
+    with duplex(f"{server.url}/", window=20, prefetch=1) as loader:
+        server.sent.clear()
+        assert epoch(loader) == epoch(duplex(tmp_path, window=20))
+    assert 1 <= fetched(server) / (200 * 32_000) <= 1.2
+    assert not by_workers
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_only_a_windows_part_of_a_long_clip_is_fetched(tmp_path, server, by_workers, save):
+    shape, rng = (60, 32, 1024), np.random.default_rng(0)
+    ranges = rng.uniform(3, 90, shape).astype("f4")
+    arrays = {"valid_mask": np.ones(shape, bool), "ray_directions": np.ones((*shape[1:], 3), "f4")}
+    sensor = {"min_range_m": 1.0, "max_range_m": 99.0, "fps": 10.0, "sensor_dataset_id": 3}
+    sensor["has_prepend"] = False
+    save(clip := tmp_path / "a.npz", range_m=ranges, **arrays, **sensor)
+    write_tar(tmp_path / "a.tar", {"a.npz": clip.read_bytes()})
+    options = {"frames": 4, "tokenizer": True, "any_sensor": True, "device": "cpu"}
+    options |= {"prefetch": 1, "num_workers": 1}
+    with LidarLoader(f"{server.url}/a.tar", **options) as far, LidarLoader(clip, **options) as near:
+        for _ in range(2):  # Until the first has been checked, a clip is fetched whole.
+            assert epoch(far) == epoch(near)
+        server.sent.clear(), by_workers.clear()
+        for _ in range(4):
+            assert epoch(far) == epoch(near)
+    assert fetched(server) < 5 * 0.4 * clip.stat().st_size and not by_workers
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_tar_of_small_members_is_listed_in_few_requests_and_kept_if_there_is_room(
+    tmp_path, server, room
+):
+    noisy_shar(tmp_path, 60)
+    size = (tmp_path / "recording.000000.tar").stat().st_size
+    loader = duplex(f"{server.url}/", cache_max_bytes=size * (3 if room else 1), batch_size=6)
+    assert len(server.sent) < 20
+    assert epoch(loader) == epoch(duplex(tmp_path, batch_size=6))
+    assert (fetched(server) < 1.2 * size) == room
+
+
+def test_worker_processes_use_what_another_process_fetched_and_outlive_it(tmp_path, server):
+    noisy_shar(tmp_path, 12)
+    before = set(psutil.Process().children())
+    with duplex(f"{server.url}/", worker_type="process") as far, duplex(tmp_path) as local:
+        server.sent.clear()
+        assert epoch(far) == epoch(local) and len(server.sent) <= 12 + 2
+        children = set(psutil.Process().children()) - before
+        (fetching,) = (child for child in children if "read_ahead" in " ".join(child.cmdline()))
+        fetching.kill()
+        with pytest.warns(UserWarning, match="no longer read ahead"):
+            assert [epoch(far), epoch(far)] == [epoch(local), epoch(local)]
+    assert set(psutil.Process().children()) == before
+
+
+@pytest.mark.parametrize("tarred", [False, True])
+def test_the_kernel_hears_of_local_reads_beyond_the_prefetched_batches(
+    tmp_path, monkeypatch, tarred
+):
+    content, told = VIDEO.content(tmp_path), []
+    data = VIDEO.shards(tmp_path, [8]) if tarred else {"data": VIDEO.write(tmp_path, 8)}
+    monkeypatch.setattr(hints, "_is_in_memory", lambda *_: False)
+    monkeypatch.setattr(
+        os, "posix_fadvise", lambda file, start, size, _: told.append(os.pread(file, size, start))
+    )
+    with VIDEO.open(**data, prefetch=1, num_workers=1) as loader:
+        next(iter(loader))
+        deadline = time.monotonic() + 10
+        while len(told) < 8 and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert [stretch[512 * tarred :] for stretch in told] == [content] * 8
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(0, 12), max_size=20), st.randoms(use_true_random=False))
+def test_claims_never_overlap_and_the_oldest_always_has_room(sizes, random):
+    room = Room(10)
+    claims = [room.queue() for _ in sizes]
+    for claim, size in random.sample(list(zip(claims, sizes, strict=True)), len(sizes)):
+        claim.answered.wait = lambda: None  # One thread stands for all.
+        room.take(claim, size)
+    while claims:
+        assert claims[0].start is not None
+        granted = [claim for claim in claims if claim.start is not None]
+        places = [place for c in granted for place in range(c.start, c.start + c.size)]
+        assert len(places) == len(set(places)) and set(places) <= set(range(10))
+        claims.remove(done := random.choice(claims))
+        for step in random.sample([room.fetched, room.release], 2):
+            step(done)
