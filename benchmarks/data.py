@@ -1,7 +1,12 @@
-"""The data sets. Each is made once, in a folder that appears only when it is complete."""
+"""The data sets. Each is made once, in a folder that appears only when it is complete.
+
+Writers import their libraries themselves, and run in a fork. A library in the measuring process
+would take a share of the contenders' PSS.
+"""
 
 import functools
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -10,13 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
-import soundfile
-from scipy import ndimage, signal
-
-from python_ops.synthetic.lidar import write_clips
-from python_ops.synthetic.text import WORDS, sentence, write_tokenizer
 
 ROOT = Path(__file__).absolute().parents[1]
 WORK = Path(os.environ.get("DALI_PIPELINES_BENCH_DATA", ROOT / "benchmarks/.work")).absolute()
@@ -30,7 +29,14 @@ def made_once(write: Callable[..., object]) -> Callable[..., str]:
         if not (folder / ".complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            write(folder, *arguments)
+            print(f"Making {folder.name}", flush=True)
+            writer = multiprocessing.get_context("fork").Process(
+                target=write, args=(folder, *arguments)
+            )
+            writer.start()
+            writer.join()
+            if writer.exitcode:
+                raise RuntimeError(f"{folder} could not be made")
             (folder / ".complete").touch()
         return str(folder)
 
@@ -46,6 +52,13 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def warm(path: str | Path) -> None:
+    """Bring a file into the page cache."""
+    with open(path, "rb") as file:
+        while file.read(1 << 22):
+            pass
+
+
 def pack(*arguments: object) -> None:
     command = [sys.executable, "-m", "dali_pipelines", "pack", *map(str, arguments)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -53,6 +66,7 @@ def pack(*arguments: object) -> None:
 
 def _footage(rng: np.random.Generator, size: int, frames: int) -> Iterator[np.ndarray]:
     """A textured scene that sways and changes, with sensor noise, as a face crop does."""
+    from scipy import ndimage
 
     def texture(blur: float) -> np.ndarray:
         grain = rng.normal(size=(2, size + 32, size + 32, 3))
@@ -68,6 +82,8 @@ def _footage(rng: np.random.Generator, size: int, frames: int) -> Iterator[np.nd
 
 
 def _encode(path: Path, frames: Iterable[np.ndarray], size: int, **options: str) -> None:
+    import av
+
     with av.open(str(path), "w") as container:
         stream: Any = container.add_stream("libx264", 25, options)
         stream.width, stream.height, stream.pix_fmt = size, size, "yuv420p"
@@ -79,6 +95,8 @@ def _encode(path: Path, frames: Iterable[np.ndarray], size: int, **options: str)
 @made_once
 def videos(folder: Path, size: int) -> None:
     """64 clips of 1.5 to 10 s with x264's defaults, loose and in a shard."""
+    from python_ops.synthetic.text import sentence, write_tokenizer
+
     rng, rows = np.random.default_rng(0), []
     for number, frames in enumerate(rng.permutation(np.linspace(38, 250, 64).astype(int)).tolist()):
         _encode(path := folder / f"{number}.mp4", _footage(rng, size, frames), size)
@@ -87,6 +105,21 @@ def videos(folder: Path, size: int) -> None:
     write_lines(folder / "manifest.jsonl", rows)
     write_tokenizer(folder)
     pack("video", folder / "manifest.jsonl", folder / "shards")
+
+
+@made_once
+def gray_frames(folder: Path, size: int) -> None:
+    """For each clip an NPY file of its central 88x88 in gray, as `cache_decoded` keeps it."""
+    import av
+
+    rows, edge = read_lines(Path(videos(size), "manifest.jsonl")), (size - 88) // 2
+    for number, row in enumerate(rows):
+        with av.open(row["video_filepath"]) as container:
+            frames = np.stack([frame.to_ndarray(format="gray") for frame in container.decode()])
+        row["video_filepath"] = str(folder / f"{number}.npy")
+        np.save(row["video_filepath"], frames[:, edge : edge + 88, edge : edge + 88, None])
+    write_lines(folder / "manifest.jsonl", rows)
+    shutil.copy(Path(videos(size), "tokenizer.model"), folder)
 
 
 @made_once
@@ -116,6 +149,8 @@ def long_manifest(folder: Path, rows: int) -> None:
 
 def speech(rng: np.random.Generator, samples: int) -> np.ndarray:
     """Pulses at a wandering pitch through three formants, in syllables."""
+    from scipy import signal
+
     time = np.arange(samples) / RATE
     cycles = np.cumsum(140 + 40 * np.sin(2 * time + rng.uniform(0, 6))) / RATE
     sound = np.diff(np.floor(cycles), prepend=0) + rng.normal(0, 0.02, samples)
@@ -139,6 +174,10 @@ def cut(name: str, path: Path, samples: int, turns: list[dict], **custom: Any) -
 @made_once
 def conversations(folder: Path, suffix: str) -> None:
     """32 conversations of 30 to 60 s, with noises and rooms."""
+    import soundfile
+
+    from python_ops.synthetic.text import WORDS, sentence, write_tokenizer
+
     rng, cuts = np.random.default_rng(0), []
     for number, seconds in enumerate(rng.permutation(np.linspace(30, 60, 32)).tolist()):
         audio, turns, start = rng.normal(0, 0.001, round(seconds * RATE)), [], 0.0
@@ -162,8 +201,32 @@ def conversations(folder: Path, suffix: str) -> None:
 
 
 @made_once
+def many_cuts(folder: Path, count: int) -> None:
+    """Each has a recording of its own name and four to eight turns. Their files are the 32 WAVs."""
+    from python_ops.synthetic.text import sentence
+
+    rng, talks = np.random.default_rng(0), read_lines(Path(conversations("wav"), "cuts.jsonl"))
+    shapes = []
+    for number in range(4999):
+        talk, turns, start = talks[number % len(talks)]["recording"], [], 0.0
+        for turn in range(rng.integers(4, 9)):
+            length, who = round(rng.uniform(1, 3.4), 2), ("user", "agent")[turn % 2]
+            turns.append({"start": start, "duration": length, "channel": 0, "speaker": who})
+            turns[-1] |= {"text": sentence(rng, int(2.5 * length)), "language": "en"}
+            start = round(start + length + 0.3, 2)
+        shape = cut("NAME", talk["sources"][0]["source"], talk["num_samples"], turns)
+        shapes.append(json.dumps(shape | {"duration": start}) + "\n")
+    with (folder / "cuts.jsonl").open("w") as file:
+        file.writelines(shapes[n % 4999].replace('"NAME', f'"call-{n:07}') for n in range(count))
+
+
+@made_once
 def two_sided(folder: Path) -> None:
     """The WAV conversations, each with the agent's audio at 22,050 Hz in a file of its own."""
+    import soundfile
+
+    from python_ops.synthetic.text import write_tokenizer
+
     lines, cuts = Path(conversations("wav"), "cuts.jsonl").read_text().splitlines(), []
     rng = np.random.default_rng(1)
     for number, talk in enumerate(map(json.loads, lines)):
@@ -177,6 +240,8 @@ def two_sided(folder: Path) -> None:
 
 @made_once
 def sweeps(folder: Path, length: int) -> None:
+    from python_ops.synthetic.lidar import write_clips
+
     write_clips(folder, 16 if length < 100 else 4, length)
 
 

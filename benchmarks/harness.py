@@ -11,9 +11,8 @@ import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +20,13 @@ import numpy as np
 import psutil
 
 from benchmarks.data import ROOT, WORK
-from python_ops.workers.process import ENVIRONMENT
 
 _MODELS = str(Path.home() / ".cache" / "huggingface")  # kept, unlike a contender's cache
+_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package does not compile at each start.
 CORES = len(os.sched_getaffinity(0))
 _TURN_SECONDS = 0.25
-_WORKER_MODULES = {
-    "ours.video": "python_ops.video.dataset",
-    "ours.hd": "python_ops.video.dataset",
-    "ours.duplex": "python_ops.duplex.dataset",
-    "ours.lidar": "python_ops.lidar.dataset",
-}
+_PATIENCE_SECONDS = 240
+"""One that says nothing for so long has hung."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,7 @@ class Contender:
     """As "module.function", within this package."""
     options: dict[str, Any] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
+    """Modules, or "module:name", that are imported before any clock starts."""
     python: str = sys.executable
     root: str = str(ROOT)
     """The checkout whose code it runs."""
@@ -49,8 +45,22 @@ class Contender:
     def host(self) -> tuple[str, ...]:
         return self.root, self.python, f"benchmarks.{self.function.split('.')[0]}", *self.imports
 
+    @property
+    def skip(self) -> int:
+        """Batches after the first pass that are not timed, as they may have met an empty cache."""
+        return 4 if self.function.startswith("ours.") else 0
+
+    def called(self, name: str) -> "Contender":
+        return replace(self, name=name)
+
     def having(self, **options: Any) -> "Contender":
         return replace(self, options=self.options | options)
+
+
+def our_loader(kind: str, **options: Any) -> Contender:
+    """It imports only its own loader, as a user would."""
+    name = {"duplex": "DuplexLoader", "lidar": "LidarLoader"}.get(kind, "VideoTextLoader")
+    return Contender("ours", f"ours.{kind}", options, (f"dali_pipelines:{name}",))
 
 
 class Host:
@@ -63,12 +73,16 @@ class Host:
         self._pipes: Any = subprocess.Popen(
             [python, "-m", "benchmarks.trial", str(theirs), *modules],
             cwd=root,
-            env={"HF_HOME": _MODELS, **os.environ},
+            env={"HF_HOME": _MODELS, **os.environ, "PYTHONPATH": root, **_BYTECODE},
             stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, text=True, pass_fds=[theirs],
         )  # fmt: skip
         os.close(theirs)
         self.process = psutil.Process(self._pipes.pid)
-        self.listen()
+        try:
+            self.listen()
+        except BaseException:
+            self.close()
+            raise
 
     def order(self, contender: Contender, **order: Any) -> None:
         order |= {"function": contender.function.split(".")[1], "options": contender.options}
@@ -80,13 +94,15 @@ class Host:
             return True
         return self._pipes.poll() is not None
 
-    def listen(self) -> Any:
-        while not self.has_answer(1):
+    def listen(self, seconds: float = _PATIENCE_SECONDS) -> Any:
+        deadline = time.monotonic() + seconds
+        while not (answered := self.has_answer(1)) and time.monotonic() < deadline:
             pass
-        if self._pipes.poll() is None and (line := self._answers.readline()):
+        if answered and self._pipes.poll() is None and (line := self._answers.readline()):
             return json.loads(line)
         self._log.seek(0)
-        raise RuntimeError(f"{self._pipes.args!r} failed:\n{self._log.read()[-3000:]}")
+        what = "failed" if answered else "hung"
+        raise RuntimeError(f"{self._pipes.args!r} {what}:\n{self._log.read()[-3000:]}")
 
     def total(self, measure: Callable[[psutil.Process], float]) -> float:
         """Over this process and all that it has started."""
@@ -133,113 +149,106 @@ def _started(contender: Contender, cache: str | None = None, **order: Any) -> It
     host = idle.pop() if idle else Host(*contender.host)
     with tempfile.TemporaryDirectory(dir=WORK, ignore_cleanup_errors=True) as empty:
         try:
-            host.order(contender, fork=True, cache=cache or empty, **order)
+            host.order(contender, cache=cache or empty, **order)
             yield host
             family = host.children()
-            host.signal_children(signal.SIGTERM, family)
-            host.signal_children(signal.SIGCONT, family)
+            host.signal_children(signal.SIGKILL, family)
             host.listen()
         except BaseException:
             host.close()
             raise
-    idle.append(host)
+    _hosts[contender.host].append(host)
 
 
 def run(contender: Contender, cache: str | None = None, **order: Any) -> Any:
-    with _started(contender, cache, **order) as host:
+    """A probe's answer, or the units and seconds of a loader's first pass."""
+    with _started(contender, cache, rounds=0, **order) as host:
         return host.listen()
 
 
-def race(contenders: list[Contender], **order: Any) -> list[dict[str, float]]:
-    """Each one's speed in its first pass, and later.
+def outputs(contender: Contender, first_pass: int, whole: bool = False) -> dict[str, np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        run(contender, first_pass=first_pass, outputs=(path := f"{folder}/out.npz"), whole=whole)
+        return dict(np.load(path))
+
+
+def race(contenders: list[Contender], keep: bool = False, **order: Any) -> list[dict[str, Any]]:
+    """Each one's speeds after its first pass, and its CPU seconds a batch.
 
     A shared machine's speed changes from one second to the next. So after their first passes they
-    take short turns, with all processes of the others stopped and their clocks with them.
+    take short turns, with all processes of the others stopped and their clocks with them. `keep`
+    adds the outputs of the first pass.
     """
     results, waiting = [], deque()
     with ExitStack() as stack:
-        for contender in contenders:
-            file = stack.enter_context(tempfile.NamedTemporaryFile())
-            paused = np.memmap(file.name, np.float64, "w+", shape=1)
-            host = stack.enter_context(_started(contender, paused=file.name, **order))
-            results.append({"first": host.listen()})
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for number, contender in enumerate(contenders):
+            paused = np.memmap(f"{folder}/{number}", np.float64, "w+", shape=1)
+            own = {"paused": paused.filename, "skip": contender.skip}
+            own |= {"outputs": f"{folder}/{number}.npz"} if keep else {}
+            host = stack.enter_context(_started(contender, **own | order))
+            host.listen()
             host.signal_children(signal.SIGSTOP)
-            waiting.append((host, results[-1], paused, time.perf_counter()))
+            results.append({"outputs": dict(np.load(own["outputs"]))} if keep else {})
+            waiting.append((host, results[-1], paused, time.perf_counter(), 0))
         while waiting:
-            host, result, paused, since = waiting.popleft()
+            host, result, paused, since, turns = waiting.popleft()
             stopped = host.children()  # Listing them takes time that is not theirs.
             paused[0] += time.perf_counter() - since
             host.signal_children(signal.SIGCONT, stopped)
             done = host.has_answer(_TURN_SECONDS)
             host.signal_children(signal.SIGSTOP)
-            if done:
-                result["later"] = host.listen()
+            if done or turns * _TURN_SECONDS > _PATIENCE_SECONDS:
+                result |= host.listen(0)
             else:
-                waiting.append((host, result, paused, time.perf_counter()))
+                waiting.append((host, result, paused, time.perf_counter(), turns + 1))
     return results
 
 
-@contextmanager
-def _alone(contender: Contender) -> Iterator[tuple[Host, Callable[..., None]]]:
-    """A host that shares its pages with no other, and what starts the contender in it."""
-    close_hosts()
-    with tempfile.TemporaryDirectory(dir=WORK) as empty, closing(Host(*contender.host)) as host:
-        yield host, partial(host.order, contender, fork=False, cache=empty)
+def memory(contender: Contender, **order: Any) -> dict[str, float]:
+    """Peak PSS in MB over all its processes, imports included, and that of the imports alone.
 
-
-def memory(contender: Contender, passes: int = 2, **order: Any) -> dict[str, float]:
-    """Peak PSS over all processes in MB, less the cost of imports, and that cost."""
+    PSS divides a page among all who map it. So other hosts are closed, and the caller must not have
+    imported torch or the decoders.
+    """
 
     def pss(member: psutil.Process) -> float:
         return member.memory_full_info().pss / 1e6
 
-    with _alone(contender) as (host, start):
-        readings = [host.total(pss)]
-        start(**order)
-        for _ in range(passes):  # the first, and later ones
-            while not host.has_answer(0.02):
-                readings.append(host.total(pss))
-            host.listen()
-        # Our worker processes are no forks, so each pays for its own imports.
-        fresh = sum("python_ops.workers" in " ".join(child.cmdline()) for child in host.children())
-        imports = readings[0] + (fresh and fresh * _import_cost(contender))
-    return {"imports": imports, "peak": max(readings) - imports}
+    def outgrown(host: Host) -> float:
+        """The host's originals of pages that its fork has rewritten. No user would have both."""
+        rollup = Path(f"/proc/{host.process.pid}/smaps_rollup").read_text()
+        return int(rollup.partition("Private_Dirty:")[2].split()[0]) * 1024 / 1e6
+
+    kept = _hosts.pop(contender.host, None) or [Host(*contender.host)]
+    _hosts[()] += kept[1:]
+    close_hosts()
+    _hosts[contender.host] = kept[:1]
+    readings = [kept[0].total(pss)]
+    with _started(contender, **{"skip": contender.skip} | order) as host:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(1 + bool(order["rounds"])):  # the first pass, and later ones
+            while not host.has_answer(0.03) and time.monotonic() < deadline:
+                readings.append(host.total(pss) - outgrown(host))
+            host.listen(0)
+    return {"imports": readings[0], "peak": max(readings)}
 
 
-def _import_cost(contender: Contender) -> float:
-    """The MB of its own that an interpreter has once it has imported what our workers run."""
-    modules = _WORKER_MODULES[contender.function]
-    program = f"import python_ops.workers.serve, {modules}; print(flush=True); input()"
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(
-        [sys.executable, "-c", program], env=os.environ | ENVIRONMENT, **pipes
-    ) as process:
-        process.stdout.readline()
-        own = psutil.Process(process.pid).memory_full_info().uss / 1e6
-        process.communicate(b"\n")
-    return own
-
-
-def outputs(contender: Contender, first_pass: int) -> dict[str, np.ndarray]:
-    with tempfile.TemporaryDirectory() as folder:
-        run(contender, first_pass=first_pass, outputs=(path := f"{folder}/outputs.npz"))
-        return dict(np.load(path))
-
-
-def gil_share(contender: Contender) -> float:
+def gil_share(contender: Contender, seconds: int) -> float:
     """Seconds that the training process's GIL is held, for each CPU second of all processes."""
 
     def cpu_seconds(member: psutil.Process) -> float:
         return sum(member.cpu_times()[:2])
 
-    with _alone(contender) as (host, start), tempfile.TemporaryDirectory() as folder:
-        start(first_pass=8, seconds=60)
-        host.listen()  # The first pass is over.
-        time.sleep(2)
+    endless = {"first_pass": 4, "rounds": 1, "seconds": 3600}
+    with _started(contender, **endless) as host, tempfile.TemporaryDirectory() as folder:
+        host.listen()  # The start is over.
+        time.sleep(1)
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking"]
-        spy += ["-r", "200", "-d", "15", "-f", "raw", "-o", f"{folder}/gil"]
+        spy += ["-r", "200", "-d", str(seconds), "-f", "raw", "-o", f"{folder}/gil"]
+        spy += ["-p", str(host.process.children()[0].pid)]
         used = -host.total(cpu_seconds)
-        subprocess.run([*spy, "-p", str(host.process.pid)], check=True, capture_output=True)
+        subprocess.run(spy, check=True, capture_output=True, timeout=_PATIENCE_SECONDS)
         used += host.total(cpu_seconds)
         lines = Path(folder, "gil").read_text().splitlines()
     return sum(int(line.rpartition(" ")[2]) for line in lines) / 200 / used

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
-from scipy import ndimage
 
 from benchmarks.data import made_once, pack, write_lines
 
 FPS, SECONDS, CLIPS = 30, 10, 4
+BATCH, SIDE = 4, 224
 _BT709 = 1
 _BIT_RATES = {720: "2500k", 1080: "5000k"}  # as video sites serve them
 
 
 def _footage(rng: np.random.Generator, height: int, width: int) -> Iterator[np.ndarray]:
     """A panning scene with detail at three scales, objects that cross it, and sensor noise."""
+    from scipy import ndimage
 
     def texture(rows: int, columns: int) -> np.ndarray:
         image = np.full((rows, columns, 3), 128, np.float32)
@@ -47,6 +47,8 @@ def _footage(rng: np.random.Generator, height: int, width: int) -> Iterator[np.n
 @made_once
 def hd_videos(folder: Path, height: int) -> None:
     """BT.709 H.264 with x264's defaults, which include B-frames, and a keyframe every 150."""
+    import av
+
     rng, rows, width = np.random.default_rng(0), [], height * 16 // 9
     for number in range(CLIPS):
         with av.open(str(path := folder / f"{number}.mp4"), "w") as container:
@@ -83,6 +85,8 @@ def hd_packed(folder: Path, height: int) -> None:
 @made_once
 def hd_minute(folder: Path) -> None:
     """Six of the 1080p clips end to end."""
+    import av
+
     with av.open(str(path := folder / "minute.mp4"), "w") as new:
         stream = None
         for number in range(6):

@@ -1,4 +1,4 @@
-"""TorchCodec and decord in a DataLoader, sampling HD clips and scaling them as they decode."""
+"""TorchCodec, decord and SPDL as loaders, sampling HD clips and scaling them as they decode."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from benchmarks import peers
+from benchmarks.hd_data import BATCH, SIDE
 from benchmarks.trial import Batches
-
-BATCH, SIDE = 4, 224
 
 
 def _frame_numbers(seconds: float, rate: float, num_frames: int, fps: float | None) -> list[int]:
@@ -39,16 +38,28 @@ def _decord(path: str, seconds: float, **sampling: Any) -> torch.Tensor:
     return reader.get_batch(_frame_numbers(seconds, reader.get_avg_fps(), **sampling))
 
 
+def _spdl(path: str, seconds: float, **sampling: Any) -> torch.Tensor:
+    """`sample_decode_video` would scale every frame, and each job here needs the first GOP."""
+    import spdl.io
+
+    packets = spdl.io.demux_video(path)
+    numbers = _frame_numbers(seconds, packets.frame_rate[0] / packets.frame_rate[1], **sampling)
+    wanted = "+".join(f"eq(n,{number})" for number in numbers)
+    filters = f"select='{wanted}',scale={SIDE}:{SIDE}:flags=bilinear,format=rgb24"
+    frames = spdl.io.decode_packets(packets, filter_desc=filters, num_frames=len(numbers))
+    return spdl.io.to_torch(spdl.io.convert_frames(frames))
+
+
 def load(
     manifest: str, library: str, num_frames: int, fps: float | None, **loading: Any
 ) -> Batches:
-    decode = {"torchcodec": _torchcodec, "decord": _decord}[library]
+    decode = {"torchcodec": _torchcodec, "decord": _decord, "spdl.io": _spdl}[library]
     rows = [json.loads(line) for line in Path(manifest).read_text().splitlines()]
 
     def batch(number: int) -> tuple[float, dict]:
-        video = peers.shared_zeros((BATCH, num_frames, SIDE, SIDE, 3), torch.uint8)
+        video = peers.zeros((BATCH, num_frames, SIDE, SIDE, 3), torch.uint8)
         for row, out in zip(rows[number * BATCH % len(rows) :], video, strict=False):
             out[:] = decode(row["video_filepath"], row["duration"], num_frames=num_frames, fps=fps)
         return BATCH, {"video": video}
 
-    return peers.data_loader(batch, **loading)
+    return peers.batches(batch, **loading)

@@ -1,40 +1,45 @@
 """The three loaders as contenders, with their default workers and prefetch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+import dali_pipelines
 from benchmarks.trial import Batches
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
-from dali_pipelines.engine.base import BaseLoader
 
-GRAY = VideoTransform(crop=(88, 88), grayscale=True, mean=0.421, std=0.165, dtype="float32")
+if TYPE_CHECKING:  # This module also drives the last release.
+    from dali_pipelines.engine.base import BaseLoader
+
+_GRAY = {"crop": (88, 88), "grayscale": True, "mean": 0.421, "std": 0.165, "dtype": "float32"}
 _LONG_EPOCH = {"samples_per_epoch": 64_000, "shuffle": False}
 
 
 def video_loader(
     folder: str, gray: bool = False, tarred: bool = False, **options: Any
-) -> BaseLoader:
-    options = {"transform": GRAY if gray else None, "train": False, "batch_size": 8, **options}
+) -> "BaseLoader":
+    transform = dali_pipelines.VideoTransform(**_GRAY) if gray else None
+    options = {"transform": transform, "train": False, "batch_size": 8, **options}
     if tarred:
         options["tar_filepaths"] = f"{folder}/shards/shard-000000.tar"
     manifest = options.pop("manifest", f"{folder}/{'shards/' * tarred}manifest.jsonl")
-    return VideoTextLoader(manifest, tokenizer=f"{folder}/tokenizer.model", **options)
+    return dali_pipelines.VideoTextLoader(
+        manifest, tokenizer=f"{folder}/tokenizer.model", **options
+    )
 
 
-def duplex_loader(folder: str, hub_tokenizer: str | None = None, **options: Any) -> BaseLoader:
+def duplex_loader(folder: str, hub_tokenizer: str | None = None, **options: Any) -> "BaseLoader":
     tokenizer: Any = f"{folder}/tokenizer.model"
     if hub_tokenizer:
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(hub_tokenizer)
     cuts = options.pop("manifest", f"{folder}/cuts.jsonl")
-    return DuplexLoader(cuts, tokenizer=tokenizer, batch_size=8, **options)
+    return dali_pipelines.DuplexLoader(cuts, tokenizer=tokenizer, batch_size=8, **options)
 
 
-def lidar_loader(folder: str, **options: Any) -> BaseLoader:
-    return LidarLoader(folder, **options)
+def lidar_loader(folder: str, **options: Any) -> "BaseLoader":
+    return dali_pipelines.LidarLoader(folder, **options)
 
 
 def video(**options: Any) -> Batches:
@@ -43,9 +48,9 @@ def video(**options: Any) -> Batches:
 
 
 def hd(manifest: str, **options: Any) -> Batches:
-    def make(**options: Any) -> BaseLoader:
-        transform = VideoTransform(resize=224)
-        return VideoTextLoader(manifest, transform=transform, train=False, **options)
+    def make(**options: Any) -> "BaseLoader":
+        transform = dali_pipelines.VideoTransform(resize=224)
+        return dali_pipelines.VideoTextLoader(manifest, transform=transform, train=False, **options)
 
     return _counted(make, options, lambda batch: {"video": batch[0]}, None)
 
@@ -62,7 +67,10 @@ def lidar(**options: Any) -> Batches:
 
 def _counted(make: Callable, options: dict, keys: Callable, unit: float | None) -> Batches:
     """One long epoch, as the peers get. The units are frames, seconds of audio, or samples."""
+    graphs = options.pop("graphs", False)
     loader, done = make(**{"device": "cpu", **_LONG_EPOCH, **options}), 0.0
+    if graphs:
+        loader._rehearse = True  # Take the graphs that CUDA takes, not the CPU's shortcut.
     for batch in loader:
         if loader.device.type == "cuda":
             torch.cuda.synchronize()

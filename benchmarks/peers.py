@@ -1,9 +1,10 @@
-"""What all peers share: a DataLoader, and batches that are built in shared memory."""
+"""What all peers share: their workers, and the memory that batches are built in."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.trial import Batches
@@ -44,9 +45,31 @@ def data_loader(
         del batch
 
 
-def shared_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """As `default_collate` allocates, so that a batch is not copied again on its way out."""
+def spdl_pipeline(load: Callable[[int], tuple[float, dict]], workers: int, ahead: int) -> Batches:
+    """`load(n)` makes batch n on a thread of SPDL's own pipeline, so no batch changes process."""
+    from spdl.pipeline import PipelineBuilder
+
+    torch.set_num_threads(1)  # as a DataLoader does in its workers
+    builder = PipelineBuilder().add_source(range(_LENGTH))
+    builder = builder.pipe(load, concurrency=workers, output_order="input")
+    pipeline = builder.add_sink(workers * ahead).build(num_threads=workers, max_failures=0)
+    with pipeline.auto_stop():
+        yield from pipeline.get_iterator()
+
+
+def batches(
+    load: Callable[[int], tuple[float, dict]], threads: bool = False, **loading: Any
+) -> Batches:
+    if threads:
+        return spdl_pipeline(load, loading["workers"], loading["ahead"])
+    return data_loader(load, **loading)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """In a worker process as `default_collate` allocates, so that a batch is not copied again."""
     template = torch.empty(0, dtype=dtype)
+    if torch.utils.data.get_worker_info() is None:  # NumPy leaves the padding's pages untouched.
+        return torch.from_numpy(np.zeros(shape, template.numpy().dtype))
     storage = template._typed_storage()._new_shared(torch.Size(shape).numel())
     return template.new(storage).view(*shape)
 

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
 from benchmarks import data, ours
+from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader  # noqa: F401 (not timed)
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.plan.catalog import Catalog, Part
 from python_ops.plan.planner import Planner, PlanOptions
@@ -44,6 +46,10 @@ def _epochs(loader: BaseLoader, count: int) -> object:
 
 def _ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
     return statistics.median(_seconds(first) / _seconds(second) for _ in range(9))
+
+
+def gpu_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
 
 
 def seek(folder: str, long_video: str) -> dict[str, float]:
@@ -80,9 +86,9 @@ def _holdings(_batch: object) -> np.ndarray:
     return np.sum([(p.memory_full_info().pss, p.num_threads(), p.num_fds()) for p in family], 0)
 
 
-def growth(kind: str, **options: Any) -> dict[str, float]:
+def growth(kind: str, epochs: int, **options: Any) -> dict[str, float]:
     with _open(kind, **options) as loader:
-        early, late = (_holdings(_epochs(loader, count)) for count in (10, 190))
+        early, late = (_holdings(_epochs(loader, count)) for count in (10, epochs - 10))
         return dict(zip(("memory", "threads", "files"), late / early - 1, strict=True))
 
 
@@ -95,10 +101,10 @@ def json_pass(manifest: str) -> dict[str, float]:
     return {"seconds": _seconds(parse)}
 
 
-def start(resume_at: float = 0, **options: Any) -> dict[str, float]:
+def start(kind: str, resume_at: float = 0, **options: Any) -> dict[str, float]:
     """From construction to the first batch, and the memory held then."""
     begin = time.perf_counter()
-    with ours.video_loader(train=True, **options) as loader:
+    with _open(kind, train=True, **options) as loader:
         if resume_at:
             loader.load_state_dict(loader.state_dict() | {"position": int(resume_at * len(loader))})
         next(iter(loader))
@@ -168,21 +174,21 @@ def planning() -> dict[str, float]:
     }
 
 
-def remote(folder: str, shards: str) -> dict[str, float]:
+def ranks(folder: str, shards: str) -> dict[str, float]:
     """Four ranks take one shuffled epoch from tars that were indexed before."""
     with serve(Path(shards)) as server, ExitStack() as stack:
         options = {"manifest": f"{shards}/manifest.jsonl", "train": True, "world_size": 4}
         options["tar_filepaths"] = [f"{server.url}/{p.name}" for p in Path(shards).glob("*.tar")]
         ours.video_loader(folder, global_rank=0, **options)
         server.sent.clear()
-        ranks = [
+        loaders = [
             stack.enter_context(
                 ours.video_loader(folder, global_rank=rank, return_sample_id=True, **options)
             )
             for rank in range(4)
         ]
-        ids = [row for step in zip(*ranks, strict=True) for batch in step for row in batch[4]]
+        ids = [row for step in zip(*loaders, strict=True) for batch in step for row in batch[4]]
         time.sleep(1)  # What is prefetched for the next epoch counts against us.
-        names = (ranks[0].get_manifest_sample(row)["source_filename"] for row in ids)
+        names = (loaders[0].get_manifest_sample(row)["source_filename"] for row in ids)
         used = sum(Path(shards).with_name(name).stat().st_size for name in names)
         return {"fetched / used": sum(size for _, size in server.sent) / used}

@@ -72,8 +72,8 @@ def measure(
             options["num_workers"] = WORKERS
             return harness.run(Contender("ours", "probes.epoch", options))
 
-    for file in [*files, *Path(folder, form).glob("*.tar")][: len(files) + 16]:
-        file.read_bytes()  # into the page cache, for both
+    for file in [*files, *Path(folder, form).glob("*.tar")]:
+        data.warm(file)
     local = epoch(folder)
     with _serving(folder, delay_seconds) as port:
         remote = epoch(f"http://127.0.0.1:{port}", port)

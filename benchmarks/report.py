@@ -6,118 +6,147 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import targets
-from benchmarks.targets import fastest_peer, speed_up
+from benchmarks.targets import fastest_peer, speed_up, under
 
-ROOT = Path(__file__).parents[1]
-_HEADLINES = (
-    "Video 96x96, RGB",
-    "Video 224x224, gray 88x88",
-    "Duplex, WAV",
-    "Duplex, noise and room",
-    "LiDAR tokenizer, 8 of 21",
+NOT_MEASURED = "Not measured yet."
+TARGET = ["Target", ""]
+MEMORY_HEADER = ["Case", "Ours, MB", "Leanest peer, MB", "Ratio", *TARGET]
+CPU_HEADER = ["Workers' CPU, ms a sample", "Main process's CPU, ms a sample"]
+_RESTARTS = (
+    "\\* No decoded data is kept, but later passes use the CRC marks and inflation restarts that "
+    "the first left in the cache."
 )
 
 
-def write(results: dict[str, Any]) -> None:
-    cases = {name: found for name, found in results.items() if "rows" in found}
-    gil = [(case, *map("{:.0%}".format, found.values())) for case, found in results["gil"].items()]
-    fill(
-        ROOT / "docs/performance.md",
-        machine=results["machine"] + ".",
-        throughput=table(
-            ["Case", "Loader", "Per second", "Spread", "First pass", "Peak MB", "Imports MB"],
-            _throughput(cases),
-        ),
-        speed_targets=table(["Case", "Measured", "Target", ""], targets.speed(cases)),
-        scale_targets=table(["What", "Measured", "Target", ""], targets.scale(results)),
-        gil=table(["Case", "Threads", "Processes"], gil),
-        tokens="{mismatches} of {compared:,} rows differ.".format(**results["tokens"]),
-        s2s_tokens="{mismatches} of {compared:,} rows differ; audio by {audio:g} at most.".format(
-            **results["s2s tokens"]
-        ),
+def write(results: dict[str, Any], root: Path) -> None:
+    cases, memory = under(targets.LATER, results), targets.memory_by_case(results)
+    first = under(targets.FIRST_PASS, results)
+    gil = [
+        (n, *map("{:.0%}".format, found.values())) for n, found in results.get("gil", {}).items()
+    ]
+    lean = (
+        targets.memory(name, memory[name], case["peers"], name.startswith("Duplex"))
+        for name, case in cases.items()
+        if name in memory
     )
-    header = ["Case", "Fastest peer", "Speed-up", "With `cache_decoded`"]
-    fill(ROOT / "README.md", headlines=table(header, _headlines(cases)))
-    _chart(cases, ROOT / "docs/performance.svg")
+    header = ["Case", "Fastest peer", "First pass", "Later passes, uncached"]
+    headlines = table(header, _headlines(cases, first))
+    headlines += f"\n\n{_RESTARTS}" * ("\\*" in headlines)
 
+    def sentence(part: str, form: str) -> str:
+        return form.format(**results[part]) if part in results else NOT_MEASURED
 
-def write_ratios(**tables: tuple[dict[str, dict[str, float]], float]) -> None:
-    """For each table, its rows' ratios, and the least that is aimed for."""
-
-    def rows(ratios: dict[str, dict[str, float]], least: float) -> Iterator[list[str]]:
-        for name, found in ratios.items():
-            *cells, target, verdict = targets.at_least(name, found["median"], least)
-            yield [*cells, "{least:.2f} to {most:.2f}".format(**found), target, verdict]
-
-    header = ["Case", "Measured", "Range", "Target", ""]
-    filled = {name: table(header, rows(*each)) for name, each in tables.items()}
-    fill(ROOT / "docs/performance.md", **filled)
+    fill(
+        root / "docs/performance.md",
+        headlines=headlines,
+        machine=results["machine"],
+        first_pass=table(
+            ["Case", "Files", "Ours", "Fastest peer", "Speed-up", *TARGET],
+            targets.first_pass(results),
+        ),
+        filling=table(
+            ["Case", "Files", "Stored", "Without", "With `cache_decoded`", "Cost", *TARGET],
+            targets.filling(results),
+        ),
+        speed_targets=table(["Case", "Measured", *TARGET], targets.speed(cases)),
+        with_help=table(
+            ["Case", "Against a peer with the same help", "Unequal: one without", *TARGET],
+            targets.with_help(cases),
+        ),
+        graphs=table(
+            ["Case", CPU_HEADER[0], "Against the shortcut", *TARGET], targets.graphs(cases)
+        ),
+        memory=table(MEMORY_HEADER, lean),
+        throughput=table(
+            ["Case", "Loader", "Per second", "Spread", *CPU_HEADER, "Peak MB"],
+            figures(cases, memory),
+        ),
+        remote=table(
+            [
+                "Case", "Samples", "Samples a second", "Share of local speed",
+                "Bytes fetched a byte used", "Seconds to the first batch", "Server's CPU",
+            ],
+            targets.from_server(results),
+        ),
+        scale_targets=table(["What", "Measured", *TARGET], targets.scale(results)),
+        gil=table(["Case", "Threads", "Processes"], gil),
+        tokens=sentence("tokens", "{mismatches} of {compared:,} rows differ."),
+        s2s_tokens=sentence(
+            "s2s tokens", "{mismatches} of {compared:,} rows differ; audio by {audio:g} at most."
+        ),
+    )  # fmt: skip
+    chart(cases, first, root / "docs/performance.svg")
+    fill(root / "README.md", headlines=headlines)
 
 
 def fill(page: Path, **sections: str) -> None:
+    """Each goes between `<!-- its name -->` and the next `<!-- end -->`."""
     text = page.read_text()
     for name, content in sections.items():
-        before, _, after = re.split(rf"(?<=<!-- {name} -->)(.*?)(?=<!-- end -->)", text, flags=re.S)
-        text = f"{before}\n{content}\n{after}"
+        pieces = re.split(rf"(?<=<!-- {name} -->)(.*?)(?=<!-- end -->)", text, flags=re.S)
+        if len(pieces) != 3:
+            raise ValueError(f"{page} must have <!-- {name} --> and its <!-- end --> once")
+        text = f"{pieces[0]}\n{content}\n{pieces[2]}"
     page.write_text(text)
 
 
 def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    if not (rows := list(rows)):
+        return NOT_MEASURED
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def _throughput(cases: dict[str, Any]) -> Iterator[list[str]]:
+def figures(cases: dict[str, Any], memory: dict[str, Any]) -> Iterator[list[str]]:
     for case, found in cases.items():
         for number, (name, row) in enumerate(found["rows"].items()):
+            held = memory.get(case, {}).get(name)
             yield [
                 "" if number else f"**{case}** ({found['unit']})",
                 name,
-                rate(row["median"]),
+                _number(row["median"]),
                 f"{row['spread']:.0%}",
-                rate(row["first"]),
-                *(f"{row[key]:,.0f}" if key in row else "" for key in ("peak", "imports")),
+                _number(1000 * row["workers_cpu"]) if row["workers_cpu"] else "",
+                _number(1000 * row["main_cpu"]),
+                f"{held['peak']:,.0f}" if held else "",
             ]
 
 
-def _headlines(cases: dict[str, Any]) -> Iterator[list[str]]:
-    for case in _HEADLINES:
-        rows = cases[case]["rows"]
-        ratios = (
-            f"{speed_up(rows, n):.1f}x" if n in rows else "" for n in ("ours", "ours, cached")
-        )
-        yield [case, fastest_peer(rows), *ratios]
+def _headlines(cases: dict[str, Any], first: dict[str, Any]) -> Iterator[list[str]]:
+    for name, found in first.items():
+        if name in cases:  # Both ratios are against the same peer.
+            later = f"{speed_up(cases[name], over=found['peer']):.1f}x" + "\\*" * ("LiDAR" in name)
+            yield [name, found["peer"], f"{found['theirs'] / found['ours']:.1f}x", later]
 
 
-def _chart(cases: dict[str, Any], path: Path) -> None:
+def chart(cases: dict[str, Any], first: dict[str, Any], path: Path) -> None:
+    """Uncached rows only."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    bars = [
-        (case + name.removeprefix("ours"), name, found["rows"])
-        for case, found in cases.items()
-        for name in found["rows"]
-        if name.startswith("ours")
-    ]
+    bars = []
+    for name, case in cases.items():
+        if found := first.get(name):
+            ratio = found["theirs"] / found["ours"]
+            bars.append((f"{name}: first pass", ratio, found["peer"], "#c2410c"))
+        bars.append((name, speed_up(case), fastest_peer(case), "#2f6db5"))
     figure = Figure((8, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    left = min(1, *(0.75 * speed_up(rows, name) for _, name, rows in bars))
-    for place, (_, name, rows) in enumerate(bars):
-        ratio, decodes = speed_up(rows, name), not name.endswith(("cached", "packed"))
-        axes.barh(place, ratio, color="#2f6db5" if decodes else "#9dbfe5")
-        ink = "white" if decodes else "black"
-        axes.text(1.02 * left, place, f"{ratio:.1f}x", va="center", color=ink)
-        if decodes and "limit" in rows:
-            axes.plot(speed_up(rows, "limit"), place, "|", color="#c2410c", ms=13, mew=2)
+    for place, (_, ratio, peer, colour) in enumerate(bars):
+        axes.barh(place, ratio - 1, left=1, color=colour)
+        axes.text(1.03 * max(1, ratio), place, f"{ratio:.1f}x {peer}", va="center")
+    ratios = [1, *(bar[1] for bar in bars)]
     axes.set_xscale("log")
-    axes.set_xlim(left=left)
-    axes.set_xticks(ticks := [1, 2, 3, 5, 10, 20, 30], list(map(str, ticks)))
-    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
+    axes.set_xticks(ticks := [0.5, 1, 2, 3, 5, 10, 20, 30, 50], list(map(str, ticks)))
+    axes.set_xticks([], minor=True)
+    axes.set_xlim(min(ratios), 8 * max(ratios))
+    axes.set_yticks(range(len(bars)), [bar[0] for bar in bars])
     axes.set_ylim(len(bars) - 0.4, -0.6)
-    axes.set_xlabel("Times the fastest peer, on a log scale. Red marks: bare decoding")
+    label = "Times the fastest peer, on a log scale. Blue: later passes, uncached"
+    axes.set_xlabel(label if bars else NOT_MEASURED)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})

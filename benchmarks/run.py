@@ -1,71 +1,70 @@
 """`make bench`: measure everything, and write the figures into the manual."""
 
 import argparse
-import json
-import platform
-import re
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import torch
+from benchmarks import cases, first_pass, parts, remote, report, scale, throughput
+from benchmarks.cases import Case
+from benchmarks.parts import Parts, Results
+from benchmarks.targets import FILLING, FIRST_PASS, LATER, LEAST_FIRST_PASS, MEMORY
 
-from benchmarks import nemo_tokens, report, scale, throughput
-from benchmarks.data import WORK
-
-
-def machine(rounds: int) -> str:
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    packages = "torch", "nvidia-dali-cuda120", "av", "torchcodec", "decord", "numpy"
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    processor = named[1] if named else platform.machine()
-    return (
-        f"{throughput.CORES} logical cores of an {processor}, {gpu}; "
-        f"Python {platform.python_version()}, {versions}; {rounds} rounds"
-    )
+_PEER_SECONDS = 60
+# At our later speed. LiDAR's first pass takes about twice as long as a later one.
+_FILLING_SECONDS = {"video": 7, "lidar": 3.5}
 
 
-def _parts(arguments: argparse.Namespace) -> dict[str, Callable[[], Any]]:
-    parts: dict[str, Callable[[], Any]] = {}
-    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
-        for case in (
-            *throughput.video_cases(device),
-            *throughput.duplex_cases(device, arguments.nemo_python),
-            *throughput.lidar_cases(device),
-        ):
-            name = case.name + (", CUDA" if device == "cuda" else "")
-            parts[name] = partial(throughput.measure, case, arguments.rounds, arguments.seconds)
-    parts["tokens"] = partial(nemo_tokens.compare, arguments.nemo_python)
-    parts["s2s tokens"] = partial(nemo_tokens.compare_speech_to_speech, arguments.nemo_python)
-    return parts | scale.PARTS
+def _tokens(function: str, nemo_python: str) -> dict[str, float]:
+    from benchmarks import nemo_tokens  # which imports torch
+
+    return getattr(nemo_tokens, function)(nemo_python)
+
+
+def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
+    """Memory comes first, while this process has imported little. Then the more important first."""
+    rounds, seconds, size = arguments.rounds, arguments.seconds, arguments.size
+    on_cpu = cases.all_cases("cpu", arguments.nemo_python)
+    on_gpu = cases.all_cases("cuda", arguments.nemo_python) if parts.gpu_name() else []
+
+    def after_later(measure: Callable[..., Any], case: Case, *more: float) -> Any:
+        if LATER + case.name not in results:
+            raise RuntimeError(f"this needs the part {LATER + case.name!r}")
+        return measure(case, results[LATER + case.name], *more)
+
+    found: Parts = {}
+    for kind in "video", "duplex", "lidar":
+        family = [case for case in on_cpu if case.kind == kind]
+        found[MEMORY + kind] = partial(throughput.memory, family, seconds / 2)
+    for case in on_cpu:
+        found[LATER + case.name] = partial(throughput.measure, case, rounds, seconds)
+    for case in on_gpu:
+        found[f"{LATER}{case.name}, CUDA"] = partial(throughput.measure, case, rounds, seconds)
+    headlines = [case for case in on_cpu if case.name in LEAST_FIRST_PASS]
+    for case in headlines:
+        found[FIRST_PASS + case.name] = partial(
+            after_later, first_pass.against_peer, case, _PEER_SECONDS * size
+        )
+    for case in (case for case in headlines if case.kind in _FILLING_SECONDS):
+        found[FILLING + case.name] = partial(
+            after_later, first_pass.filling, case, _FILLING_SECONDS[case.kind] * size, rounds
+        )
+    found |= remote.parts(size=size)
+    found["tokens"] = partial(_tokens, "compare", arguments.nemo_python)
+    found["s2s tokens"] = partial(_tokens, "compare_speech_to_speech", arguments.nemo_python)
+    return found | scale.parts(size)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parts.parser(__doc__)
     parser.add_argument("--nemo-python", required=True, help="the Python that has NeMo")
-    parser.add_argument("--only", help="a pattern for the parts to measure again; others are kept")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="the least length of a run")
+    parser.add_argument(
+        "--size", type=float, default=1, help="a share of the usual work, for a trial; needs --into"
+    )
     arguments = parser.parse_args()
-    saved, results = WORK / "results.json", {"machine": machine(arguments.rounds)}
-    if arguments.only and saved.exists():
-        earlier = json.loads(saved.read_text())
-        results = earlier if earlier["machine"] == results["machine"] else results
-    print("Making whatever data is missing", flush=True)
-    parts = _parts(arguments)
-    for name, measure in parts.items():
-        if re.search(arguments.only or "", name):
-            print(name, flush=True)
-            results[name] = measure()
-            saved.write_text(json.dumps(results, indent=1))
-    if missing := [name for name in parts if name not in results]:
-        print(f"The figures are in {saved}. The manual still needs {', '.join(missing)}.")
-    else:
-        report.write({name: results[name] for name in ["machine", *parts]})
-        print("Wrote docs/performance.md.")
+    if arguments.size != 1 and not arguments.into:
+        parser.error("--size needs --into, as the manual describes the full size")
+    parts.run("bench", arguments, partial(_parts, arguments), report.write)
 
 
 if __name__ == "__main__":

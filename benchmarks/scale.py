@@ -3,14 +3,13 @@
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from benchmarks import data, harness
-from benchmarks.harness import Contender
-from benchmarks.late_cuts import late_cuts
-from benchmarks.throughput import CORES, noise_and_room
-from benchmarks.windows import windows
+from benchmarks.cases import noise_and_room
+from benchmarks.harness import CORES, Contender, our_loader
+from benchmarks.parts import Parts
 
 _GPT2 = "openai-community/gpt2"
 
@@ -21,10 +20,6 @@ def _probe(name: str, cache: str | None = None, **options: Any) -> dict[str, flo
 
 def _medians(runs: list[dict[str, float]]) -> dict[str, float]:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-
-
-def _thrice(name: str, **options: Any) -> dict[str, float]:
-    return _medians([_probe(name, **options) for _ in range(3)])
 
 
 def _loaders() -> dict[str, dict[str, Any]]:
@@ -43,31 +38,39 @@ def overlap() -> dict[str, Any]:
     """Epochs of 16 clips get threads, so LiDAR is also run as it would be on more data."""
     cases = {kind: {"kind": kind, **options} for kind, options in _loaders().items()}
     cases["lidar, in processes"] = cases["lidar"] | {"worker_type": "process"}
-    return {name: _thrice("overlap", **options) for name, options in cases.items()}
+    return {name: _probe("overlap", **options) for name, options in cases.items()}
 
 
-def growth() -> dict[str, Any]:
-    short = {"video": 16, "duplex": 16, "lidar": 4}
+def growth(size: float) -> dict[str, Any]:
+    short, epochs = {"video": 16, "duplex": 16, "lidar": 4}, 10 + round(190 * size)
     return {
-        kind: _thrice("growth", kind=kind, samples_per_epoch=short[kind], **options)
+        kind: _probe("growth", kind=kind, epochs=epochs, samples_per_epoch=short[kind], **options)
         for kind, options in _loaders().items()
     }
 
 
-def catalog() -> dict[str, Any]:
-    """Medians of three rounds. The 64 rows show what a loader costs without its catalog."""
+def cuts(size: float) -> dict[str, Any]:
+    count = round(10**6 * size)
+    data.warm(manifest := f"{data.many_cuts(count)}/cuts.jsonl")
+    first = _probe("start", kind="duplex", folder=data.conversations("wav"), manifest=manifest)
+    one_pass = _probe("json_pass", manifest=manifest)
+    return {"count": count, "first": first["seconds"], "json": one_pass["seconds"]}
+
+
+def catalog(size: float) -> dict[str, Any]:
+    """The 64 rows show what a loader costs without its catalog."""
     runs = defaultdict(list)
-    for _ in range(3):
-        for rows in 64, 10**6, 10**7:
-            manifest = f"{data.long_manifest(rows)}/manifest.jsonl"
-            options = {"folder": data.videos(96), "manifest": manifest}
-            options |= {"batch_size": None, "max_batch_duration": 12}
-            with tempfile.TemporaryDirectory(dir=data.WORK) as cache:
-                runs[f"first {rows}"].append(_probe("start", cache, **options))
-                if rows == 10**6:
-                    runs["second"].append(_probe("start", cache, **options))
-                    runs["resumed"].append(_probe("start", cache, resume_at=0.9, **options))
-                    runs["json"].append(_probe("json_pass", manifest=manifest))
+    million = round(10**6 * size)
+    for name, rows in [("empty", 64), ("million", million)] * 3 + [("large", 10 * million)]:
+        data.warm(manifest := f"{data.long_manifest(rows)}/manifest.jsonl")
+        options = {"kind": "video", "folder": data.videos(96), "manifest": manifest}
+        options |= {"batch_size": None, "max_batch_duration": 12}
+        with tempfile.TemporaryDirectory(dir=data.WORK) as cache:
+            runs[name].append(_probe("start", cache, **options))
+            if name == "million":
+                runs["second"].append(_probe("start", cache, **options))
+                runs["resumed"].append(_probe("start", cache, resume_at=0.9, **options))
+                runs["json"].append(_probe("json_pass", manifest=manifest))
     return {name: _medians(found) for name, found in runs.items()}
 
 
@@ -75,11 +78,11 @@ def planning() -> dict[str, Any]:
     return _probe("planning")
 
 
-def remote() -> dict[str, Any]:
-    return _probe("remote", folder=data.videos(96), shards=f"{data.many_videos()}/shards")
+def ranks() -> dict[str, Any]:
+    return _probe("ranks", folder=data.videos(96), shards=f"{data.many_videos()}/shards")
 
 
-def gil() -> dict[str, Any]:
+def gil(size: float) -> dict[str, Any]:
     loaders, wav = _loaders(), data.conversations("wav")
     cases = {
         "Video 96x96, RGB": ("video", loaders["video"]),
@@ -93,20 +96,19 @@ def gil() -> dict[str, Any]:
         ),
         "LiDAR tokenizer, 8 of 21": ("lidar", loaders["lidar"]),
     }
-    return {
-        name: {
-            workers: harness.gil_share(
-                Contender("ours", f"ours.{kind}", options).having(
-                    worker_type=workers, num_workers=CORES
-                )
-            )
+    seconds, found = max(1, round(5 * size)), {}
+    for name, (kind, options) in cases.items():
+        ours = our_loader(kind, num_workers=CORES, **options)
+        found[name] = {
+            workers: harness.gil_share(ours.having(worker_type=workers), seconds)
             for workers in ("thread", "process")
         }
-        for name, (kind, options) in cases.items()
-    }
+    return found
 
 
-PARTS: dict[str, Callable[[], dict[str, Any]]] = {
-    part.__name__: part
-    for part in (seek, late_cuts, windows, overlap, growth, catalog, planning, remote, gil)
-}
+def parts(size: float) -> Parts:
+    found: Parts = {part.__name__: partial(part, size) for part in (cuts, catalog, growth)}
+    found |= {part.__name__: part for part in (overlap, seek, planning, ranks)}
+    for name in "late_cuts", "windows":
+        found[name] = partial(harness.run, Contender("ours", f"{name}.{name}"))
+    return found | {"gil": partial(gil, size)}

@@ -1,102 +1,163 @@
-"""What the project aims for, against what was measured."""
+"""What the project aims for, against what was measured. A part that is missing gives no rows."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks import remote
+from benchmarks.cases import ALL_MEMBERS, CACHED, GRAPHS, PACKED, TARRED
+
 Row = tuple[str, str, str, str]
+# How the names of parts begin.
+LATER, FIRST_PASS, FILLING = "Later passes: ", "First pass: ", "Filling a cache: "
+MEMORY, REMOTE = "Memory: ", "Remote: "
+LEAST_FIRST_PASS = {"Video 96x96, RGB": 1.5, "Duplex, WAV": 4, "LiDAR tokenizer, 8 of 21": 2}
+LEAST_OF_SHORTCUT, MOST_FILLING, MOST_MEMORY = 0.7, 0.1, 1.25
 _AGAINST_NEMO = {"WAV": 4, "FLAC": 2, "noise and room": 5, "codecs": 2, "speech-to-speech": 3}
-_BASELINE = "NumPy, all members"
 
 
-def _peers(rows: dict[str, Any]) -> list[str]:
-    return [name for name in rows if not name.startswith(("ours", "limit"))]
+def under(prefix: str, results: dict[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(prefix): v for k, v in results.items() if k.startswith(prefix)}
 
 
-def fastest_peer(rows: dict[str, Any]) -> str:
-    return max(_peers(rows), key=lambda name: rows[name]["median"])
+def memory_by_case(results: dict[str, Any]) -> dict[str, Any]:
+    return {case: rows for part in under(MEMORY, results).values() for case, rows in part.items()}
 
 
-def speed_up(rows: dict[str, Any], name: str = "ours", over: str | None = None) -> float:
-    return rows[name]["median"] / rows[over or fastest_peer(rows)]["median"]
+def fastest_peer(case: dict[str, Any]) -> str:
+    return max(case["peers"], key=lambda name: case["rows"][name]["median"])
 
 
-def _row(what: str, measured: str, target: str, met: bool) -> Row:
-    return what, measured, target, "met" if met else "**missed**"
+def speed_up(case: dict[str, Any], name: str = "ours", over: str | None = None) -> float:
+    return case["rows"][name]["median"] / case["rows"][over or fastest_peer(case)]["median"]
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
 
 
 def at_least(what: str, value: float, least: float, form: str = "{:.2f}x") -> Row:
-    return _row(what, form.format(value), f"{least:g}x", value >= least)
+    return what, form.format(value), f"{least:g}x", verdict(value >= least)
 
 
 def at_most(what: str, value: float, most: float, form: str = "{:.2f}x") -> Row:
-    return _row(what, form.format(value), f"at most {form.format(most)}", value <= most)
+    return what, form.format(value), f"at most {form.format(most)}", verdict(value <= most)
+
+
+def first_pass(results: dict[str, Any]) -> Iterator[list[str]]:
+    for case, found in under(FIRST_PASS, results).items():
+        _, *cells = at_least(case, found["theirs"] / found["ours"], LEAST_FIRST_PASS[case])
+        theirs = f"{found['theirs']:.1f} s, {found['peer']}"
+        yield [case, f"{found['files']:,}", f"{found['ours']:.1f} s", theirs, *cells]
+
+
+def filling(results: dict[str, Any]) -> Iterator[list[str]]:
+    for case, found in under(FILLING, results).items():
+        _, *cells = at_most(case, found["cached"] / found["plain"] - 1, MOST_FILLING, "{:.0%}")
+        times = (f"{found[key]:.1f} s" for key in ("plain", "cached"))
+        yield [case, f"{found['files']:,}", f"{found['gigabytes']:.1f} GB", *times, *cells]
+
+
+def from_server(results: dict[str, Any]) -> Iterator[list[str]]:
+    for case, found in under(REMOTE, results).items():
+        share, fetched = found["remote_rate"] / found["local_rate"], found["fetched"]
+        yield [
+            case + ("" if found["whole"] else " (cut short)"),
+            f"{found['samples']:,}",
+            "{remote_rate:,.0f} ({local_rate:,.0f})".format(**found),
+            f"{share:.0%}, {verdict(share >= remote.LEAST_SPEED)}",
+            f"{fetched:.2f}, {verdict(fetched <= remote.MOST_FETCHED)}",
+            "{remote_first:.1f} ({local_first:.1f})".format(**found),
+            f"{found['server_share']:.0%}",
+        ]
 
 
 def speed(cases: dict[str, Any]) -> Iterator[Row]:
     """The targets are for the CPU."""
-    lean = []
-    for case, found in cases.items():
-        if not case.endswith("CUDA"):
-            rows = found["rows"]
-            kind = {"Video": _video, "Duplex,": _duplex, "LiDAR": _lidar}[case.split()[0]]
-            yield from kind(case, rows)
-            lean.append(rows["ours"]["peak"] <= min(rows[name]["peak"] for name in _peers(rows)))
-    what = "Peak memory within the leanest peer's"
-    yield _row(what, f"{sum(lean)} of {len(lean)} cases", "all", all(lean))
+    for name, case in cases.items():
+        if not name.endswith("CUDA"):
+            kind = {"Video": _video, "Duplex,": _duplex, "LiDAR": _lidar}[name.split()[0]]
+            yield from kind(name, case)
 
 
-def _video(case: str, rows: dict[str, Any]) -> Iterator[Row]:
-    ratio, share = speed_up(rows), speed_up(rows, over="limit")
-    measured = f"{ratio:.2f}x {fastest_peer(rows)}; {share:.0%} of the limit"
-    yield _row(case, measured, "1.7x or 85%", ratio >= 1.7 or share >= 0.85)
-    if "ours, cached" in rows:
-        yield at_least(f"{case}, cached", speed_up(rows, "ours, cached"), 8)
-    if "ours, tarred" in rows:
-        ratio = speed_up(rows, "ours, tarred", "ours")
-        yield at_least(f"{case}, tarred", ratio, 0.95, "{:.2f}x loose files")
+def _video(name: str, case: dict[str, Any]) -> Iterator[Row]:
+    ratio, share = speed_up(case), speed_up(case, over="bare decoding")
+    measured = f"{ratio:.2f}x {fastest_peer(case)}; {share:.0%} of bare decoding"
+    yield name, measured, "1.7x or 85%", verdict(ratio >= 1.7 or share >= 0.85)
+    if TARRED in case["rows"]:
+        ratio = speed_up(case, TARRED, "ours")
+        yield at_least(f"{name}, tarred", ratio, 0.95, "{:.2f}x loose files")
 
 
-def _duplex(case: str, rows: dict[str, Any]) -> Iterator[Row]:
-    yield at_least(case, speed_up(rows), _AGAINST_NEMO[case.partition(", ")[2]], "{:.2f}x NeMo")
+def _duplex(name: str, case: dict[str, Any]) -> Iterator[Row]:
+    yield at_least(name, speed_up(case), _AGAINST_NEMO[name.partition(", ")[2]], "{:.2f}x NeMo")
 
 
-def _lidar(case: str, rows: dict[str, Any]) -> Iterator[Row]:
-    form, share = "{:.2f}x all members", speed_up(rows, over="limit")
-    least = 3 if "tokenizer" in case else 2.5
-    yield at_least(case, speed_up(rows, over=_BASELINE), least, form)
-    yield _row(case, f"{share:.0%} of the limit", "80%", share >= 0.8)
-    for how in "packed", "cached":
-        if f"ours, {how}" in rows:
-            yield at_least(f"{case}, {how}", speed_up(rows, f"ours, {how}", _BASELINE), 15, form)
+def _lidar(name: str, case: dict[str, Any]) -> Iterator[Row]:
+    form = f"{{:.2f}}x all members; {speed_up(case):.2f}x the faster peer"
+    least, share = 3 if "tokenizer" in name else 2.5, speed_up(case, over="bare inflation")
+    yield at_least(name, speed_up(case, over=ALL_MEMBERS), least, form)
+    yield name, f"{share:.0%} of bare inflation", "80%", verdict(share >= 0.8)
+
+
+def with_help(cases: dict[str, Any]) -> Iterator[list[str]]:
+    """The target is for the unequal ratio, which is what turning the help on gains a user."""
+    for name, case in cases.items():
+        over, least = (ALL_MEMBERS, 15) if "LiDAR" in name else (fastest_peer(case), 8)
+        for ours in (row for row in (PACKED, CACHED) if row in case["rows"]):
+            equal = f"{speed_up(case, ours, case['helped'][0]):.2f}x {case['helped'][0]}"
+            _, *cells = at_least(name, speed_up(case, ours, over), least, f"{{:.1f}}x {over}")
+            yield [name + ours.removeprefix("ours"), equal, *cells]
+
+
+def graphs(cases: dict[str, Any]) -> Iterator[list[str]]:
+    for name, case in cases.items():
+        if row := case["rows"].get(GRAPHS):
+            _, *cells = at_least(name, speed_up(case, GRAPHS, "ours"), LEAST_OF_SHORTCUT)
+            yield [name, f"{1000 * row['workers_cpu']:.1f}", *cells]
+
+
+def memory(name: str, rows: dict[str, Any], peers: list[str], has_target: bool) -> list[str]:
+    leanest = min(peers, key=lambda peer: rows[peer]["peak"])
+    ours, theirs = rows["ours"]["peak"], rows[leanest]["peak"]
+    _, ratio, *cells = at_most(name, ours / theirs, MOST_MEMORY)
+    cells = cells if has_target else ["", ""]
+    return [name, f"{ours:,.0f}", f"{theirs:,.0f}, {leanest}", ratio, *cells]
 
 
 def scale(results: dict[str, Any]) -> Iterator[Row]:
-    for kind, found in results["overlap"].items():
+    if found := results.get("cuts"):
+        what = "{count:,} cuts: first batch in {first:.1f} s, against a `json.loads` pass"
+        yield at_most(what.format(**found), found["first"] / found["json"], 2)
+    if "catalog" in results:
+        yield from _catalog(results["catalog"])
+    for kind, found in results.get("overlap", {}).items():
         yield at_most(f"Waiting for data, {kind}", found["waiting"], 0.02, "{:.1%}")
-    what = "2 s from the end of a ten-minute video, against its start"
-    yield at_most(what, results["seek"]["end / start"], 2)
-    for name, found in results["late_cuts"].items():
+    if found := results.get("seek"):
+        what = "2 s from the end of a ten-minute video, against its start"
+        yield at_most(what, found["end / start"], 2)
+    for name, found in results.get("late_cuts", {}).items():
         what = f"5 s from the end of an hour of {name}, against its start"
         yield at_most(f"{what} (first use: {found['first_s']:.0f} s)", found["ratio"], 2)
-    for name, found in results["windows"].items():
+    for name, found in results.get("windows", {}).items():
         what = f"A window of an hour of two-channel {name}, against a 30 s cut"
         yield at_most(f"{what} ({found['per_second']:.2f}x a second)", found["per_sample"], 1.2)
-    for key in "memory", "threads", "files":
+    for key in ("memory", "threads", "files") if "growth" in results else ():
         worst = max(found[key] for found in results["growth"].values())
         yield at_most(f"Growth in {key} from epoch 10 to 200, worst loader", worst, 0.05, "{:.1%}")
-    yield from _catalog(results["catalog"])
-    plan, what = results["planning"], "10,000 clips of 1 to 15 s in a budget of 120 s"
-    yield at_most(f"{what}: padding", plan["padding"], 0.05, "{:.1%}")
-    yield at_most(f"{what}: batches", plan["batches"], 740, "{}")
-    yield at_most("Planning for rank 0 of 1,024, against 0 of 1", plan["1024 / 1"], 1.2)
-    what = "Bytes fetched for each byte used, four ranks on remote tars"
-    yield at_most(what, results["remote"]["fetched / used"], 1.2, "{:.2f}")
+    if plan := results.get("planning"):
+        what = "10,000 clips of 1 to 15 s in a budget of 120 s"
+        yield at_most(f"{what}: padding", plan["padding"], 0.05, "{:.1%}")
+        yield at_most(f"{what}: batches", plan["batches"], 740, "{}")
+        yield at_most("Planning for rank 0 of 1,024, against 0 of 1", plan["1024 / 1"], 1.2)
+    if found := results.get("ranks"):
+        what = "Bytes fetched for each byte used, four ranks on remote tars"
+        yield at_most(what, found["fetched / used"], 1.2, "{:.2f}")
 
 
 def _catalog(runs: dict[str, Any]) -> Iterator[Row]:
-    empty, million, large = (runs[f"first {rows}"] for rows in (64, 10**6, 10**7))
+    empty, million, large = (runs[size] for size in ("empty", "million", "large"))
     one_pass, second = runs["json"]["seconds"], runs["second"]["seconds"]
-    what = f"1 million rows: first batch, against a `json.loads` pass of {one_pass:.1f} s"
+    what = f"1 million video rows: first batch, against a `json.loads` pass of {one_pass:.1f} s"
     yield at_most(what, million["seconds"] / one_pass, 1.5)
     yield at_most("The same on a second start", second / one_pass, 0.5)
     yield at_most("Resuming at 90%, against that start", runs["resumed"]["seconds"] / second, 1.5)

@@ -2,22 +2,25 @@
 
 A contender is a function that returns endless (units of work, batch) pairs. This does its imports,
 says so, and then answers each order on standard input with lines of JSON on the descriptor that is
-its first argument. An order normally runs in a fork, which is as good as a fresh process and saves
+its first argument. An order runs in a fork, which is as good as a fresh process and saves
 NeMo's half minute of imports.
 """
 
-import importlib
 import itertools
 import json
 import os
+import pkgutil
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import psutil
 
 Batches = Iterator[tuple[float, Any]]
 
@@ -32,41 +35,60 @@ def _used(batches: Batches) -> Batches:
         yield units, None
 
 
-def timed(
-    batches: Batches, first_pass: int, seconds: float, start: float, paused: str | None, skip: int
-) -> None:
-    """Tell the units a second of the first pass over the files, start-up included, and then later.
+def _cpu_seconds() -> np.ndarray:
+    """Those of this process, and those of its workers with the programs that they have run."""
+    workers = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            workers += sum(child.cpu_times()[:4])
+    return np.array([time.process_time(), workers])
 
-    The file `paused` holds the seconds for which the harness has kept this process stopped.
+
+def timed(batches: Batches, start: float, order: dict[str, Any]) -> None:
+    """Tell how the first pass over the files went, start-up included, and then the later rounds.
+
+    A round is whole passes. The file `paused` holds the seconds for which the harness has kept this
+    process stopped.
     """
-    stopped = np.memmap(paused, np.float64, "r") if paused else np.zeros(1)
+    stopped = np.memmap(order["paused"], np.float64, "r") if "paused" in order else np.zeros(1)
 
     def clock() -> float:
         before, now = float(stopped[0]), time.perf_counter()
         return now - before if stopped[0] == before else clock()
 
-    units = sum(count for count, _ in itertools.islice(batches, first_pass))
-    _tell(units / (clock() - start))
-    for _ in itertools.islice(batches, skip):  # What was prefetched may belong to the first pass.
+    def passes(count: int) -> float:
+        return sum(units for units, _ in itertools.islice(batches, count * order["first_pass"]))
+
+    _tell({"units": passes(1), "seconds": clock() - start})
+    if not order["rounds"]:
+        return
+    for _ in itertools.islice(batches, order.get("skip", 0)):
         pass
-    units, start = 0, clock()
-    for number, (count, _) in enumerate(batches, 1):
-        units += count
-        if (elapsed := clock() - start) >= seconds and number % first_pass == 0:
-            break
-    _tell(units / elapsed)
+    speeds, count, cpu = [], 0, _cpu_seconds()
+    for _ in range(order["rounds"]):
+        units, start = 0.0, clock()
+        while not units or clock() - start < order["seconds"]:
+            units, count = units + passes(1), count + order["first_pass"]
+        speeds.append(units / (clock() - start))
+    main, workers = (_cpu_seconds() - cpu) / count
+    _tell({"speeds": speeds, "main_cpu": main, "workers_cpu": workers})
 
 
-def save_outputs(batches: Batches, count: int, path: str) -> None:
-    """Each tensor's shape, and its values: of a large one, every 101st."""
+def _saving(batches: Batches, order: dict[str, Any]) -> Batches:
+    """Save the first pass's tensors: each shape, and the values or, if large, every 101st."""
     arrays = {}
-    for number, (_, batch) in enumerate(itertools.islice(batches, count)):
+    for number, (units, batch) in enumerate(itertools.islice(batches, order["first_pass"]), 1):
         for key, value in batch.items():
             if hasattr(value, "numpy"):
                 flat = value.cpu().numpy().reshape(-1)
-                arrays[f"{key} {number}"] = flat[:: 1 if flat.size < 10**5 else 101].copy()
+                step = 1 if flat.size < 10**5 or order.get("whole") else 101
+                arrays[f"{key} {number}"] = flat[::step].copy()
                 arrays[f"shape of {key} {number}"] = np.array(value.shape)
-    np.savez(path, **arrays)
+        if number == order["first_pass"]:
+            np.savez(order["outputs"], **arrays)
+        yield units, batch
+    batch = value = flat = None
+    yield from batches
 
 
 def _tell(result: object) -> None:
@@ -79,23 +101,22 @@ def _run(module: ModuleType, order: dict[str, Any]) -> None:
     batches = getattr(module, order["function"])(**order["options"])
     if not isinstance(batches, Iterator):  # a measurement of its own
         _tell(batches)
-    elif order.get("outputs"):
-        save_outputs(batches, order["first_pass"], order["outputs"])
-        _tell("saved")
     else:
-        paused, skip = order.get("paused"), order.get("skip", 4)
-        timed(_used(batches), order["first_pass"], order["seconds"], start, paused, skip)
+        timed(_used(_saving(batches, order) if "outputs" in order else batches), start, order)
     signal.pause()  # The harness ends this process and all of its workers.
 
 
 def main() -> None:
-    module, *_ = map(importlib.import_module, sys.argv[2:])
+    module, *_ = map(pkgutil.resolve_name, sys.argv[2:])
     _tell("imported")
     for line in sys.stdin:
-        order = json.loads(line)
-        if not order["fork"] or not os.fork():
-            _run(module, order)
-        elif os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGTERM:
+        if not os.fork():
+            try:
+                _run(module, json.loads(line))
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)  # without waiting for the threads that a failure has left
+        if os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
             sys.exit("the contender failed")
         _tell("ended")
 

@@ -2,23 +2,23 @@
 each of its shortcuts."""
 
 import argparse
-import json
-import re
 import shutil
 import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from benchmarks import data, harness, report, throughput
-from benchmarks.harness import ROOT, Contender
-from benchmarks.throughput import Case
+from benchmarks import cases, data, harness, parts, report, targets, throughput
+from benchmarks.cases import GRAPHS, Case
+from benchmarks.data import ROOT
+from benchmarks.harness import Contender
+from benchmarks.parts import Parts, Results
 
 RELEASE = "bcce352"
-LEAST_OF_RELEASE, LEAST_GAIN = 0.85, 1.1
-_FOLDERS = "benchmarks", "dali_pipelines", "python_ops"
+_LEAST = {"release": 1.0, "shortcuts": 1.1}
 # By case: the shortcut, the file that holds it, and the one function that is its way in.
 _SHORTCUTS = {
     "Duplex, FLAC": ("miniaudio", "audio/decode.py", "_whole_flac"),
@@ -32,65 +32,72 @@ def checkout(folder: Path, commit: str) -> None:
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
-def _without(file: str, function: str, folder: str) -> str:
-    """A copy of the working tree in which that function always declines."""
-    for name in _FOLDERS:
-        shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns(".work"))
-    source = Path(folder, "python_ops", file)
-    assert f"def {function}(" in source.read_text()
-    source.write_text(f"{source.read_text()}\n{function} = lambda *_: None\n")
-    return folder
+def _copy(name: str, folder: str) -> None:
+    shutil.rmtree(Path(folder, name), ignore_errors=True)
+    shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns(".work"))
 
 
 def _ratio(case: Case, ours: Contender, root: str, rounds: int, seconds: float) -> dict[str, float]:
-    """Our speed over that of the code in `root`: the median of the rounds, and their range."""
+    """Our speed over that of the code in `root`: the median of the rounds, and their range.
+
+    Each round has fresh processes, as a process can be a few percent off for all its life.
+    """
     pair = [ours, replace(ours, name="the other version", root=root)]
-    throughput.check_outputs(replace(case, tolerances={}), pair)
-    ratios = []
-    for _ in range(rounds):
-        new, old = harness.race(pair, first_pass=case.first_pass, seconds=seconds)
-        ratios.append(new["later"] / old["later"])
+    timing = {"rounds": 1, "seconds": seconds}
+    runs = [throughput.checked_race(replace(case, tolerances={}), pair, **timing)]
+    runs += [harness.race(pair, first_pass=case.first_pass, **timing) for _ in range(rounds - 1)]
+    ratios = [new["speeds"][0] / old["speeds"][0] for new, old in runs]
     return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
 
-def _cases() -> Iterator[Case]:
-    yield from throughput.video_cases("cpu")
-    duplex = throughput.duplex_cases("cpu", nemo_python="")
-    yield from (case for case in duplex if "speech-to-speech" not in case.name)
-    yield from throughput.lidar_cases("cpu")
+def _without(case: Case, file: str, function: str, *timing: float) -> dict[str, float]:
+    """Against a copy of the working tree in which that function always declines."""
+    with tempfile.TemporaryDirectory(dir=data.WORK) as folder:
+        for name in "benchmarks", "dali_pipelines", "python_ops":
+            _copy(name, folder)
+        source = Path(folder, "python_ops", file)
+        assert f"def {function}(" in source.read_text(), f"{file} has no {function}"
+        source.write_text(f"{source.read_text()}\n{function} = lambda *_, **__: None\n")
+        try:
+            return _ratio(case, case.ours[0], folder, *timing)
+        finally:
+            harness.close_hosts()
+
+
+def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
+    timing, root = (arguments.rounds, arguments.seconds), checkout(arguments.commit)
+    _copy("benchmarks", root)  # Both versions are driven by the same code.
+    listed = [c for c in cases.all_cases("cpu", "") if "speech-to-speech" not in c.name]
+    found: Parts = {}
+    for case in listed:
+        for ours in (ours for ours in case.ours if ours.name != GRAPHS):
+            name = f"release: {case.name}{ours.name.removeprefix('ours')}"
+            found[name] = partial(_ratio, case, ours, root, *timing)
+    for case in (case for case in listed if case.name in _SHORTCUTS):
+        shortcut, *place = _SHORTCUTS[case.name]
+        found[f"shortcuts: {shortcut}: {case.name}"] = partial(_without, case, *place, *timing)
+    return found
+
+
+def _write(results: Results, root: Path) -> None:
+    def rows(table: str) -> Iterator[list[str]]:
+        for name, found in targets.under(f"{table}: ", results).items():
+            *cells, target, verdict = targets.at_least(name, found["median"], _LEAST[table])
+            yield [*cells, "{least:.2f} to {most:.2f}".format(**found), target, verdict]
+
+    header = ["Case", "Measured", "Range", *report.TARGET]
+    tables = {table: report.table(header, rows(table)) for table in _LEAST}
+    report.fill(root / "docs/performance.md", **tables)
+    print(*tables.values(), sep="\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", help="a pattern for the rows to measure; the manual is left alone"
-    )
-    parser.add_argument("--commit", default=RELEASE, help="another commit to race; likewise")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="the least length of a run")
+    parser = parts.parser(__doc__)
+    parser.add_argument("--commit", default=RELEASE, help="another commit to race; needs --into")
     arguments = parser.parse_args()
-    results: dict[str, dict[str, dict[str, float]]] = {"release": {}, "shortcuts": {}}
-
-    def measure(table: str, name: str, case: Case, ours: Contender, root: str) -> None:
-        if re.search(arguments.only or "", f"{table}: {name}"):
-            results[table][name] = _ratio(case, ours, root, arguments.rounds, arguments.seconds)
-            print(f"{table}: {name}", json.dumps(results[table][name]), flush=True)
-
-    for case in _cases():
-        for ours in case.ours:
-            name = case.name + ours.name.removeprefix("ours")
-            measure("release", name, case, ours, checkout(arguments.commit))
-        if case.name in _SHORTCUTS:
-            shortcut, *place = _SHORTCUTS[case.name]
-            with tempfile.TemporaryDirectory(dir=data.WORK) as folder:
-                root = _without(*place, folder)
-                measure("shortcuts", f"{shortcut}: {case.name}", case, case.ours[0], root)
-                harness.close_hosts()
-    if not arguments.only and arguments.commit == RELEASE:
-        report.write_ratios(
-            release=(results["release"], LEAST_OF_RELEASE),
-            shortcuts=(results["shortcuts"], LEAST_GAIN),
-        )
+    if arguments.commit != RELEASE and not arguments.into:
+        parser.error("--commit needs --into, as the manual compares with the release")
+    parts.run("versions", arguments, partial(_parts, arguments), _write)
 
 
 if __name__ == "__main__":

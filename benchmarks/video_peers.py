@@ -1,9 +1,10 @@
-"""TorchCodec, decord and PyAV in a DataLoader, and decoding that throws the frames away."""
+"""TorchCodec, decord, PyAV and SPDL as loaders, and decoding that throws the frames away."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentencepiece
 import torch
 
@@ -58,16 +59,43 @@ def _pyav(path: str, gray: bool, out: torch.Tensor) -> None:
         out.mul_(1 / (255 * _STD)).sub_(_MEAN / _STD)
 
 
-def load(folder: str, library: str, gray: bool, **loading: Any) -> Batches:
-    decode = {"torchcodec": _torchcodec, "decord": _decord, "av": _pyav}[library]
-    rows, size = _rows(folder), int(folder.rpartition("-")[2])
+def _copy(frames: np.ndarray, gray: bool, out: torch.Tensor) -> None:
+    """From frames that are already cropped and converted."""
+    frames, array = frames.reshape(out.shape), out.numpy()
+    if not gray:
+        array[:] = frames
+        return
+    for start in range(0, len(array), 16):  # stays in cache
+        place = array[start : start + 16]
+        np.multiply(frames[start : start + 16], np.float32(1 / (255 * _STD)), out=place)
+        place -= np.float32(_MEAN / _STD)
+
+
+def _spdl(path: str, gray: bool, out: torch.Tensor) -> None:
+    import spdl.io
+
+    filters = f"crop={_CROP}:{_CROP},format=gray" if gray else "format=rgb24"
+    _copy(spdl.io.to_numpy(spdl.io.load_video(path, filter_desc=filters)), gray, out)
+
+
+def _npy(path: str, gray: bool, out: torch.Tensor) -> None:
+    _copy(np.asarray(np.load(path, mmap_mode="r")), gray, out)
+
+
+_DECODERS = {
+    "torchcodec": _torchcodec, "decord": _decord, "av": _pyav, "spdl.io": _spdl, "numpy": _npy,
+}  # fmt: skip
+
+
+def load(folder: str, library: str, size: int, gray: bool, **loading: Any) -> Batches:
+    decode, rows = _DECODERS[library], _rows(folder)
     tokenizer = sentencepiece.SentencePieceProcessor(f"{folder}/tokenizer.model")
     frame, dtype = ((_CROP, _CROP, 1), torch.float32) if gray else ((size, size, 3), torch.uint8)
 
     def batch(number: int) -> tuple[float, dict]:
         chosen = rows[number * _BATCH % len(rows) :][:_BATCH]
         lengths = [round(row["duration"] * 25) for row in chosen]
-        video = peers.shared_zeros((_BATCH, max(lengths), *frame), dtype)
+        video = peers.zeros((_BATCH, max(lengths), *frame), dtype)
         for row, length, out in zip(chosen, lengths, video, strict=True):
             decode(row["video_filepath"], gray, out[:length])
         ids = [
@@ -81,7 +109,7 @@ def load(folder: str, library: str, gray: bool, **loading: Any) -> Batches:
             "token_lens": torch.tensor([len(row) for row in ids]),
         }
 
-    return peers.data_loader(batch, **loading)
+    return peers.batches(batch, **loading)
 
 
 def bare(folder: str, library: str, workers: int) -> Batches:
@@ -101,4 +129,11 @@ def bare(folder: str, library: str, workers: int) -> Batches:
         reader.skip_frames(len(reader))
         return len(reader)
 
-    return peers.bare(with_pyav if library == "av" else with_decord, workers, _BATCH)
+    def with_spdl(number: int) -> int:
+        import spdl.io
+
+        packets = spdl.io.demux_video(paths[number % len(paths)])
+        return len(spdl.io.decode_packets(packets, filter_desc=None))
+
+    work = {"av": with_pyav, "decord": with_decord, "spdl.io": with_spdl}[library]
+    return peers.bare(work, workers, _BATCH)
