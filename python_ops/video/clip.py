@@ -8,6 +8,7 @@ from av.video.codeccontext import VideoCodecContext
 
 _PADDING = bytes(64)
 """FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
+_RUN_PIXELS = 8 * 224 * 224
 
 
 class Picture(msgspec.Struct, frozen=True):
@@ -37,10 +38,10 @@ class Picture(msgspec.Struct, frozen=True):
 
     @property
     def run(self) -> int:
-        """Frames to decode at a time. The decoder and the code that takes its frames drive each
-        other out of the instruction cache, which costs small frames a tenth of their time. Larger
-        ones gain more from being taken while they are in the data cache."""
-        return 32 if self.width * self.height <= 128 * 128 else 1
+        """Frames to decode at a time: 32 of 96x96, 8 of 224x224, 1 of HD. The decoder and the code
+        that takes its frames drive each other out of the instruction cache, which costs small
+        frames up to a tenth of their time. But a run must still fit in the data cache."""
+        return max(1, min(32, _RUN_PIXELS // (self.width * self.height)))
 
     @property
     def bt601(self) -> bool:

@@ -81,9 +81,9 @@ def _witnesses(line: Timeline, ranks: list[int], wanted: list[int]) -> list[int]
     Some tools stamp the B-frames between two other frames in decoding order. That is right unless
     one of them is a reference for the rest, so then they are all decoded.
     """
-    if line.picture.codec not in ("h264", "hevc"):
-        return []
     found, asked = [], set(wanted)
+    if line.picture.codec not in ("h264", "hevc") or len(asked) == len(ranks):
+        return []
     latest = list(itertools.accumulate(ranks, max))
     for _, places in itertools.groupby(range(len(ranks)), latest.__getitem__):
         _, *group = places
