@@ -84,7 +84,7 @@ class Session:
         )
         processes = takes_processes(options, workers, planner.order.length)
         reads = kind.dataset.reads()
-        self._ahead = ReadAhead(reads, processes, notices.add) if reads else None
+        self._ahead = ReadAhead(reads, workers, processes, notices.add) if reads else None
         shared = [self._ahead.memory.fileno()] if self._ahead else []
         loader = SampleLoader(kind.dataset, options.map, options.pad)
         self._pool = Pool(loader, workers, processes, notices.add, shared, spares)

@@ -8,26 +8,37 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.hints import hint
 from python_ops.read_ahead.reads import Read, Reads, Span, joined
 from python_ops.read_ahead.room import Claim, Room
 from python_ops.storage import remote
-from python_ops.storage.extents import RemoteExtent
 from python_ops.storage.held import HeldFile, Piece
 from python_ops.storage.paths import is_remote
-from python_ops.storage.transports import MOST_CONNECTIONS, Stamp
+from python_ops.storage.transports import Stamp, connections_for
 from python_ops.workers.threads import THREAD_NAME
 
 BUDGET_BYTES = 256 * 2**20
-"""For all that has been fetched and not yet used."""
-_MOST_OF_A_SAMPLE = BUDGET_BYTES // 2
+"""For all that has been fetched and not yet used. It grows with workers beyond `_WORKERS`."""
+_WORKERS = 8
 _SHARE_OF_CACHE = 0.25  # Downloads that wait for their turn must not evict each other.
 _PEEK_BYTES = 32 * 1024  # a request, while finding out which spans are wanted
 
 Report = Callable[[int, list[HeldFile]], None]
+
+
+class Limits(NamedTuple):
+    connections: int
+    budget: int
+    share: int
+    """The most of the budget that a sample takes, so that every worker can have one."""
+
+    @classmethod
+    def of(cls, url: str, workers: int) -> "Limits":
+        budget = BUDGET_BYTES * max(workers, _WORKERS) // _WORKERS
+        return cls(connections_for(url), budget, budget // max(2, workers))
 
 
 class Fetcher:
@@ -37,9 +48,9 @@ class Fetcher:
     held: the worker then reads for itself, so that errors have one author.
     """
 
-    def __init__(self, reads: Reads, memory: BinaryIO, report: Report) -> None:
-        self._reads, self._storage = reads, reads.storage
-        self._memory, self._report, self._room = memory, report, Room(BUDGET_BYTES)
+    def __init__(self, reads: Reads, limits: Limits, memory: BinaryIO, report: Report) -> None:
+        self._reads, self._storage, self._limits = reads, reads.storage, limits
+        self._memory, self._report, self._room = memory, report, Room(limits.budget)
         self._claims: dict[int, Claim] = {}
         self._queue: SimpleQueue[tuple[int, Draw, Claim] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -49,7 +60,7 @@ class Fetcher:
         for number, draw in draws:
             self._claims[number] = claim = self._room.queue()
             self._queue.put((number, draw, claim))
-            if len(self._threads) < min(MOST_CONNECTIONS, len(self._claims)):
+            if len(self._threads) < min(self._limits.connections, len(self._claims)):
                 thread = threading.Thread(target=self._serve, name=f"{THREAD_NAME}-fetch")
                 thread.daemon = True
                 thread.start()
@@ -57,7 +68,8 @@ class Fetcher:
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self._room.release(self._claims.pop(number))
+            if claim := self._claims.pop(number, None):  # A Ctrl-C may have cut `want` short.
+                self._room.release(claim)
 
     def close(self, deadline: float) -> bool:
         """Returns whether nothing writes to the memory any longer."""
@@ -72,6 +84,7 @@ class Fetcher:
     def _serve(self) -> None:
         while task := self._queue.get():
             (number, draw, claim), held = task, []
+            remote.still_wanted.set(partial(getattr, claim, "wanted"))
             with suppress(Exception):
                 held = self._fetch(draw, claim) if claim.wanted else []
             self._room.fetched(claim)
@@ -93,31 +106,35 @@ class Fetcher:
                 downloads[url] = stamps[url].size or 0
         requests = [(url, *span) for url, wanted in spans.items() for span in joined(wanted)]
         size = sum(stop - start for _, start, stop in requests)
-        if size > _MOST_OF_A_SAMPLE:
+        if size > self._limits.share:
             requests, size = [], 0
-        weight = max(1.0, BUDGET_BYTES / (_SHARE_OF_CACHE * storage.cache.max_bytes + 1))
-        offset = self._room.take(claim, size + int(weight * sum(downloads.values())))
+        offset = self._room.take(claim, size + self._charge(sum(downloads.values())))
         if offset is None:
             return []
         for url in downloads:
             storage.open(url).close()
         pieces = defaultdict(list)
         for url, start, stop in requests:
-            self._copy(url, stamps[url], piece := Piece(start, stop, offset), claim)
+            self._copy(url, stamps[url], piece := Piece(start, stop, offset))
             pieces[url].append(piece)
             offset += stop - start
         return [HeldFile(url, stamp, pieces[url]) for url, stamp in stamps.items()]
 
+    def _charge(self, downloaded: int) -> int:
+        """Downloads take no memory, so a large one counts in full only against the cache."""
+        of_cache = downloaded / (_SHARE_OF_CACHE * self._storage.cache.max_bytes + 1)
+        return max(min(downloaded, self._limits.share // 2), int(of_cache * self._limits.budget))
+
     def _spans(self, read: Read) -> list[Span]:
-        """Within the tar. One that cannot be read in ranges is now in the cache, and has none."""
-        with self._storage.open_archive(read.place.path) as extent:
-            if not isinstance(extent, RemoteExtent):
-                return []
+        """Within the tar. There are none if that is read from a copy in the cache."""
+        if not (extent := self._storage.in_ranges(read.place.path)):
+            return []
+        with extent:
             extent.block_bytes = _PEEK_BYTES
             return read.within(extent)
 
-    def _copy(self, url: str, stamp: Stamp, piece: Piece, claim: Claim) -> None:
-        write = partial(self._write, claim, piece.offset)
+    def _copy(self, url: str, stamp: Stamp, piece: Piece) -> None:
+        write = partial(self._write, piece.offset)
         try:
             remote.copy(url, stamp, piece.start, piece.stop - piece.start, write)
         except (remote.Changed, remote.RangesIgnored):
@@ -125,8 +142,6 @@ class Fetcher:
                 self._storage.refresh(url, is_shard=True)
             raise
 
-    def _write(self, claim: Claim, offset: int, done: int, data: bytes) -> None:
-        if not claim.wanted:
-            raise InterruptedError
+    def _write(self, offset: int, done: int, data: bytes) -> None:
         if os.pwrite(self._memory.fileno(), data, offset + done) < len(data):
             raise MemoryError

@@ -23,7 +23,9 @@ class Hinter:
     looks at only one sample in many, to notice when that changes."""
 
     def __init__(self, reads: Reads, ahead: int) -> None:
-        self._reads, self._ahead, self.met_remote = reads, ahead, False
+        self._reads, self._ahead = reads, ahead
+        self.remote_url: str | None = None
+        """One that it has met."""
         self._queue: SimpleQueue[Sequence[Draw] | None] = SimpleQueue()
         self._needless = self._passed = 0
         self._closed = False
@@ -55,7 +57,7 @@ class Hinter:
         with suppress(Exception):  # The worker will meet it too.
             for read in () if self._closed else self._reads.of(draw):
                 if is_remote(read.place.path):
-                    self.met_remote = True
+                    self.remote_url = read.place.path
                 else:
                     helped |= hint(self._reads.storage, read)
         return helped

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from python_ops.plan.steps import Draw
-from python_ops.read_ahead.fetcher import Fetcher
+from python_ops.read_ahead.fetcher import Fetcher, Limits
 from python_ops.read_ahead.hints import Hinter
 from python_ops.read_ahead.process import FetcherProcess
 from python_ops.read_ahead.reads import Reads
@@ -33,23 +33,25 @@ class Ticket:
     def redeemed(self) -> Iterator[Held]:
         """Waits for what is being fetched, which stays in place until the block ends."""
         self.ready.wait()
+        owner = self._owner
+        owner.in_use.add(self)
         # Whoever takes a ticket out of `unused` has to release it: this worker, or `cancel`.
-        if self._owner.unused.pop(self.number, None) is None:
-            yield NOTHING
-            return
+        is_ours = owner.unused.pop(self.number, None) is not None
         try:
-            yield Held(self._owner.memory.fileno(), self.files)
+            yield Held(owner.memory.fileno(), self.files) if is_ours else NOTHING
         finally:
-            self._owner.release([self.number])
+            owner.in_use.discard(self)
+            owner.release([self.number] * is_ours)
 
 
 class ReadAhead:
     """Worker processes must inherit `memory`."""
 
-    def __init__(self, reads: Reads, processes: bool, warn: Warn) -> None:
-        self._reads, self._processes, self._warn = reads, processes, warn
+    def __init__(self, reads: Reads, workers: int, processes: bool, warn: Warn) -> None:
+        self._reads, self._workers, self._processes, self._warn = reads, workers, processes, warn
         self.memory = open(libc.memory_file(), "r+b", buffering=0)  # noqa: SIM115
         self.unused: dict[int, Ticket] = {}
+        self.in_use: set[Ticket] = set()
         self._numbers = itertools.count()
         self._hinter = Hinter(reads, _LOCAL_SAMPLES)
         self._fetcher: Fetcher | FetcherProcess | None = None
@@ -62,8 +64,8 @@ class ReadAhead:
 
     def announce(self, draws: Sequence[Draw]) -> list[Ticket]:
         """A ticket for each of the next draws, or none at all."""
-        if not (self._fetcher or self._ended) and self._meets_remote(draws):
-            self._start_fetcher()
+        if not (self._fetcher or self._ended) and (url := self._remote_url(draws)):
+            self._start_fetcher(Limits.of(url, self._workers))
         if not self._fetcher or self._ended:
             self._hinter.add(draws)
             return []
@@ -75,42 +77,43 @@ class ReadAhead:
         return tickets
 
     def release(self, numbers: list[int]) -> None:
-        if self._fetcher and numbers:
-            self._fetcher.release(numbers)
+        if numbers and (fetcher := self._fetcher):
+            fetcher.release(numbers)
 
     def cancel(self) -> None:
         """Give up all that was announced, but for what workers are reading now."""
         dropped = [self.unused.pop(number, None) for number in list(self.unused)]
-        self.release([ticket.number for ticket in dropped if ticket])
         for ticket in filter(None, dropped):
             ticket.ready.set()
+        self.release([ticket.number for ticket in dropped if ticket])
 
     def close(self, deadline: float) -> None:
         self._ended = True
         self.cancel()
         self._hinter.close(deadline)
         fetcher, self._fetcher = self._fetcher, None
-        if fetcher is None or fetcher.close(deadline):  # Else a thread may yet write to it.
+        # A thread that was left behind must not find another file under the same number.
+        if (fetcher is None or fetcher.close(deadline)) and not self.in_use:
             self.memory.close()
 
-    def _meets_remote(self, draws: Sequence[Draw]) -> bool:
+    def _remote_url(self, draws: Sequence[Draw]) -> str | None:
         """The first batch is looked at here, and the others by the thread that gives hints."""
         if self._begun:
-            return self._hinter.met_remote
+            return self._hinter.remote_url
         self._begun = True
         for draw in draws:
             with suppress(Exception):  # The worker will meet it too.
-                if any(is_remote(read.place.path) for read in self._reads.of(draw)):
-                    return True
-        return False
+                for read in self._reads.of(draw):
+                    if is_remote(read.place.path):
+                        return read.place.path
+        return None
 
-    def _start_fetcher(self) -> None:
+    def _start_fetcher(self, limits: Limits) -> None:
+        given = self._reads, limits, self.memory, self._fetched
         if self._processes:
             with suppress(Exception):  # The workers have told what cannot be pickled.
-                self._fetcher = FetcherProcess(
-                    self._reads, self.memory, self._fetched, self._warn, self._lost
-                )
-        self._fetcher = self._fetcher or Fetcher(self._reads, self.memory, self._fetched)
+                self._fetcher = FetcherProcess(*given, self._warn, self._lost)
+        self._fetcher = self._fetcher or Fetcher(*given)
 
     def _fetched(self, number: int, files: list[HeldFile]) -> None:
         if ticket := self.unused.get(number):

@@ -20,7 +20,8 @@ from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
-from python_ops.storage.transports import MOST_CONNECTIONS, Stamp
+from python_ops.storage.transports import Stamp, connections_for
+from python_ops.workers.lock import Lock
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Storage:
         self._described: dict[str, tuple[Stamp, str]] = {}
         self._in_place: set[str] = set()
         """The versions of the remote tars that are read in ranges."""
+        self._lock, self._on_the_way = Lock(), 0
+        """The bytes of the tars that `keep_archive` is downloading."""
         self._own = os.urandom(8).hex()
         """Goes into a version that no other loader may rely on."""
 
@@ -112,11 +115,30 @@ class Storage:
             version = _version(os.fstat(extent.fileno()))
             return self._copy("inflated", path, version, partial(self._inflate, path, extent))
 
+    def in_ranges(self, url: str) -> RemoteExtent | None:
+        """A remote tar, if that is how `open_archive` would read it. Nothing is downloaded."""
+        stamp, version = self._describe(url)
+        if self.cache.has("inflated", (url, version)):
+            return None
+        if version not in self._in_place:
+            if (stamp.size or 0) <= 2 or remote.read(url, stamp, 0, 2) == remote.GZIP:
+                return None
+            self._in_place.add(version)
+        return RemoteExtent(url, stamp)
+
     def keep_archive(self, url: str) -> bool:
         """Download a plain tar, if the cache has room to spare. Returns whether it has the copy."""
         stamp, version = self._describe(url)
-        if (stamp.size or 0) + self.cache.used <= self.cache.max_bytes * _SHARE_FOR_TARS:
+        size = stamp.size or 0
+        with self._lock:
+            if self.cache.used + self._on_the_way + size > self.cache.max_bytes * _SHARE_FOR_TARS:
+                return False
+            self._on_the_way += size
+        try:
             self.cache.offer("inflated", (url, version), partial(self._fetch, url, stamp))
+        finally:
+            with self._lock:
+                self._on_the_way -= size
         return self.cache.has("inflated", (url, version))
 
     def discard_archive(self, path: str) -> bool:
@@ -143,18 +165,24 @@ class Storage:
             if len(self._described) >= _MOST_REMEMBERED:
                 self._described.clear()
                 self._in_place.clear()
-            stamp = (None if afresh else held_stamp(url)) or remote.describe(url)
-            # Without these a copy cannot be proven whole or current, so it is not handed on.
-            provable = stamp.size is not None or (stamp.framed and stamp.dated)
-            if not provable:
-                self.cache.warn_once(
-                    "a server gives no Content-Length, so its files are downloaded again for each "
-                    "loader, and twice where nothing else shows that they came whole"
-                )
-            facts = ascii((url, *stamp[:3], provable or self._own)).encode()
-            known = self._described[url] = stamp, hashlib.sha256(facts).hexdigest()[:32]
-            self.cache.outdated.discard(known[1])
+            held = None if afresh else held_stamp(url)
+            known = self._versioned(url, held) if held else None
+            if known is None or known[1] in self.cache.outdated:
+                known = self._versioned(url, remote.describe(url))
+                self.cache.outdated.discard(known[1])
+            self._described[url] = known
         return known
+
+    def _versioned(self, url: str, stamp: Stamp) -> tuple[Stamp, str]:
+        # Without these a copy cannot be proven whole or current, so it is not handed on.
+        provable = stamp.size is not None or (stamp.framed and stamp.dated)
+        if not provable:
+            self.cache.warn_once(
+                "a server gives no Content-Length, so its files are downloaded again for each "
+                "loader, and twice where nothing else shows that they came whole"
+            )
+        facts = ascii((url, *stamp[:3], provable or self._own)).encode()
+        return stamp, hashlib.sha256(facts).hexdigest()[:32]
 
     def _copy(
         self, kind: str, path: str, version: str, write: Callable[[BinaryIO], object]
@@ -225,9 +253,9 @@ def each_file(work: Callable[[int], T], paths: list[str]) -> Iterator[T]:
     if len(paths) < 2 or not is_remote(paths[0]):
         yield from map(named, range(len(paths)))
         return
-    with ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
+    with ThreadPoolExecutor(count := connections_for(paths[0])) as pool:
         futures = (pool.submit(named, number) for number in range(len(paths)))
-        running = deque(itertools.islice(futures, MOST_CONNECTIONS))
+        running = deque(itertools.islice(futures, count))
         while running:
             yield running.popleft().result()
             running.extend(itertools.islice(futures, 1))

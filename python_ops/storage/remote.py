@@ -6,7 +6,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from contextvars import ContextVar
 from typing import Any, BinaryIO, TypeVar
 
 from python_ops.errors import NotPortable, Unreachable, raise_machine_fault, redact
@@ -21,6 +21,11 @@ BACKOFF_SECONDS = (0.1, 0.3, 0.9, 2.7, 6.0)
 GZIP = b"\x1f\x8b"
 _LONG = 1024 * 1024
 _jitter = random.SystemRandom()
+_TRIES_AHEAD = 2
+
+still_wanted: ContextVar[Callable[[], bool] | None] = ContextVar("still_wanted", default=None)
+"""The read-ahead sets it. Its transfers end once it says no, and it soon leaves a failing one to
+the worker."""
 
 
 class Changed(Unreachable):
@@ -54,12 +59,14 @@ def copy(
 ) -> None:
     """As `read`. `write` gets each piece after the count of bytes before it, anew for each try."""
 
+    write = _while_wanted(write)
+
     def attempt(transport: Transport) -> None:
         done = 0
 
         def sink(piece: bytes) -> None:
             nonlocal done
-            _locally(write, done, piece)
+            write(done, piece)
             done += len(piece)
 
         with _get(transport, stamp, start, start + size) as reply:
@@ -125,7 +132,7 @@ class Download:
         self._written = reply.start or 0
         _locally(self._out.seek, self._written)
         _locally(self._out.truncate, self._written)
-        reply.pour(partial(_locally, self._write), sys.maxsize)
+        reply.pour(_while_wanted(self._write), sys.maxsize)
         whole = size in (None, self._written)
         # A long transfer leaves time for the file to be overwritten in place.
         if not whole or self._written > _LONG or (self._stamp.dated and not reply.stamp.dated):
@@ -141,6 +148,18 @@ class Download:
         self._fits(self._written + len(piece))
         self._written += self._out.write(piece)
         self._furthest = max(self._furthest, self._written)
+
+
+def _while_wanted(write: Callable[..., object]) -> Callable[..., None]:
+    """For a sink, which is called on fsspec's thread."""
+    is_wanted = still_wanted.get()
+
+    def checked(*arguments: object) -> None:
+        if is_wanted and not is_wanted():
+            raise Unreachable("is no longer wanted")
+        _locally(write, *arguments)
+
+    return checked
 
 
 def _locally(action: Callable[..., object], *arguments: object) -> None:
@@ -205,7 +224,7 @@ def _with_retries(
 ) -> T:
     """An attempt that takes `progress` further than before starts the count of tries again."""
     transport = transport_for(*_filesystem(url), TIMEOUT_SECONDS)
-    outer, tries = sys.exc_info()[1], 0
+    outer, ahead, tries = sys.exc_info()[1], still_wanted.get(), 0
     while True:
         before = progress()
         try:
@@ -218,7 +237,7 @@ def _with_retries(
             raise_machine_fault(error, outer)
             reason, lasting = _diagnose(error)
             tries = 1 if progress() > before else tries + 1
-            if lasting or tries > len(BACKOFF_SECONDS):
+            if lasting or tries > len(BACKOFF_SECONDS) or (ahead and tries >= _TRIES_AHEAD):
                 count = f" (tried {tries} times)" if tries > 1 else ""
                 # Unchained: the library's message may hold the URL with its credentials.
                 raise Unreachable(f"cannot be read: {reason}{count}") from None

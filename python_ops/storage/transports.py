@@ -20,7 +20,8 @@ from python_ops.errors import Unreachable
 _RANGE = re.compile(r"bytes[ =]*(\d+)-\d+/(\d+|\*)")
 _MODIFIED = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
 _SHORT, _PIECE = 512 * 1024, 8 * 2**20
-MOST_CONNECTIONS = 64
+_MOST_CONNECTIONS, _MOST_LOGINS = 64, 8
+_OVER_HTTP = re.compile(r"(https?|s3a?|gc?s|az|abfss?)://")
 
 Sink = Callable[[bytes], object]
 
@@ -153,9 +154,10 @@ class Transport:
 
 class S3(Transport):
     def __init__(self, filesystem: Any, path: str, idle_seconds: float) -> None:
-        # botocore would make all but ten requests wait for a connection.
-        config = {"max_pool_connections": MOST_CONNECTIONS, **filesystem.config_kwargs}
-        filesystem = type(filesystem)(**filesystem.storage_options | {"config_kwargs": config})
+        # botocore would make all but ten requests wait. A subclass may take other arguments.
+        if type(filesystem).__name__ == "S3FileSystem":
+            config = {"max_pool_connections": _MOST_CONNECTIONS, **filesystem.config_kwargs}
+            filesystem = type(filesystem)(**filesystem.storage_options | {"config_kwargs": config})
         super().__init__(filesystem, path, idle_seconds)
 
     def get(self, start: int, stop: int | None, whole: bool = False) -> Reply:
@@ -238,6 +240,11 @@ class Http(Transport):
             return await self._reply(stamp, start, stop, response.content, response.close)
 
         return self._run(ask)
+
+
+def connections_for(url: str) -> int:
+    """How many requests to make at a time. Over SFTP and the like, each takes a login."""
+    return _MOST_CONNECTIONS if _OVER_HTTP.match(url) else _MOST_LOGINS
 
 
 def transport_for(filesystem: Any, path: str, idle_seconds: float) -> Transport:

@@ -25,7 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.asked.append((self.command, self.path))
             fault = next(server.faults, None)
             server.before(self)
-        server.gate(self)
+        fault = server.gate(self) or fault
         if fault == "hang":
             time.sleep(1)
         if self.command == "HEAD" and not server.head:
@@ -136,7 +136,7 @@ def serve(folder):
     framing: How a body's end is told: "length", "chunked", or only by a "close".
     validator: "ETag", "Last-Modified" or None.
     before: Called with each request before it is answered.
-    gate: The same, but for many requests at a time, so it may wait.
+    gate: The same, but for many requests at a time, so it may wait. It may return a fault.
     asked, sent: The requests so far, and each body's file and length.
     """
     with _Server(("127.0.0.1", 0), _Handler) as server:

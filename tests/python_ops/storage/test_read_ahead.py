@@ -15,6 +15,9 @@ from dali_pipelines import DuplexLoader, LidarLoader
 from python_ops.read_ahead import fetcher, hints
 from python_ops.read_ahead.room import Room
 from python_ops.storage import remote
+from python_ops.storage.cache import Cache
+from python_ops.storage.files import Storage
+from python_ops.storage.held import Held, HeldFile, holding
 from tests.support.compare import epoch, fingerprint
 from tests.support.kinds import KINDS, write_tar
 from tests.support.servers import relocated
@@ -162,6 +165,37 @@ def test_a_tar_of_small_members_is_listed_in_few_requests_and_kept_if_there_is_r
     assert len(server.sent) < 20
     assert epoch(loader) == epoch(duplex(tmp_path, batch_size=6))
     assert (fetched(server) < 1.2 * size) == room
+
+
+def test_many_small_tars_together_take_at_most_half_of_the_cache(tmp_path, server):
+    members = {f"{number}.npz": bytes(30_000) for number in range(50)}
+    shards = [write_tar(tmp_path / f"{number}.tar", members) for number in range(8)]
+    size, cache = shards[0].stat().st_size, tmp_path / "cache"
+    urls = [f"{server.url}/{shard.name}" for shard in shards]
+    LidarLoader(urls, cache_dir=cache, cache_max_bytes=5 * size)
+    assert 1 <= len(list(cache.rglob("entries/inflated-*"))) <= 2
+
+
+def test_closing_ends_the_downloads_that_were_ahead(tmp_path, server):
+    VIDEO.write(tmp_path, 4)
+    with VIDEO.open(f"{server.url}/rows.jsonl", train=False, prefetch=1, num_workers=1) as loader:
+        server.gate = lambda request: "trickle" if request.path.endswith("3.mp4") else None
+        next(iter(loader))
+        while VIDEO.file(3) not in dict(server.sent):
+            time.sleep(0.01)
+    assert not [thread for thread in threading.enumerate() if thread.name.endswith("-fetch")]
+    assert not loader._kind.dataset.storage.has_downloaded(f"{server.url}/{VIDEO.file(3)}")
+
+
+def test_a_held_version_that_is_known_to_be_replaced_is_not_taken_up_again(tmp_path, server):
+    storage, url = Storage(Cache(str(tmp_path / "cache"), 2**20)), f"{server.url}/a"
+    (tmp_path / "a").write_bytes(b"old")
+    old, held = storage.version(url), Held(-1, [HeldFile(url, storage.stamp(url), ())])
+    (tmp_path / "a").write_bytes(b"newer")
+    storage.refresh(url)
+    storage._described.clear()  # as while another thread's refresh waits for the server
+    with holding(held):
+        assert storage.version(url) != old and old in storage.cache.outdated
 
 
 def test_worker_processes_use_what_another_process_fetched_and_outlive_it(tmp_path, server):
