@@ -63,7 +63,7 @@ def _mask(transform: FrameTransform, video: Node, inputs: Inputs) -> Node:
     mean = fn.reductions.mean(video, dtype=types.FLOAT)
     if not transform.normalization:
         mean = fn.cast(mean, dtype=types.UINT8)
-    return video * kept + mean * (np.uint8(1) - kept)
+    return video * kept + mean * (kept == 0)
 
 
 def _normalize(transform: FrameTransform, video: Node, normalization: Normalization) -> Node:

@@ -35,8 +35,6 @@ class FramesStep(GraphStep):
         self._shape = tuple(longest[axis] for axis in transform.axes)
         """Of a padded clip."""
         self._graph_dtype = getattr(torch, transform.dtype.replace("bfloat16", "float32"))
-        if (transform.time_masks or transform.space_masks) and not transform.normalization:
-            self._graph_dtype = torch.int32  # The masks' arithmetic widens uint8.
         time = transform.axis("T")
         step_bytes = math.prod(self._shape[time + 1 :]) * self._graph_dtype.itemsize
         pad = Pad.of(step_bytes, planes=math.prod(self._shape[:time]))

@@ -218,6 +218,7 @@ def test_masks_are_bounded_and_hold_the_clips_mean(tmp_path, noise):
     for name in "time_masking", "spatial_masking":
         transform = VideoTransform(**{name: True})
         for clip in clips(loader_of(tmp_path, rows, transform=transform, train=True, batch_size=4)):
+            assert clip.dtype == np.uint8
             original = frames[: len(clip)]
             flat = (clip == round(original.mean())).all(-1)
             if name == "time_masking":
