@@ -1,6 +1,7 @@
 """What all peers share: their workers, and the memory that batches are built in."""
 
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -49,12 +50,27 @@ def spdl_pipeline(load: Callable[[int], tuple[float, dict]], workers: int, ahead
     """`load(n)` makes batch n on a thread of SPDL's own pipeline, so no batch changes process."""
     from spdl.pipeline import PipelineBuilder
 
+    taken, moved = 0, threading.Condition()
+
+    def when_on_order(number: int) -> tuple[float, dict]:
+        """The pipeline's queues would hold more batches than the other loaders are allowed."""
+        with moved:
+            moved.wait_for(lambda: number < taken + workers * ahead)
+        return load(number)
+
     torch.set_num_threads(1)  # as a DataLoader does in its workers
     builder = PipelineBuilder().add_source(range(_LENGTH))
-    builder = builder.pipe(load, concurrency=workers, output_order="input")
-    pipeline = builder.add_sink(workers * ahead).build(num_threads=workers, max_failures=0)
-    with pipeline.auto_stop():
-        yield from pipeline.get_iterator()
+    builder = builder.pipe(when_on_order, concurrency=workers, output_order="input")
+    # One thread more, as the pipeline may use its pool for other work than loading.
+    pipeline = builder.add_sink(workers * ahead).build(num_threads=workers + 1, max_failures=0)
+    pipeline.start()
+    while True:
+        item = pipeline.get_item()
+        with moved:
+            taken += 1
+            moved.notify_all()
+        yield item
+        del item
 
 
 def batches(
