@@ -19,7 +19,7 @@ from python_ops.errors import Unreachable
 
 _RANGE = re.compile(r"bytes[ =]*(\d+)-\d+/(\d+|\*)")
 _MODIFIED = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", "created")
-_SHORT, _PIECE = 512 * 1024, 8 * 2**20
+_SHORT, _RECEIVED, _PIECE = 512 * 1024, 2**20, 8 * 2**20
 _MOST_CONNECTIONS, _MOST_LOGINS = 64, 8
 _OVER_HTTP = re.compile(r"(https?|s3a?|gc?s|az|abfss?)://")
 
@@ -222,7 +222,7 @@ class Http(Transport):
         from aiohttp import ClientTimeout
 
         filesystem = self._filesystem
-        options = {"allow_redirects": True, **self._options}
+        options = {"allow_redirects": True, "read_bufsize": _RECEIVED, **self._options}
         options["headers"] = {
             **options.get("headers", {}),
             "Accept-Encoding": "identity",
@@ -236,6 +236,8 @@ class Http(Transport):
             url = filesystem.encode_url(self._path)
             response = await self._unless_idle(session.request(method, url, **options))
             response.raise_for_status()
+            if hasattr(wire := response.connection and response.connection.transport, "max_size"):
+                wire.max_size = _RECEIVED  # asyncio takes 256 KiB a call, and each call is slow.
             stamp, start = _stamp_of(response.headers, response.status == 206)
             return await self._reply(stamp, start, stop, response.content, response.close)
 
