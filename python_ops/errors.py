@@ -42,6 +42,11 @@ class DataError(Exception):
         return printable(f"{where}: {self.cause}")
 
 
+def bare(error: DataError) -> DataError:
+    """A copy without the traceback, which keeps a sample's memory alive and cannot be pickled."""
+    return DataError(error.path, error.location, error.cause)
+
+
 class Mismatch(DataError, ValueError):
     """Sound data that the options cannot load. It is never skipped: the options must change."""
 

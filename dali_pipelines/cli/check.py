@@ -8,7 +8,7 @@ from dali_pipelines.cli.output import progress, say, show_facts, show_json
 from dali_pipelines.cli.summary import Summary
 from dali_pipelines.cli.transcripts import Transcripts
 from dali_pipelines.cli.user_data import UserData
-from python_ops.errors import DataError
+from python_ops.errors import DataError, bare
 
 
 def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
@@ -20,8 +20,7 @@ def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
     with loader:
         for row, outcome in enumerate(progress(loader._outcomes(), "Reading", len(loader.dataset))):
             if isinstance(outcome, DataError):
-                # A copy: the original's traceback would keep the sample's memory alive.
-                problems.append(DataError(outcome.path, outcome.location, outcome.cause))
+                problems.append(bare(outcome))
             elif isinstance(outcome, BaseException):
                 raise outcome
             else:

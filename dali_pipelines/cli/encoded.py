@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from python_ops.errors import DataError, blame
+from python_ops.errors import DataError, bare, blame
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import Place
 from python_ops.video.reencode import RULES, Encoding, reencode
@@ -72,8 +72,7 @@ def encode_all(
                 if not (reused := target.exists()):
                     reencode(storage, video, encoding, target, give_up_if_stopped)
         except DataError as error:
-            # A copy: the original's traceback would keep the video's packets alive.
-            return Encoded(video, DataError(error.path, error.location, error.cause))
+            return Encoded(video, bare(error))
         return Encoded(video, str(target), reused)
 
     with ThreadPoolExecutor(workers) as pool:

@@ -31,7 +31,7 @@ class GraphStep(ABC):
         return dict(outputs)
 
     def on_cpu(self, empty: Empty) -> Tensors | None:
-        """The same tensors without DALI, whose copies halve the speed on a CPU. None if unable."""
+        """The same tensors without DALI, which is slower than NumPy on a CPU. None if unable."""
         return None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from dali_pipelines.engine.collator import Collator
 from dali_pipelines.engine.kind import Kind
 from dali_pipelines.engine.upcoming import Step
-from python_ops.errors import DataError, Mismatch
+from python_ops.errors import DataError, Mismatch, bare
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.workers.pool import Cancelled, Loading, Outcome, Pool, Prepare
@@ -72,8 +72,7 @@ class Job:
                 if not (skip and isinstance(error, DataError)):
                     raise error
                 if not self.stats.substituted:
-                    # A copy: the original's traceback would keep the sample's memory alive.
-                    self.stats.skipped.append(DataError(error.path, error.location, error.cause))
+                    self.stats.skipped.append(bare(error))
         return [sample for sample in outcomes if isinstance(sample, Sample)]
 
     def _make_batch(self) -> None:

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
+from dali_pipelines.engine.signatures import ClassT
 from python_ops import arguments
 from python_ops.plan.planner import PlanOptions
 from python_ops.samples.loading import Map
@@ -26,8 +27,6 @@ ShardStrategy = Literal["scatter", "replicate"]
 Path = str | os.PathLike[str]
 DEFAULT_SAMPLE_BYTES = 2 * 2**30
 _MOST = {"prefetch": 10_000, "num_workers": 1024}  # Each takes memory before the first batch.
-
-ClassT = TypeVar("ClassT", bound=type)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from python_ops.duplex.conversation import Audio, Conversation, Track, Turn
-from python_ops.duplex.cuts import Cut, make_turn
+from python_ops.duplex.cuts import NO_TARGET, Cut, make_turn
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.tars import Place
@@ -84,7 +84,7 @@ class SpeechRows(msgspec.Struct, frozen=True):
         talk = Conversation(
             row["audio_filepath"], file, agent.end, [user, agent], audio, "asr", prompt
         )
-        return Cut(talk, custom, "has no target_audio")
+        return Cut(talk, custom, NO_TARGET)
 
 
 Conversion = Overlap | ReverseRole | SpeechRows

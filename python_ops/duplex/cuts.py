@@ -13,7 +13,7 @@ from python_ops.duplex.target import doubt_about, target_of
 from python_ops.errors import BadData
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
-_NO_TARGET = "has no target_audio"
+NO_TARGET = "has no target_audio"
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 _MALFORMED = (KeyError, TypeError, AttributeError, IndexError, ValueError, RecursionError)
 
@@ -40,7 +40,7 @@ def parse_cut(raw: dict[str, Any], file: str, shar: Shar, tags: Mapping[str, Any
             raise BadData("its duration is 0")
         audio = audio_of(raw, duration, file, shar)
         try:
-            target: Audio | str = _NO_TARGET
+            target: Audio | str = NO_TARGET
             if custom.get("target_audio") or "target_audio" in shar:
                 target = target_of(raw, duration, file, shar)
         except BadData as error:
@@ -83,7 +83,7 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
     if talk.task == "asr" and not ends:
         return Audio(0, 0) if isinstance(audio, str) else audio
     if isinstance(audio, str):
-        advice = ": target_sample_rate needs that, or agent_channel" * (audio == _NO_TARGET)
+        advice = ": target_sample_rate needs that, or agent_channel" * (audio == NO_TARGET)
         raise BadData(audio + advice)
     declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
     try:

@@ -14,9 +14,7 @@ from python_ops.plan.catalog import Part
 from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.paths import base_name, is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, Place, tar_index
-
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+from python_ops.storage.tars import TAR_SUFFIXES, Member, Place, tar_index
 
 
 class ClipFile(msgspec.Struct, array_like=True):

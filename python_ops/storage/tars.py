@@ -23,6 +23,7 @@ from python_ops.storage.held import find_held, held_stamp
 from python_ops.storage.lines import MOST_LINE_BYTES
 from python_ops.storage.remote import Changed, RangesIgnored
 
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 ONE_REQUEST = 2 * 1024 * 1024  # Larger remote members are read in ranges, as far as needed.
 _HEADER_BYTES, _DENSE_BYTES = 16 * 1024, 1024 * 1024  # a request, while a remote tar is listed
 _SMALL_MEMBER, _ENOUGH_TO_JUDGE = 256 * 1024, 8

@@ -19,7 +19,6 @@ _COLOURS = {
 _DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 _ENCODERS = {
     "h264": ("libx264", {"preset": "veryfast"}),
-    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"}),
     "vp9": ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "b": "300k"}),
 }
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.errors import DataError, NotPortable, summary
+from python_ops.errors import DataError, NotPortable, bare, summary
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.samples.loading import SampleLoader
@@ -96,7 +96,7 @@ def _portable(error: Exception) -> Exception:
     except Exception:
         pass
     if isinstance(error, DataError):
-        return DataError(error.path, error.location, error.cause)
+        return bare(error)
     return RuntimeError(str(error))
 
 
