@@ -189,8 +189,9 @@ def race(contenders: list[Contender], keep: bool = False, **order: Any) -> list[
             host = stack.enter_context(_started(contender, **own | order))
             host.listen()
             host.signal_children(signal.SIGSTOP)
+            since = time.perf_counter()
             results.append({"outputs": dict(np.load(own["outputs"]))} if keep else {})
-            waiting.append((host, results[-1], paused, time.perf_counter(), 0))
+            waiting.append((host, results[-1], paused, since, 0))
         while waiting:
             host, result, paused, since, turns = waiting.popleft()
             stopped = host.children()  # Listing them takes time that is not theirs.
