@@ -32,6 +32,8 @@ _COMMON_KEYS = (
     "__key__",
     "clip_path",
 )
+_RULES = 2
+"""Raise it when what the cache says of clips is not to be trusted any longer."""
 _TOKENIZER = ("recon_target", "loss_mask")
 _DIFFUSION = ("lidar_to_world", "pose_sensor_start_end")
 
@@ -75,7 +77,7 @@ class LidarDataset(Dataset):
 
     def key(self, place: Place) -> tuple:
         """For what the cache has of a clip."""
-        return "lidar", place.identity(self._storage), self.mode.members
+        return "lidar", _RULES, place.identity(self._storage), self.mode.members
 
     def load(self, draw: Draw, given: None, empty: Empty) -> Sample:
         part, index = self.catalog.locate(draw.row)

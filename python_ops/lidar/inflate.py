@@ -2,12 +2,14 @@
 
 from isal import igzip_lib
 
+from python_ops.errors import BadData
 from python_ops.lidar import restarts
 from python_ops.lidar.restarts import HISTORY_BYTES, SPACING_BYTES, Restart
 from python_ops.storage.extents import Extent
 
 _LEAST_INPUT_BYTES = 16 * 1024
 _SEARCH_BYTES = 128 * 1024
+_SEAM_BYTES = 2048  # of input: a block's header, and some of its content
 
 
 class Inflater:
@@ -52,6 +54,7 @@ class Surveyor(Inflater):
     def read(self, most: int) -> bytes:
         while not (piece := super().read(most)) and self._size < self._whole:
             self._found.append(Restart(self._size, self._position, self._history))
+            self._check_seam(self._found[-1])
             self.jump(self._found[-1])
             self._size, self._due = self._whole, self._size + SPACING_BYTES
         self._position += len(piece)
@@ -72,3 +75,14 @@ class Surveyor(Inflater):
                     break
         self._taken = first + len(data)
         return data
+
+    def _check_seam(self, restart: Restart) -> None:
+        """The jump passes over the end of a block, which no CRC covers, but later reads go through.
+
+        So going straight on must give what the jump does.
+        """
+        count = min(_SEAM_BYTES, self._whole - restart.taken)
+        data = self._extent.read(self._start + restart.taken, count)
+        straight = self._isal.decompress(data)
+        if not straight or straight != restart.inflater().decompress(data):
+            raise BadData("has no block where one seemed to begin")

@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from dali_pipelines import LidarLoader
+from dali_pipelines import DataError, LidarLoader
 from python_ops.lidar import restarts
 from python_ops.synthetic.lidar import clip_arrays
 from tests.support.compare import epoch
@@ -66,6 +66,23 @@ def test_a_wrong_guess_at_a_block_is_not_kept_and_blames_no_file(root, tmp_path,
     find = restarts.find_block
     monkeypatch.setattr(restarts, "find_block", lambda data: (find(data) or 0) + 1)
     assert load(root) == load(root, **from_the_start(tmp_path))
+
+
+def test_damage_just_before_a_restart_is_found_by_the_first_read(root, tmp_path, private_cache):
+    """The jump passes over the code that ends a block, so the CRC alone comes out right."""
+    load(root, samples_per_epoch=1)
+    (entry,) = private_cache.rglob("entries/restarts-*")
+    info, content = (
+        zipfile.ZipFile(root / "a.npz").getinfo("range_m.npy"),
+        (root / "a.npz").read_bytes(),
+    )
+    restart = restarts.load(entry.read_bytes())[restarts.key_of(info)][0]
+    last = info.header_offset + len(info.FileHeader()) + restart.taken - 1
+    for bit in 0x10, 0x40, 0x80:
+        damaged = content[:last] + bytes([content[last] ^ bit]) + content[last + 1 :]
+        (tmp_path / "a.npz").write_bytes(damaged)
+        with pytest.raises(DataError, match="range_m is damaged"):
+            load(tmp_path, samples_per_epoch=1)
 
 
 def test_damaged_restarts_in_the_cache_are_not_used(root, private_cache):
