@@ -189,6 +189,6 @@ os.register_at_fork(after_in_child=lambda: _inherited.extend(_open))
 
 @atexit.register
 def _close_all() -> None:
-    # Registered after DALI's own hook, so that it runs before DALI shuts its pipelines down.
+    # Registered after the hook in pipeline.py, so it runs before that closes the pipelines.
     for session in list(_open):
         session.close()

@@ -31,7 +31,10 @@ _SMALL = 224 * 224
 def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray) -> int:
     """Write frames that are all like `picture` to the start of `out`, and count them."""
     if _is_unchanged(picture, framing, out):
-        return sum(1 for _ in swscale.write_rgb(frames, picture, out))
+        count = sum(1 for _ in swscale.write_rgb(frames, picture, out))
+        if count > len(out):
+            raise IndexError(f"{count} frames were decoded into room for {len(out)}")
+        return count
     gray = out.shape[-1] == 1
     luma = gray and picture.bt601 and picture.pixel_format in ("gray", *_EIGHT_BITS)
     if framing.scaled:

@@ -11,7 +11,7 @@ from python_ops.video.colour import Scaler
 from python_ops.video.framing import Crop, Framing
 from python_ops.video.timing import Span
 
-RULES = 3
+RULES = 4
 """Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
 
