@@ -142,6 +142,11 @@ def close_hosts() -> None:
             host.close()
 
 
+def clean_up_when_terminated() -> None:
+    """As after Ctrl-C. Otherwise contenders would stay behind, some of them stopped."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 @contextmanager
 def _started(contender: Contender, cache: str | None = None, **order: Any) -> Iterator[Host]:
     """The cache is empty unless one is given."""

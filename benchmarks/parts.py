@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import shutil
-import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -58,7 +57,7 @@ def run(
     """A part may read the results of earlier ones. `write` gets those that exist, however the run
     ends, and the root of the pages to fill."""
     WORK.mkdir(exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or contenders would stay stopped
+    harness.clean_up_when_terminated()
     if root := arguments.into:
         (root / "docs").mkdir(parents=True, exist_ok=True)
         for page in "README.md", "docs/performance.md":

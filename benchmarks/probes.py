@@ -175,12 +175,10 @@ def planning() -> dict[str, float]:
 
 
 def ranks(folder: str, shards: str) -> dict[str, float]:
-    """Four ranks take one shuffled epoch from tars that were indexed before."""
+    """Four ranks take one shuffled epoch from remote tars. They share a cache, at first empty."""
     with serve(Path(shards)) as server, ExitStack() as stack:
         options = {"manifest": f"{shards}/manifest.jsonl", "train": True, "world_size": 4}
         options["tar_filepaths"] = [f"{server.url}/{p.name}" for p in Path(shards).glob("*.tar")]
-        ours.video_loader(folder, global_rank=0, **options)
-        server.sent.clear()
         loaders = [
             stack.enter_context(
                 ours.video_loader(folder, global_rank=rank, return_sample_id=True, **options)

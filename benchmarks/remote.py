@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--delay-seconds", type=float, default=DELAY_SECONDS)
     options = vars(parser.parse_args())
     pattern = options.pop("only")
+    harness.clean_up_when_terminated()
     for name, part in parts(**options).items():
         if re.search(pattern, name):
             found = part()

@@ -150,7 +150,7 @@ def scale(results: dict[str, Any]) -> Iterator[Row]:
         yield at_most(f"{what}: batches", plan["batches"], 740, "{}")
         yield at_most("Planning for rank 0 of 1,024, against 0 of 1", plan["1024 / 1"], 1.2)
     if found := results.get("ranks"):
-        what = "Bytes fetched for each byte used, four ranks on remote tars"
+        what = "Bytes fetched for each byte used, four ranks on remote tars, indexing included"
         yield at_most(what, found["fetched / used"], 1.2, "{:.2f}")
 
 
