@@ -29,7 +29,7 @@ def video(setup: Setup) -> Feed:
     shape = (case.batch_size, case.frames, *(case.resize or case.size), 3)
 
     def load(rows: list[dict[str, Any]]) -> Batch:
-        frames = peers.shared_zeros(shape, torch.uint8)
+        frames = peers.zeros(shape, torch.uint8)
         for row, out in zip(rows, frames.numpy(), strict=True):
             _decode(row["video_filepath"], out, rgb_options(case))
         texts = [transcript(row["text"], tokenizer, case.frames) for row in rows]
@@ -102,7 +102,7 @@ def padded(samples: list[Batch]) -> Batch:
             batch[key] = torch.stack(values)
             continue
         longest = max(values, key=len)
-        batch[key] = peers.shared_zeros((len(values), *longest.shape), longest.dtype)
+        batch[key] = peers.zeros((len(values), *longest.shape), longest.dtype)
         if key.endswith("tokens"):
             batch[key].fill_(_PAD_ID)
         for row, value in zip(batch[key], values, strict=True):
