@@ -15,6 +15,7 @@ from python_ops.duplex.conversation import Broken, Conversation, TextExample, Wi
 from python_ops.duplex.inputs import (
     Item,
     cut_set_items,
+    fetch_together,
     manifest_items,
     manifest_lines,
     shar_items,
@@ -78,6 +79,7 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 yield from shar_items(storage, shard)
 
     def fill(table: TableWriter) -> None:
+        fetch_together(storage, files)
         members = Members(storage, maker.tars) if maker.tars else None
         if members:
             for row in (item.content for item in items()):

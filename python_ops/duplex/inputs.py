@@ -78,6 +78,20 @@ def _text_item(line: bytes) -> dict[str, Any]:
     return {"text": decode_line(line).strip()}
 
 
+def fetch_together(storage: Storage, files: list[str]) -> None:
+    """Have remote manifests and tars' indexes in the cache, as they are then read one by one."""
+
+    def fetch(path: str) -> None:
+        match = _SHAR_FILE.fullmatch(base_name(path))
+        if not match or match[3] != "tar":
+            storage.open(path).close()
+        elif match[1] in _AUDIO_FIELDS:
+            tar_index(storage, path)
+
+    if len(remote := list(filter(is_remote, files))) > 1:
+        for_each_file(fetch, remote)
+
+
 def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
     tars = {field: shard[field] for field in _AUDIO_FIELDS if field in shard}
     indexes = for_each_file(lambda path: tar_index(storage, path), tars.values())

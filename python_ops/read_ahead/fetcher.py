@@ -5,11 +5,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import BinaryIO, NamedTuple
 
+from python_ops.errors import printable, redact, summary
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.hints import hint
 from python_ops.read_ahead.reads import Read, Reads, Span, joined
@@ -18,12 +18,14 @@ from python_ops.storage import remote
 from python_ops.storage.held import HeldFile, Piece
 from python_ops.storage.paths import is_remote
 from python_ops.storage.transports import Stamp, connections_for
+from python_ops.workers.process import Warn
 from python_ops.workers.threads import THREAD_NAME
 
 BUDGET_BYTES = 256 * 2**20
 """For all that has been fetched and not yet used. It grows with workers beyond `_WORKERS`."""
 _WORKERS = 8
 _SHARE_OF_CACHE = 0.25  # Downloads that wait for their turn must not evict each other.
+_FAILURES_WARNED_OF = 16  # in a row
 _PEEK_BYTES = 32 * 1024  # a request, while finding out which spans are wanted
 
 Report = Callable[[int, list[HeldFile]], None]
@@ -48,9 +50,12 @@ class Fetcher:
     held: the worker then reads for itself, so that errors have one author.
     """
 
-    def __init__(self, reads: Reads, limits: Limits, memory: BinaryIO, report: Report) -> None:
+    def __init__(
+        self, reads: Reads, limits: Limits, memory: BinaryIO, report: Report, warn: Warn
+    ) -> None:
         self._reads, self._storage, self._limits = reads, reads.storage, limits
         self._memory, self._report, self._room = memory, report, Room(limits.budget)
+        self._warn, self._failures = warn, 0
         self._claims: dict[int, Claim] = {}
         self._queue: SimpleQueue[tuple[int, Draw, Claim] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -85,8 +90,14 @@ class Fetcher:
         while task := self._queue.get():
             (number, draw, claim), held = task, []
             remote.still_wanted.set(partial(getattr, claim, "wanted"))
-            with suppress(Exception):
+            try:
                 held = self._fetch(draw, claim) if claim.wanted else []
+                self._failures = 0
+            except Exception as error:
+                self._failures += claim.wanted
+                if claim.wanted and self._failures == _FAILURES_WARNED_OF:
+                    text = f"reading ahead keeps failing, so loading is slower: {summary(error)}"
+                    self._warn(printable(redact(text)), UserWarning)
             self._room.fetched(claim)
             self._report(number, held)
 

@@ -132,6 +132,8 @@ def main(connection: int, memory: int, parcel: int) -> None:
         line.close()
         return
     with open(memory, "wb", buffering=0) as file:
-        fetcher = Fetcher(reads, limits, file, partial(line.send, "held"))
+        fetcher = Fetcher(
+            reads, limits, file, partial(line.send, "held"), partial(line.send, "warning")
+        )
         for name, content in line.messages():
             (fetcher.want if name == "want" else fetcher.release)(content)

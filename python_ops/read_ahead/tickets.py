@@ -109,10 +109,10 @@ class ReadAhead:
         return None
 
     def _start_fetcher(self, limits: Limits) -> None:
-        given = self._reads, limits, self.memory, self._fetched
+        given = self._reads, limits, self.memory, self._fetched, self._warn
         if self._processes:
             with suppress(Exception):  # The workers have told what cannot be pickled.
-                self._fetcher = FetcherProcess(*given, self._warn, self._lost)
+                self._fetcher = FetcherProcess(*given, self._lost)
         self._fetcher = self._fetcher or Fetcher(*given)
 
     def _fetched(self, number: int, files: list[HeldFile]) -> None:

@@ -7,6 +7,7 @@ that library, as importing it takes time.
 
 import pickle
 import sys
+import threading
 from typing import Any
 
 import cloudpickle
@@ -17,6 +18,7 @@ _waiting: dict[str, bytes | str] = {}
 """By library, its pickled settings, or why they cannot be pickled."""
 _descriptors: dict[int, int] = {}
 """Those that have another number here than in the training process."""
+_adopting = threading.Lock()
 _is_worker = False
 
 
@@ -54,13 +56,15 @@ def is_worker_process() -> bool:
 
 def adopt(library: str) -> None:
     """Call this before using the library. In the training process it does nothing."""
-    settings = _waiting.get(library)
-    if isinstance(settings, bytes):
-        try:
-            _LIBRARIES[library][1](*pickle.loads(settings))
-            del _waiting[library]
-        except Exception as error:
-            _waiting[library] = summary(error)
+    if library not in _waiting:
+        return
+    with _adopting:  # The process that reads ahead has many threads.
+        if isinstance(settings := _waiting.get(library), bytes):
+            try:
+                _LIBRARIES[library][1](*pickle.loads(settings))
+                del _waiting[library]
+            except Exception as error:
+                _waiting[library] = summary(error)
     if isinstance(reason := _waiting.get(library), str):
         raise NotPortable(f"{library}'s settings cannot be copied: {reason}")
 

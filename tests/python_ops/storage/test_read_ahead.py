@@ -44,6 +44,22 @@ def fetched(server):
     return sum(size for _, size in server.sent)
 
 
+def hold_until_four_wait(server, suffix=""):
+    """Gives a list that tells, for each request for bytes, whether four were there together."""
+    waiting, in_time, four = [], [], threading.Event()
+
+    def hold(request):
+        if request.command == "GET" and request.path.endswith(suffix):
+            waiting.append(request)
+            if len(waiting) >= 4:
+                four.set()
+            in_time.append(four.wait(10))
+            four.set()
+
+    server.gate = hold
+    return in_time
+
+
 def noisy_shar(folder, count, seconds=1):
     """Conversations that all sound different, in one shard."""
     rng, members, cuts = np.random.default_rng(0), {}, []
@@ -66,19 +82,10 @@ def test_one_worker_has_many_requests_under_way_and_one_for_each_sample(
 ):
     data = kind.shards(tmp_path, [3, 3]) if tarred else {"data": kind.write(tmp_path, 6)}
     options = {"num_workers": 1, "prefetch": 1, "train": False}
-    expected, waiting, four = epoch(kind.open(**data, **options)), [], threading.Event()
-    in_time = []
-
-    def hold_until_four_wait(request):
-        if request.command == "GET":
-            waiting.append(request)
-            if len(waiting) >= 4:
-                four.set()
-            in_time.append(four.wait(10))
-
+    expected = epoch(kind.open(**data, **options))
     with kind.open(**relocated(data, tmp_path, f"{server.url}/"), **options) as loader:
         server.sent.clear()
-        server.gate = hold_until_four_wait
+        in_time = hold_until_four_wait(server)
         assert epoch(loader) == expected
         assert 6 <= len(server.sent) <= 6 + 1 and all(in_time)  # with one of the next epoch
     assert not by_workers
@@ -176,6 +183,25 @@ def test_many_small_tars_together_take_at_most_half_of_the_cache(tmp_path, serve
     assert 1 <= len(list(cache.rglob("entries/inflated-*"))) <= 2
 
 
+@pytest.mark.parametrize("suffix", [".tar", ".jsonl"])
+def test_shar_shards_are_indexed_many_at_a_time(tmp_path, server, suffix):
+    DUPLEX.shards(tmp_path, [1] * 6)
+    in_time = hold_until_four_wait(server, suffix)
+    assert len(duplex(f"{server.url}/")) == 6 and in_time and all(in_time)
+
+
+def test_a_read_ahead_that_keeps_failing_says_so_and_changes_no_batch(
+    tmp_path, server, monkeypatch
+):
+    noisy_shar(tmp_path, 18)
+    monkeypatch.setattr(os, "pwrite", lambda *_: 0)  # as when memory has run out
+    with pytest.warns(UserWarning, match="reading ahead keeps failing.*MemoryError") as caught:
+        assert epoch(duplex(f"{server.url}/", batch_size=6)) == epoch(
+            duplex(tmp_path, batch_size=6)
+        )
+    assert len(caught) == 1
+
+
 def test_closing_ends_the_downloads_that_were_ahead(tmp_path, server):
     VIDEO.write(tmp_path, 4)
     with VIDEO.open(f"{server.url}/rows.jsonl", train=False, prefetch=1, num_workers=1) as loader:
@@ -203,7 +229,8 @@ def test_worker_processes_use_what_another_process_fetched_and_outlive_it(tmp_pa
     before = set(psutil.Process().children())
     with duplex(f"{server.url}/", worker_type="process") as far, duplex(tmp_path) as local:
         server.sent.clear()
-        assert epoch(far) == epoch(local) and len(server.sent) <= 12 + 2
+        in_time = hold_until_four_wait(server)
+        assert epoch(far) == epoch(local) and len(server.sent) <= 12 + 2 and all(in_time)
         children = set(psutil.Process().children()) - before
         (fetching,) = (child for child in children if "read_ahead" in " ".join(child.cmdline()))
         fetching.kill()
