@@ -85,7 +85,7 @@ def _measure(name: str, minutes: int) -> dict[str, float]:
         data.write_lines(manifest, (_cut(path, seconds, start) for start in starts))
         options = {"tokenizer": write_tokenizer(Path(folder)), "cache_dir": folder}
         with DuplexLoader(manifest, train=False, device="cpu", **options) as loader:
-            first = _seconds(loader, 0)
+            first = _seconds(loader, 1)  # A late cut, which makes the index.
         with DuplexLoader(manifest, train=False, device="cpu", **options) as loader:
             took = [_seconds(loader, row) for row in range(len(starts))]
     early_ms, late_ms = (1000 * statistics.median(took[side::2]) for side in (0, 1))
