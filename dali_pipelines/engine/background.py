@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 from python_ops.workers.latch import Latch
-from python_ops.workers.threads import THREAD_NAME
+from python_ops.workers.threads import THREAD_NAME, end_threads
 
 T = TypeVar("T")
 
@@ -45,12 +45,7 @@ class Background:
 
     def close(self, seconds: float) -> bool:
         """Wait for what was submitted, but no longer than this. Returns whether all is done."""
-        deadline = time.monotonic() + seconds
-        for _ in self._threads:
-            self._queue.put(None)
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in self._threads)
+        return end_threads(self._threads, self._queue, time.monotonic() + seconds)
 
     def _serve(self) -> None:
         while task := self._queue.get():

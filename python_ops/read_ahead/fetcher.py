@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -19,7 +18,7 @@ from python_ops.storage.held import HeldFile, Piece
 from python_ops.storage.paths import is_remote
 from python_ops.storage.transports import Stamp, connections_for
 from python_ops.workers.process import Warn
-from python_ops.workers.threads import THREAD_NAME
+from python_ops.workers.threads import THREAD_NAME, end_threads
 
 BUDGET_BYTES = 256 * 2**20
 """For all that has been fetched and not yet used. It grows with workers beyond `_WORKERS`."""
@@ -80,11 +79,7 @@ class Fetcher:
         """Returns whether nothing writes to the memory any longer."""
         for claim in list(self._claims.values()):
             self._room.release(claim)
-        for _ in self._threads:
-            self._queue.put(None)
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in self._threads)
+        return end_threads(self._threads, self._queue, deadline)
 
     def _serve(self) -> None:
         while task := self._queue.get():

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
@@ -11,7 +10,7 @@ from python_ops.plan.steps import Draw
 from python_ops.read_ahead.reads import Read, Reads
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import is_remote
-from python_ops.workers.threads import THREAD_NAME
+from python_ops.workers.threads import THREAD_NAME, end_threads
 
 _STEP = 512 * 1024  # The kernel cuts a hint down to one request of the device.
 _MOST_BYTES = 64 * 2**20
@@ -42,8 +41,7 @@ class Hinter:
 
     def close(self, deadline: float) -> None:
         self._closed = True
-        self._queue.put(None)
-        self._thread.join(max(0.0, deadline - time.monotonic()))
+        end_threads([self._thread], self._queue, deadline)
 
     def _serve(self) -> None:
         while draws := self._queue.get():

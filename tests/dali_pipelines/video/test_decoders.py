@@ -1,5 +1,6 @@
 """DALI's two decoding routes and the transform graph, on the CPU backend, against PyAV."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -135,11 +136,19 @@ def test_auto_chooses_for_each_clip_and_opens_no_file_early(tmp_path, painted, m
     for name in names:
         (tmp_path / name).symlink_to(painted[0])
     loader = loader_of(tmp_path, [row(name, 0.1) for name in names], True, num_workers=1)
-    opened, plain_open = [], Storage.open
-    monkeypatch.setattr(Storage, "open", lambda *args: opened.append(args[1]) or plain_open(*args))
+    opened, hinted, plain_open = set(), set(), Storage.open
+
+    def note(storage, path):
+        (hinted if threading.current_thread().name.endswith("-hint") else opened).add(
+            Path(path).name
+        )
+        return plain_open(storage, path)
+
+    monkeypatch.setattr(Storage, "open", note)
     with loader:
         next(iter(loader))
-    assert {Path(path).name for path in opened} <= set(names[:3]) and opened
+    assert opened and opened <= set(names[:3])
+    assert hinted <= set(names[: 3 + 32])  # The kernel is told of these, and nothing parses them.
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 0.2}])
