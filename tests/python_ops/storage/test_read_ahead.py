@@ -243,8 +243,8 @@ def test_worker_processes_use_what_another_process_fetched_and_outlive_it(tmp_pa
 def test_the_kernel_hears_of_local_reads_beyond_the_prefetched_batches(
     tmp_path, monkeypatch, tarred
 ):
-    content, told = VIDEO.content(tmp_path), []
     data = VIDEO.shards(tmp_path, [8]) if tarred else {"data": VIDEO.write(tmp_path, 8)}
+    content, told = (tmp_path / ".whole.mp4").read_bytes(), []
     monkeypatch.setattr(hints, "_is_in_memory", lambda *_: False)
     monkeypatch.setattr(
         os, "posix_fadvise", lambda file, start, size, _: told.append(os.pread(file, size, start))
