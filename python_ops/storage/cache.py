@@ -97,7 +97,8 @@ class Cache:
         if file := self.get(kind, key):
             return file
         name = _name(kind, key)
-        with self.writing(), self._files.locked(f"{kind}-{name[-2:]}"):
+        # Entries share 4,096 locks, so that 64 downloads at a time seldom wait for each other.
+        with self.writing(), self._files.locked(f"{kind}-{name[-3:]}"):
             if file := self.get(kind, key):
                 return file
             with self._files.scratch() as (scratch, path):
