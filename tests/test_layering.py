@@ -41,6 +41,14 @@ print(len(list(loader)), "scipy" in sys.modules)"""
     assert subprocess.run(command, capture_output=True, text=True).stdout == "1 False\n"
 
 
+@pytest.mark.parametrize("kind", ["video", "duplex", "lidar"])
+def test_a_worker_starts_without_fsspec_or_asyncio(kind):
+    program = f"import sys, python_ops.workers.serve, python_ops.{kind}.dataset as _"
+    command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert "numpy" in loaded and not loaded & {"fsspec", "asyncio"}
+
+
 def test_the_public_names():
     assert {getattr(dali_pipelines, name).__name__ for name in dali_pipelines.__all__} == {
         "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",

@@ -4,8 +4,6 @@ import glob
 import os
 import re
 
-from fsspec.utils import glob_translate
-
 from python_ops.storage import remote
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -30,6 +28,8 @@ def remote_matches(url: str) -> list[str]:
     """The same for a URL, which is a pattern only if it has a `*`. HTTP cannot list files."""
     if url.startswith(("http://", "https://")) or "*" not in url:
         return [url]
+    from fsspec.utils import glob_translate
+
     folder = url[: url.index("*")].rpartition("/")[0] + "/"
     listed = remote.list_files(folder)
     if url in listed:

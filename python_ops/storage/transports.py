@@ -2,12 +2,13 @@
 
 fsspec's own calls return bytes alone, whole and in memory. So for HTTP and S3 the request is made
 with the client that fsspec has configured, and the body is read piece by piece.
+
+The network's libraries are imported when they are first used. They would cost each worker 5 MB and
+slow its start, even if all files are local.
 """
 
-import asyncio
 import os
 import re
-import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -112,10 +113,14 @@ class Transport:
         return sync(self._filesystem.loop, work)
 
     async def _unless_idle(self, step: Awaitable[Any]) -> Any:
+        import asyncio
+
         return await asyncio.wait_for(step, self._idle_seconds)
 
     async def _pour(self, stream: Any, sink: Sink, most: int) -> int:
         """`stream.read` returns whatever has arrived, so each wait for it is idle time."""
+        import asyncio
+
         loop, task, done = asyncio.get_running_loop(), asyncio.current_task(), 0
         assert task is not None
         while done < most:
@@ -266,6 +271,8 @@ def _pour_pieces(pieces: Iterable[bytes], sink: Sink, most: int) -> int:
 
 def _proxy_for(url: str) -> str | None:
     """As HTTP_PROXY, HTTPS_PROXY and NO_PROXY say, in either letter case."""
+    import urllib.request
+
     parts = urlsplit(url)
     name = f"{parts.scheme}_proxy"
     if not (os.environ.get(name) or os.environ.get(name.upper())):
