@@ -55,10 +55,10 @@ def test_a_transfer_that_ends_early_is_made_again(
         first = request.command == "GET" and request.headers["Range"] != "bytes=0-0"
         if first and request.path not in cut:
             cut.add(request.path)
-            server.body_faults = iter([fault])
+            return fault
 
     server.ranges, server.framing, server.validator = False, framing, validator
-    server.before = cut_each_files_first_download
+    server.gate = cut_each_files_first_download
     far = VIDEO.open(**relocated(data, tmp_path, server.url), num_workers=1)
     assert epoch(far) == epoch(VIDEO.open(**data))
     assert len(cut) == (5 if layout == "loose" else 2)
