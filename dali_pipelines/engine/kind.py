@@ -33,6 +33,9 @@ class Kind:
     stats_type: type[Stats] = Stats
     in_order = False
     """Whether its batches must be made one at a time."""
+    small_batches = False
+    """Whether a batch is often one sample of a few MB. A few more are then loaded ahead, as workers
+    would else stand idle while those are collated."""
 
     def __init__(
         self, dataset: Dataset, filters: dict[str, Any], padded: Mapping[str, Padding]

@@ -17,7 +17,7 @@ _MOST_NAMED = 10
 
 
 class Prefetcher:
-    """It holds `depth` batches, or more where those are too small to occupy every worker."""
+    """It holds `depth` batches, or more until they have `least_samples` in all."""
 
     def __init__(
         self,
@@ -25,11 +25,10 @@ class Prefetcher:
         start: Callable[[Step], Job],
         threads: Background,
         depth: int,
-        workers: int,
+        least_samples: int,
     ) -> None:
         self._upcoming, self._start, self._threads, self._depth = upcoming, start, threads, depth
-        # Batches leave in order, so a worker needs a spare sample while a slow one holds them up.
-        self._least_samples, self._samples = 2 * workers - 1, 0
+        self._least_samples, self._samples = least_samples, 0
         self._queue: deque[tuple[Job, Future]] = deque()
         self._cancelled = False
 

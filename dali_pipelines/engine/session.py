@@ -90,7 +90,10 @@ class Session:
         self._pool = Pool(loader, workers, processes, notices.add, shared, spares)
         # On the CPU's shortcut collating is real work, so several batches are collated at once.
         parallel = self.collator.shortcut and not kind.in_order
-        self._collators = Background("collator", min(workers, _MOST_COLLATORS) if parallel else 1)
+        collators = min(workers, _MOST_COLLATORS) if parallel else 1
+        self._collators = Background("collator", collators)
+        # Batches leave in order, so a worker needs a spare sample while a slow one holds them up.
+        self._least_samples = 2 * workers - 1 + (collators - 1) * kind.small_batches
         self._prefetcher: Prefetcher | None = None
         self._head: tuple[int, int] | None = None
         """The epoch and position of the batch that the prefetcher gives next."""
@@ -109,8 +112,8 @@ class Session:
                 on_error=skip if self._options.on_error == "skip" else "raise",
             )
             upcoming = Upcoming(cursor, self._planner, self._ranks, self._ahead)
-            depth = self._options.prefetch
-            self._prefetcher = Prefetcher(upcoming, make, self._collators, depth, self._workers)
+            depth, least = self._options.prefetch, self._least_samples
+            self._prefetcher = Prefetcher(upcoming, make, self._collators, depth, least)
             self._head = cursor[:2]
 
     def take(self) -> Job:

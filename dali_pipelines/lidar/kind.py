@@ -56,7 +56,7 @@ class LidarBatch(TypedDict, total=False):
 
 
 class LidarKind(Kind):
-    name, stats_type = "lidar", LidarStats
+    name, stats_type, small_batches = "lidar", LidarStats, True
     dataset: LidarDataset
 
     def batch(self, job: Job) -> dict[str, Any]:
