@@ -33,7 +33,6 @@ from python_ops.read_ahead.tickets import ReadAhead
 from python_ops.samples.loading import SampleLoader
 from python_ops.workers.pool import Outcome, Pool
 from python_ops.workers.spares import Spares
-from python_ops.workers.threads import THREAD_NAME
 
 _LEAST_FOR_PROCESSES = 64  # samples; fewer are loaded before a process has started
 _PATIENCE_SECONDS = 5.0  # on closing, for a thread that may be stuck
@@ -160,11 +159,12 @@ class Session:
             self._ahead.close(deadline)
 
     def abandon(self) -> None:
-        """Close for the garbage collector, which may be running inside one of our own threads."""
-        if threading.current_thread().name.startswith(THREAD_NAME):
-            threading.Thread(target=self.close, name="closing-dali-pipelines").start()
-        else:
+        """Close for the garbage collector, which may be running on a thread that closing waits
+        for: one of our own, or the one on which fsspec makes requests."""
+        if threading.current_thread() is threading.main_thread():
             self.close()
+        else:
+            threading.Thread(target=self.close, name="closing-dali-pipelines").start()
 
     def _cancel(self) -> None:
         prefetcher, self._prefetcher, self._head = self._prefetcher, None, None

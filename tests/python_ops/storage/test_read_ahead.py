@@ -4,6 +4,7 @@ import os
 import threading
 import time
 
+import fsspec.asyn
 import numpy as np
 import psutil
 import pytest
@@ -255,6 +256,33 @@ def test_the_kernel_hears_of_local_reads_beyond_the_prefetched_batches(
         while len(told) < 8 and time.monotonic() < deadline:
             time.sleep(0.01)
     assert [stretch[512 * tarred :] for stretch in told] == [content] * 8
+
+
+def test_a_loader_that_is_freed_on_fsspecs_thread_does_not_hold_it_up(tmp_path, server):
+    """The garbage collector runs on any thread, and every request needs that one."""
+    VIDEO.write(tmp_path, 8)
+    asked, answer, before = threading.Event(), threading.Event(), threading.enumerate()
+
+    def hold_the_last(request):
+        if "0007" in request.path:
+            asked.set()
+            answer.wait(20)
+
+    server.gate = hold_the_last
+    loaders = [VIDEO.open(f"{server.url}/rows.jsonl", train=False, worker_type="thread")]
+    next(iter(loaders[0]))
+    assert asked.wait(20)
+
+    async def free():
+        loaders.clear()
+        return [t for t in threading.enumerate() if "closing" in t.name and t not in before]
+
+    try:
+        (closing,) = fsspec.asyn.sync(fsspec.asyn.get_loop(), free)
+    finally:
+        answer.set()
+    closing.join()
+    assert all(t in before for t in threading.enumerate() if t.name == "dali-pipelines-fetch")
 
 
 @settings(max_examples=40)
