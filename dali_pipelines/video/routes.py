@@ -14,12 +14,12 @@ from dali_pipelines.video.output import DaliFailure, Output
 from dali_pipelines.video.reader import Reader
 from python_ops.errors import DataError, redact, summary
 from python_ops.samples.sample import Sample
+from python_ops.video.clip import UNTAGGED
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.route import Route
 from python_ops.video.selection import probed
 
 FAILED, DIFFERS = "dali_decoder failed", "DALI's frames differ from PyAV's"
-_UNTAGGED = 2  # The GPU's reader gives YCbCr, which needs no correcting.
 _MOST_COMPARED = 4  # clips of one kind, while none of them has any motion
 
 
@@ -108,7 +108,8 @@ class DaliRoutes:
             if len(references) < len(twins):
                 return "in a batch with a damaged clip"
             right, before, after = references
-            matrix = _UNTAGGED if self._reader and self._route.gpu else video.matrix
+            # The GPU's reader gives YCbCr, which needs no correcting.
+            matrix = UNTAGGED if self._reader and self._route.gpu else video.matrix
             verdict = compare(
                 clip[probed(video.frames)].cpu().numpy(), right, before, after, matrix
             )

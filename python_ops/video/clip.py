@@ -6,6 +6,8 @@ import av
 import msgspec
 from av.video.codeccontext import VideoCodecContext
 
+UNTAGGED = 2
+"""The colour matrix of a stream that names none, by its number in ITU-T H.273."""
 _PADDING = bytes(64)
 """FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
 _RUN_PIXELS = 8 * 224 * 224
@@ -45,7 +47,7 @@ class Picture(msgspec.Struct, frozen=True):
 
     @property
     def bt601(self) -> bool:
-        return self.colorspace in (2, 5, 6)  # untagged, BT.470BG, SMPTE 170M
+        return self.colorspace in (UNTAGGED, 5, 6)  # BT.470BG, SMPTE 170M
 
     @property
     def full_range(self) -> bool:

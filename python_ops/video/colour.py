@@ -10,6 +10,7 @@ from av.video.reformatter import VideoReformatter
 
 from python_ops.errors import BadData
 from python_ops.storage.media import PYAV_MAJOR
+from python_ops.video.clip import UNTAGGED
 
 _MATRICES = {0, 1, 2, 3, 4, 5, 6, 7, 9}
 """Those that swscale applies, by their numbers in ITU-T H.273."""
@@ -24,7 +25,7 @@ _OTHER_MATRICES = {
     16: "YCgCo-Re",
     17: "YCgCo-Ro",
 }
-_RGB, _UNTAGGED, _RESERVED, _FULL_RANGE = 0, 2, 3, 2
+_RGB, _RESERVED, _FULL_RANGE = 0, 3, 2
 _BILINEAR_FULL_COLOUR = 0x2 | 0x2000 | 0x4000  # swscale's flags; by default it halves the chroma
 _BILINEAR_EVERY_PIXEL = 0x2 | 0x2000
 PLANAR = re.compile(r"yuv[ja]?4(20|22|44)p(\d\dle)?")
@@ -78,7 +79,7 @@ class Scaler:
     def _converted(self, frame: av.VideoFrame, options: dict[str, Any]) -> av.VideoFrame:
         matrix, scale = frame.colorspace, frame.color_range
         if matrix in (_RGB, _RESERVED) and not frame.format.is_rgb:  # a tag that says nothing
-            frame.colorspace = _UNTAGGED
+            frame.colorspace = UNTAGGED
         if PYAV_MAJOR >= 17:
             return self._reformat(frame, src_color_range=scale, **options)
         # PyAV 16 applies the matrix and the range only if it is asked for different ones.

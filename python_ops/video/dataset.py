@@ -13,6 +13,7 @@ from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
 from python_ops.samples.values import checked_array
 from python_ops.storage.files import Storage
+from python_ops.video import frame_cache
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoPart
 from python_ops.video.decoders import Decoding
@@ -131,7 +132,7 @@ class VideoDataset(Dataset):
         """By any route, as the sample's own is chosen only when it is loaded."""
         routes = (Route(name, gpu) for name in get_args(DecoderName) for gpu in (False, True))
         keys = (self._decoding(entry, draw, route, np.empty, int)._cache_key() for route in routes)
-        return any(self.storage.cache.has("decoded", key) for key in keys)
+        return any(self.storage.cache.has(frame_cache.KIND, key) for key in keys)
 
     def _segment(self, entry: Entry) -> Segment:
         row = entry.row

@@ -1,16 +1,19 @@
 """A row's frames in the decoded cache, and the random steps that are left to take on them."""
 
-from typing import Any
+import math
+import mmap
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
-from python_ops.storage import decoded
+from python_ops.errors import reading
 from python_ops.storage.cache import Cache
 from python_ops.video.colour import Scaler
 from python_ops.video.framing import Crop, Framing
 from python_ops.video.timing import Span
 
+KIND = "decoded"
 RULES = 4
 """Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
@@ -27,12 +30,30 @@ class Facts(msgspec.Struct, array_like=True):
 
 
 def store(cache: Cache, key: object, frames: np.ndarray, facts: Facts) -> None:
-    decoded.store(cache, key, frames, facts=facts)
+    """Keep uint8 frames, if there is room. JSON follows them, and then its length."""
+
+    def write(file: BinaryIO) -> None:
+        footer = msgspec.json.encode((frames.shape, {"facts": facts}))
+        file.write(np.ascontiguousarray(frames).data)
+        file.write(footer + len(footer).to_bytes(8, "little"))
+
+    cache.offer(KIND, key, write)
 
 
 def load(cache: Cache, key: object) -> tuple[np.ndarray, Facts] | None:
-    found: Any = decoded.load(cache, key)
-    return found and (found[0], msgspec.convert(found[1]["facts"], Facts))
+    """The frames are mapped, read-only. They hold a file open until they are dropped."""
+    file = cache.get(KIND, key)
+    if file is None:
+        return None
+    try:
+        with file, reading(cache.folder):
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        footer = content[-8 - int.from_bytes(content[-8:], "little") : -8]
+        shape, notes = msgspec.json.decode(footer, type=tuple[list[int], dict[str, Facts]])
+        return np.frombuffer(content, np.uint8, math.prod(shape)).reshape(shape), notes["facts"]
+    except (ValueError, msgspec.DecodeError):  # torn by a power cut
+        cache.discard(KIND, key)
+        return None
 
 
 def finish(

@@ -19,10 +19,11 @@ from python_ops.storage.files import Storage
 from python_ops.storage.media import ffmpeg_errors
 from python_ops.storage.tars import Place
 from python_ops.video.container import open_video
+from python_ops.video.decode import Misordered
 from python_ops.video.demux import is_seekable
 from python_ops.video.packets import frame_rate
 from python_ops.video.soundtrack import sound_packets
-from python_ops.video.straight import OutOfOrder, Shown, shown_frames
+from python_ops.video.straight import Shown, shown_frames
 from python_ops.video.yuv420 import Yuv420
 
 RULES = 1
@@ -86,7 +87,7 @@ def reencode(
 
         try:
             write(doubtful=False)
-        except OutOfOrder:
+        except Misordered:
             write(doubtful=True)
 
 

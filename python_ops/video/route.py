@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from python_ops.video import frame_cache
+from python_ops.video.clip import UNTAGGED
 from python_ops.video.framing import Framing, Size
 from python_ops.video.parts import Part
 from python_ops.video.timing import Span
@@ -45,7 +46,7 @@ class Video(msgspec.Struct, array_like=True):
     decoded: int = 0
     """The packets that the decoder was given."""
     codec: str = ""
-    matrix: int = 2
+    matrix: int = UNTAGGED
     """The number of its colour matrix in ITU-T H.273."""
     parts: list[Part] = []
     """What DALI is to decode."""

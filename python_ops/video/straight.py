@@ -11,6 +11,7 @@ from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
 from python_ops.storage.media import ffmpeg_errors
 from python_ops.video.clip import Picture, numbered_copy, open_decoder
+from python_ops.video.decode import Misordered
 from python_ops.video.demux import open_timeline
 from python_ops.video.timeline import Timeline
 from python_ops.video.timing import Segment
@@ -23,10 +24,6 @@ _ROUNDING = 1e-7
 
 Seekable = Callable[[Extent], bool]
 """Asked about a file that has no index to be trusted."""
-
-
-class OutOfOrder(BadData):
-    """The decoder gave frames in another order than their timestamps do."""
 
 
 class Shown(NamedTuple):
@@ -48,7 +45,7 @@ def shown_frames(
     """The frames in display order.
 
     Raises:
-        OutOfOrder: Start again with `doubtful`, which finds the order by decoding twice.
+        Misordered: Start again with `doubtful`, which finds the order by decoding twice.
     """
     for line, places, origin in _windows(extent, seekable, doubtful):
         stops = [*line.times[1:], line.end]
@@ -93,7 +90,7 @@ def _decode(line: Timeline, places: range) -> Iterator[tuple[int, av.VideoFrame]
         if place != wanted:
             continue
         if late:
-            raise OutOfOrder(
+            raise Misordered(
                 f"is damaged: its frames are out of order near {line.times[place]:g} s"
             )
         if frame.is_corrupt:

@@ -15,10 +15,10 @@ import av
 import numpy as np
 from av.video.plane import VideoPlane
 
-from python_ops.video.clip import Picture
+from python_ops.video.clip import UNTAGGED, Picture
 
 _ROW_PIXELS = 32  # swscale writes whole vectors, which must not run past the end of a row.
-_BILINEAR, _UNTAGGED, _ONE = 2, 2, 1 << 16
+_BILINEAR, _ONE = 2, 1 << 16
 _PLANES, _LINE_SIZES = struct.Struct("3P"), struct.Struct("3i")
 _P = c_void_p
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
@@ -71,7 +71,7 @@ def _context(picture: Picture) -> c_void_p:
     context = c_void_p(library.sws_getContext(*size, yuv, *size, rgb, _BILINEAR, None, None, None))
     if not context:
         raise MemoryError("FFmpeg is out of memory")
-    matrix = library.sws_getCoefficients(picture.colorspace or _UNTAGGED)  # 0, RGB, says nothing.
+    matrix = library.sws_getCoefficients(picture.colorspace or UNTAGGED)  # 0, RGB, says nothing.
     library.sws_setColorspaceDetails(context, matrix, picture.full_range, matrix, 1, 0, _ONE, _ONE)
     return context
 
