@@ -56,6 +56,7 @@ def test_a_transfer_that_ends_early_is_made_again(
         if first and request.path not in cut:
             cut.add(request.path)
             return fault
+        return None
 
     server.ranges, server.framing, server.validator = False, framing, validator
     server.gate = cut_each_files_first_download
