@@ -48,7 +48,7 @@ def unquoted(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [unquoted(item) for item in value]
     for wanted in (int, float, bool) if isinstance(value, str) else ():
-        with suppress(ValueError):
+        with suppress(ValueError, msgspec.ValidationError):
             return msgspec.convert(value, bool, strict=False) if wanted is bool else wanted(value)
     return value
 
