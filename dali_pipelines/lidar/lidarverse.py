@@ -23,6 +23,11 @@ class _Config(DictConfig, dict):  # type: ignore[misc]
         DictConfig.__init__(self, content, flags={"allow_objects": True})
         dict.update(self, content)  # `json` looks there to see whether it is empty.
 
+    def __ior__(self, other: Any) -> "_Config":
+        """OmegaConf 2.3 has none, and dict's would change nothing that is ever read."""
+        self.update(other)
+        return self
+
     def __reduce__(self) -> tuple:
         return _Config, (dict(self),)
 
