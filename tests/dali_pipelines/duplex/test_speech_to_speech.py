@@ -2,6 +2,7 @@
 
 import warnings
 
+import lhotse
 import numpy as np
 import pytest
 import soxr
@@ -57,6 +58,8 @@ def test_the_agents_recording_may_stop_after_its_last_turn_but_not_before(tmp_pa
     bad, _ = with_target(tmp_path, [*TURNS, ("agent", 3, 1, "22")], 4, 1.25, name="b")
     data = [good, bad, make_cut(tmp_path / "c.wav", speechlike(1))]
     if shar:
+        if lhotse.__version__.startswith("1.30."):
+            pytest.skip("this Lhotse cannot write a target that is shorter than its cut to Shar")
         for cut in good, bad:
             cut.target_audio_unaligned = True
         fields = {"recording": "wav", "target_audio": "wav"}
