@@ -1,7 +1,8 @@
 """Data packed by release 0.1.0 loads to the values that went into it.
 
 `stored/packed_video/` and `stored/packed_clip.npz.xz` were written by `dali-pipelines pack` at
-commit bcce352 and are never regenerated. The clip was compressed with xz afterwards.
+commit bcce352 and are never regenerated. The clip was compressed with xz afterwards. Commit
+8c17b97 packs the same clip byte for byte, and wrote the shards in `stored/8c17b97/`.
 """
 
 import lzma
@@ -41,6 +42,31 @@ def test_packed_video_gives_each_row_its_frames_and_text(manifest, rows):
             assert length == count
             assert_array_equal(frames, painted(video, first, count), strict=True)
             assert "".join(LABELS[token] for token in tokens[:token_length]) == text
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["with the manifest", "shards alone"])
+def test_packed_sound_files_stay_with_their_rows(listed):
+    """Row n came with a sawtooth of step 3 + n, and three rows share one video."""
+    folder = STORED / "8c17b97/packed_video"
+    rows = list(enumerate(ROWS)) if listed else sorted(enumerate(ROWS), key=lambda row: row[1][0])
+    options = {"audio": True, "return_dict": True, "train": False, "device": "cpu"}
+    manifest, shards = folder / "manifest.jsonl" if listed else None, f"{folder}/*.tar"
+    with VideoTextLoader(manifest, tar_filepaths=shards, **options) as loader:
+        for batch, (number, (video, first, count, text)) in zip(loader, rows, strict=True):
+            assert_array_equal(batch["video"][0], painted(video, first, count))
+            samples = np.arange(640 * first, 640 * (first + count)) * (3 + number) % 32749 - 16374
+            assert_array_equal(batch["audio"][0] * 32768, samples)
+            assert batch["text"] == [text]
+
+
+def test_video_that_was_encoded_again_gives_each_row_its_frames():
+    folder = STORED / "8c17b97/reencoded_video"
+    options = {"return_dict": True, "train": False, "device": "cpu"}
+    shards = folder / "shard-000000.tar"
+    with VideoTextLoader(folder / "manifest.jsonl", tar_filepaths=shards, **options) as loader:
+        for batch, (video, first, count, text) in zip(loader, ROWS, strict=True):
+            errors = batch["video"][0].numpy() - painted(video, first, count).astype(int)
+            assert np.abs(errors).mean() < 5 and batch["text"] == [text]
 
 
 @pytest.fixture(scope="module")
