@@ -166,7 +166,7 @@ def test_nvdecs_routes_take_the_clips_of_a_gpu_run(tmp_path, monkeypatch, name):
     datasets._video(setup, 0)
     loader = VideoTextLoader(setup.paths(".mp4")[0], labels="a", device="cpu")
     draw = first_draw(loader._planner.options, 0, 0)
-    auto = "pyav" if name == "96x96" else "dali_decoder"
+    auto = "pyav" if name == "96x96" else "dali_reader"
     for asked, wanted in ("auto", auto), ("dali_decoder",) * 2, ("dali_reader",) * 2:
         video = loader._kind.dataset.load(draw, Route(asked, True, None, 2**31, 7), np.empty).notes
         assert (video.decoder, video.codec, video.frames) == (wanted, "h264", case.frames)

@@ -43,7 +43,6 @@ CASES = {
         Case("96x96", "video", 8, 50, (96, 96)),
         Case("224x224", "video", 8, 50, (224, 224)),
         Case("720p", "video", 4, 32, (720, 1280), resize=(224, 224), bt709=True),
-        # With fewer frames, "auto" would keep clips of this size on the host.
         Case("1080p", "video", 2, 100, (1080, 1920), resize=(224, 224), bt709=True),
         Case("duplex", "duplex", 16),
         Case("lidar", "lidar", 1, 21),

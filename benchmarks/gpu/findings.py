@@ -52,7 +52,7 @@ def _target(rows: dict[tuple[str, str], Row], case: str, peer: str, target: floa
 
 def _against_pyav(rows: dict[tuple[str, str], Row], cases: list[Case], decoder: str) -> Row:
     """`faster_from_side` is the least shorter side at which the decoder wins, as it does at every
-    larger one. That of "dali_decoder" is the figure for `NVDEC_FROM_SIDE`."""
+    larger one. That of "dali_reader" is the figure for `NVDEC_FROM_SIDE`."""
     ratios: dict[str, float | None] = {}
     for case in cases:
         row = rows.get((case.name, f"ours, {decoder}"))

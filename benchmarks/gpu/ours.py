@@ -56,7 +56,10 @@ def _feed(
 
     def batches() -> Iterator[Batch]:
         while True:
-            yield from map(named, loader)
+            for batch in loader:
+                if loader.stats.fallback_batches:  # Its rate would not be that of the GPU route.
+                    raise RuntimeError("a DALI graph failed, and the host finished its batches")
+                yield named(batch)
             earlier.update(totals())  # The next epoch counts from 0.
 
     return Feed(batches(), math.ceil(setup.settings.workers / setup.case.batch_size), totals)

@@ -25,7 +25,7 @@ _DECODING_ADVICE = {
 _ADVICE = {
     "read": "Opening files and tokenizing take most. On a network disk use more workers than "
     "cores, or tar shards with shuffle_n.",
-    "graph": "Collating takes most. Use larger batches; on a CPU, avoid masks.",
+    "graph": "Collating takes most. Use larger batches.",
 }
 
 

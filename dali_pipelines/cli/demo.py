@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader
+from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
 from dali_pipelines.cli.output import say, show_json, show_table
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import write_clips
+from python_ops.synthetic.numbered import Film, write_film
 from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import write_videos
 
 _SWEEPS = 8
+_HD = Film("vp9", (720, 1280), 8, bt709=True)  # DALI's CPU backend cannot decode H.264.
 
 
 def run(device: str, as_json: bool) -> None:
@@ -25,18 +27,18 @@ def run(device: str, as_json: bool) -> None:
         common: dict[str, Any] = {"device": device, "cache_dir": folder / "cache"}
         # As on real data, though so little would load sooner in threads.
         common |= {"worker_type": "process", "num_workers": 2}
-        say("Making H.264 clips, conversations, LiDAR clips and a tokenizer...", aside=True)
+        say("Making videos, conversations, LiDAR clips and a tokenizer...", aside=True)
         tokenizer = write_tokenizer(folder)
         manifest, cuts = write_videos(folder / "video", 48), write_conversations(folder / "duplex")
         root = write_clips(folder / "lidar", 4, _SWEEPS)
 
-        video = VideoTextLoader(manifest, tokenizer=tokenizer, batch_size=8, **common)
-        batch, seconds = _epoch(video)
-        named = dict(zip(("video", "video_lens", "tokens", "token_lens"), batch, strict=True))
-        results["video"] = _describe(video, named) | {
-            "decoder": ", ".join(video.stats.decoded_by),
-            "frames_per_second": video.stats.filled / seconds,
-        }
+        small = VideoTextLoader(manifest, tokenizer=tokenizer, batch_size=8, **common)
+        results["video"] = _video(small)
+        write_film(folder / "hd.mp4", _HD)
+        rows = [{"video_filepath": str(folder / "hd.mp4"), "text": "red"}] * 4
+        square = VideoTransform(short_side=256, crop=224)
+        hd = VideoTextLoader(rows, tokenizer=tokenizer, transform=square, batch_size=2, **common)
+        results["HD video"] = _video(hd)
         duplex = DuplexLoader(cuts, tokenizer=tokenizer, batch_size=4, **common)
         batch, seconds = _epoch(duplex)
         speed = {"times_real_time": duplex.stats.filled / RATE / seconds}
@@ -61,8 +63,18 @@ def run(device: str, as_json: bool) -> None:
     )
 
 
+def _video(loader: VideoTextLoader) -> dict[str, Any]:
+    batch, seconds = _epoch(loader)
+    named = dict(zip(("video", "video_lens", "tokens", "token_lens"), batch, strict=True))
+    return _describe(loader, named) | {
+        "decoder": ", ".join(loader.stats.decoded_by),
+        "frames_per_second": loader.stats.filled / seconds,
+    }
+
+
 def _epoch(loader: BaseLoader) -> tuple[Any, float]:
     """The first batch, and the seconds that all took."""
+    loader._rehearse = True  # Else a CPU would go its own way, without DALI.
     with loader:
         start = time.perf_counter()
         first, *_ = loader
@@ -71,7 +83,9 @@ def _epoch(loader: BaseLoader) -> tuple[Any, float]:
 
 def _describe(loader: BaseLoader, batch: dict[str, Any]) -> dict[str, Any]:
     tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
+    backend = f"DALI's {'GPU' if loader.device.type == 'cuda' else 'CPU'} backend"
     return {
+        "backend": "the host, as DALI failed" if loader.stats.fallback_batches else backend,
         "shapes": {key: list(tensor.shape) for key, tensor in tensors.items()},
         "device": ", ".join({str(tensor.device) for tensor in tensors.values()}),
         "batches": loader.stats.batches,

@@ -64,7 +64,7 @@ def _show(machine: dict[str, Any], results: list[dict[str, Any]], not_run: list[
     if not_run:
         say(
             f"PyTorch finds no GPU, so {len(not_run)} routes were not run: all on CUDA and NVDEC, "
-            "H.264 and HEVC through DALI, and page-locked memory.",
+            "and H.264 and HEVC through DALI.",
             "yellow",
         )
     if not all(result["ok"] for result in results):

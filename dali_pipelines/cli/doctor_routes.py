@@ -21,7 +21,7 @@ _HIDDEN = "hidden frames in VP9"
 class Route:
     name: str
     device: str
-    kind: Literal["video", "duplex", "lidar", "page-locked memory"]
+    kind: Literal["video", "duplex", "lidar"]
     options: Mapping[str, Any] = field(default_factory=dict)
     """The loader's, fit for JSON: a transform is the dict of its arguments."""
     film: Film | None = None
@@ -48,8 +48,7 @@ class _Case:
 def routes(device: str) -> list[Route]:
     """For "cpu" or "cuda"."""
     gpu, common = device == "cuda", {"batch_size": 3, "num_workers": 1, "worker_type": "process"}
-    found = [Route("page-locked memory", device, "page-locked memory")] if gpu else []
-    found.append(Route("duplex", device, "duplex", common))
+    found = [Route("duplex", device, "duplex", common)]
     for mode in "tokenizer", "diffusion":
         options = {**common, "frames": 2, "tokenizer": mode == "tokenizer"}
         found.append(Route(f"lidar, {mode} mode", device, "lidar", options))
@@ -72,7 +71,7 @@ def _video_cases(gpu: bool) -> Iterator[_Case]:
         yield _Case(film, "transform", {"transform": _LIPS}, _ALL)
         yield _Case(film, "every fifth frame", {"fps": 5})
         yield _Case(film, "repeated frames", {"fps": 50})
-        uneven = {"dali_reader": "only one stride"}
+        uneven = {"dali_reader": "not evenly apart"}
         yield _Case(film, "random frames", {"num_frames": 7}, obstacles=uneven)
         few_frames = {"gpu_decode_bytes": 200 * small[0] * small[1]}
         yield _Case(film, "in parts", few_frames)

@@ -1,7 +1,6 @@
 """Runs one of `doctor`'s routes, and compares its batches with those of the CPU route."""
 
 import json
-import os
 import time
 import traceback
 import warnings
@@ -11,21 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
 from dali_pipelines.cli.doctor_routes import Route
 from dali_pipelines.engine.base import BaseLoader
-from dali_pipelines.engine.cuda import PageLocker, each_tensor
+from dali_pipelines.engine.cuda import each_tensor
 from python_ops.errors import Mismatch
 from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.numbered import write_film
 from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import FPS
-from python_ops.workers import libc
-from python_ops.workers.arena import Arena, SharedArena
 
 PIXEL_TOLERANCE = 3.0
 """Of 255, on average in a frame. A frame's neighbours differ from it by 10 or more."""
@@ -66,10 +62,7 @@ def examine(route: Route, folder: Path) -> dict[str, Any]:
         warnings.simplefilter("always", UserWarning)
         try:
             result["free_gpu_bytes_before"] = _free_bytes(route)
-            if route.kind == "page-locked memory":
-                result["detail"] = lock_pages()
-            else:
-                result["detail"] = _against_cpu(route, folder, result)
+            result["detail"] = _against_cpu(route, folder, result)
             result["ok"] = True
         except Exception as error:  # One broken route must not hide the state of the others.
             name = "" if isinstance(error, Wrong) else f"{type(error).__name__}: "
@@ -78,7 +71,7 @@ def examine(route: Route, folder: Path) -> dict[str, Any]:
     with suppress(RuntimeError):  # The route's error may have been the end of CUDA.
         result["free_gpu_bytes_after"] = _free_bytes(route)
     result["warnings"] = texts = [str(warning.message) for warning in warned]
-    # Such as that worker processes cannot start, that memory cannot be locked, or that DALI failed.
+    # Such as that worker processes cannot start, or that DALI failed.
     if slower := [text for text in texts if "which is slower" in text]:
         result |= {"ok": False, "detail": f"{result['detail']}; {slower[0]}"}
     return result | {"seconds": round(time.perf_counter() - started, 2)}
@@ -97,23 +90,6 @@ def opener(route: Route, folder: Path) -> Callable[..., BaseLoader]:
     if "transform" in options:
         options["transform"] = VideoTransform(**options["transform"])
     return partial(VideoTextLoader, _write_rows(route, folder), **options)
-
-
-def lock_pages() -> str:
-    """Memory as a worker thread has it, and as a worker process shares it."""
-    locker, descriptor = PageLocker(0, warnings.warn), libc.memory_file()
-    try:
-        for name, arena in ("private", Arena()), ("shared", SharedArena(descriptor)):
-            array = arena.empty((2**22,), np.int32)
-            array[:] = np.arange(len(array))
-            tensor = torch.from_numpy(array)
-            if not (locker.lock(array) and tensor[-1:].is_pinned()):
-                raise Wrong(f"{name} memory is not page-locked")
-            if not torch.equal(tensor.to("cuda:0", non_blocking=True).cpu(), tensor):
-                raise Wrong(f"{name} memory changed on its way to the GPU")
-    finally:
-        os.close(descriptor)
-    return "private and shared memory can be locked and uploaded"
 
 
 def _free_bytes(route: Route) -> int | None:
@@ -156,6 +132,8 @@ def _against_cpu(route: Route, folder: Path, result: dict[str, Any]) -> str:
         finally:
             for name in "decoded_by", "fallback_reasons":
                 result[name] = dict(getattr(loader.stats, name, {}))
+    if loader.stats.fallback_batches:
+        raise Wrong(f"{loader.stats.fallback_batches} batches were finished on the host")
     plainest = {"worker_type": "thread"} | ({"decoder": "pyav"} if decoder else {})
     with make(device="cpu", **plainest) as reference:
         each_tensor(list(reference), theirs.append)
@@ -171,7 +149,7 @@ def _check_decoders(route: Route, decoded_by: dict[str, int], reasons: dict[str,
     if route.obstacle:
         if reasons != {route.obstacle: route.rows}:
             raise Wrong(f"{asked} should take no clip ({route.obstacle}), but: {decoded_by}")
-    elif decoded_by != {"dali_decoder" if asked == "auto" else asked: route.rows}:
+    elif decoded_by != {"dali_reader" if asked == "auto" else asked: route.rows}:
         raise Wrong(f"fell back to PyAV: {reasons or decoded_by}")
 
 

@@ -69,7 +69,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
         """The token of the newest iterator. Older ones may take no more batches."""
         self._notices = Notices()
         self._rehearse = False
-        """Take the route of a CUDA run on DALI's CPU backend. For tests and `doctor`."""
+        """Take the route of a CUDA run on DALI's CPU backend. For tests, `demo` and `doctor`."""
         self._reset_stats()
         if self._spares:
             self._spares.start_no_more()

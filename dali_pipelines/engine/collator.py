@@ -1,26 +1,34 @@
-"""From samples to tensors on the device, for every kind of data."""
+"""From samples to tensors on the device, for every kind of data.
 
-import threading
+A CPU finishes each batch with NumPy. A GPU runs a DALI graph, and the CPU's way stands under it: as
+the check of each graph's first batch, and as the fallback.
+"""
+
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from dali_pipelines.engine.columns import Column, Origin, Padding, column_of, numbers
-from dali_pipelines.engine.cuda import Uploader, release_pool
+from dali_pipelines.engine.cuda import release_pool, retried_if_full
+from dali_pipelines.engine.fallback import cause_of, check_against_host
 from dali_pipelines.engine.graph_steps import Bundle, GraphStep, Tensors, Upload
 from dali_pipelines.engine.kind import Target
 from dali_pipelines.engine.pipeline import Graph, Pipeline
 from python_ops.errors import Mismatch
 from python_ops.samples.sample import Sample
 from python_ops.workers.arena import Arena
-from python_ops.workers.process import Warn
 
 _MOST_PIPELINES = 12
+_MOST_THREADS = 4
 
 
 class Collator:
-    """With `rehearse`, it goes the way of a GPU on DALI's CPU backend."""
+    """With `rehearse`, it goes the way of a GPU on DALI's CPU backend.
+
+    Only on the CPU's `shortcut` may several threads use it.
+    """
 
     def __init__(
         self,
@@ -29,15 +37,16 @@ class Collator:
         workers: int,
         padded: Mapping[str, Padding],
         origin: Origin,
-        warn: Warn,
     ) -> None:
         self.device, self.origin, self._padded = device, origin, padded
-        self.uploader = Uploader(device, warn) if device.type == "cuda" else None
-        self.shortcut = not (rehearse or self.uploader)
+        self.shortcut = device.type == "cpu" and not rehearse
         self.target = Target(device, "if needed" if self.shortcut else "always")
-        self.pipeline_threads = min(workers, 4) if self.uploader else workers
-        self._arena, self._lock = Arena(), threading.Lock()
+        self.has_fallen_back = False
+        self.failures: list[str] = []
+        """What has gone wrong in DALI for this batch. Its job makes one warning of it."""
+        self._threads, self._arena = min(workers, _MOST_THREADS), Arena()
         self._pipelines: dict[tuple[Graph, ...], Pipeline] = {}
+        self._checked: set[tuple[Graph, ...]] = set()
 
     def collate(
         self,
@@ -58,27 +67,48 @@ class Collator:
 
     def run(self, step: GraphStep | None, columns: Mapping[str, Column]) -> Tensors:
         """The tensors of a step and of some columns."""
-        tensors: Tensors = {}
-        if self.shortcut:  # The one place where a CPU goes another way than a GPU.
-            empty = self._arena.empty
-            tensors, columns = {key: column.on_cpu(empty) for key, column in columns.items()}, {}
-            finished = step.on_cpu(empty) if step else {}
-            if finished is not None:
-                return finished | tensors
-        steps = self._steps(step, columns)
-        outputs = self._run_pipeline(steps)
-        for each in reversed(steps):  # The kind's step takes what the others leave.
-            tensors = each.finish(outputs) | tensors
-        return tensors
+        if self.shortcut:
+            return self._on_host(step, columns)
+        if not self.has_fallen_back:
+            try:
+                return retried_if_full(partial(self._in_dali, step, columns))
+            except Exception as error:
+                self._fall_back(error)
+        return {key: each.to(self.device) for key, each in self._on_host(step, columns).items()}
 
     def close(self) -> None:
         """When no batch is being collated."""
-        if self.uploader:
-            self.uploader.settle()
+        self._close_pipelines()
+        self._arena.close()
+
+    def _on_host(self, step: GraphStep | None, columns: Mapping[str, Column]) -> Tensors:
+        tensors = step.on_cpu(self._arena.empty) if step else {}
+        return tensors | {key: column.on_cpu(self._arena.empty) for key, column in columns.items()}
+
+    def _in_dali(self, step: GraphStep | None, columns: Mapping[str, Column]) -> Tensors:
+        steps, tensors = self._steps(step, columns), Tensors()
+        graphs = tuple(each.graph for each in steps)
+        outputs = self._run_pipeline(graphs, steps)
+        for each in reversed(steps):  # The kind's step takes what the others leave.
+            tensors = each.finish(outputs) | tensors
+        if graphs not in self._checked:
+            check_against_host(tensors, self._on_host(None, columns), 0)
+            check_against_host(tensors, self._on_host(step, {}), step.tolerance if step else 0)
+            self._checked.add(graphs)
+        return tensors
+
+    def _fall_back(self, error: Exception) -> None:
+        self.has_fallen_back = True
+        self.failures.append(
+            f"a DALI graph failed: {cause_of(error)}. From now on batches are finished on the host "
+            "and then moved, which is slower; stats.fallback_batches counts them"
+        )
+        self._close_pipelines()
+
+    def _close_pipelines(self) -> None:
         while self._pipelines:
             self._pipelines.popitem()[1].close()
         release_pool(self.device)
-        self._arena.close()
 
     def _columns(self, samples: list[Sample], taken: Collection[str]) -> dict[str, Any]:
         first, fields = samples[0], {}
@@ -107,19 +137,15 @@ class Collator:
                 rest[key] = column
         return [*steps, Bundle(rest, steps[0].size if steps else 1, self._arena.empty)]
 
-    def _run_pipeline(self, steps: list[GraphStep]) -> Tensors:
+    def _run_pipeline(self, graphs: tuple[Graph, ...], steps: list[GraphStep]) -> Tensors:
         feeds = {name: feed for step in steps for name, feed in step.feeds().items()}
-        graphs = tuple(step.graph for step in steps)
-        with self._lock:
-            pipeline = self._take_pipeline(graphs, steps[0].size)
-            try:
-                outputs = (
-                    self.uploader.run(pipeline, feeds) if self.uploader else pipeline.run(feeds)
-                )
-            except BaseException:
-                pipeline.close()
-                raise
-            self._pipelines[graphs] = pipeline
+        pipeline = self._take_pipeline(graphs, steps[0].size)
+        try:
+            outputs = pipeline.run(feeds)
+        except BaseException:
+            pipeline.close()
+            raise
+        self._pipelines[graphs] = pipeline
         return outputs
 
     def _take_pipeline(self, graphs: tuple[Graph, ...], size: int) -> Pipeline:
@@ -130,4 +156,4 @@ class Collator:
             pipeline.close()
         if len(self._pipelines) >= _MOST_PIPELINES:
             self._pipelines.pop(next(iter(self._pipelines))).close()
-        return Pipeline(graphs, self.device, 2 * size, self.pipeline_threads)
+        return Pipeline(graphs, self.device, 2 * size, self._threads)

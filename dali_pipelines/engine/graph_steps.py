@@ -22,6 +22,8 @@ class GraphStep(ABC):
 
     size: int
     graph: Graph
+    tolerance = 0.0
+    """How far the graph's values may be from those of `on_cpu`."""
 
     @abstractmethod
     def feeds(self) -> Feeds: ...
@@ -30,9 +32,9 @@ class GraphStep(ABC):
         """Take this step's own from the pipeline's outputs, and return its tensors."""
         return dict(outputs)
 
-    def on_cpu(self, empty: Empty) -> Tensors | None:
-        """The same tensors without DALI, which is slower than NumPy on a CPU. None if unable."""
-        return None
+    def on_cpu(self, empty: Empty) -> Tensors:
+        """The same tensors without DALI. A kind's own step needs this; columns have theirs."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
 from dali_pipelines.engine.collator import Collator
+from dali_pipelines.engine.cuda import side_stream
 from dali_pipelines.engine.kind import Kind
 from dali_pipelines.engine.upcoming import Step
 from python_ops.errors import DataError, Mismatch, bare
@@ -80,9 +80,15 @@ class Job:
             raise Cancelled
         if not self.samples:
             return
-        start, uploader = time.perf_counter(), self.collator.uploader
-        with uploader.making_batch() if uploader else nullcontext() as self.event:
-            self.batch = self._kind.batch(self)
+        start, collator = time.perf_counter(), self.collator
+        try:
+            with side_stream(collator.device) as self.event:
+                self.batch = self._kind.batch(self)
+        finally:
+            if collator.failures:
+                self.pool.warn(". Also, ".join(collator.failures), UserWarning)
+                collator.failures.clear()
+        self.stats.fallback_batches = int(collator.has_fallen_back and bool(self.samples))
         self.stats.count_batch(self.samples, [self._kind.length(s) for s in self.samples])
         self.stats.stage_seconds["graph"] += time.perf_counter() - start
 

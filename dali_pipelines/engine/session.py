@@ -19,6 +19,7 @@ from functools import partial
 from dali_pipelines.engine.background import Background
 from dali_pipelines.engine.collator import Collator
 from dali_pipelines.engine.columns import Padding
+from dali_pipelines.engine.cuda import hand_over
 from dali_pipelines.engine.job import ErrorPolicy, Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.options import Options
@@ -79,7 +80,6 @@ class Session:
             workers,
             padded | dict(kind.padded),
             kind.dataset.origin,
-            notices.add,
         )
         processes = takes_processes(options, workers, planner.order.length)
         reads = kind.dataset.reads()
@@ -126,8 +126,8 @@ class Session:
         steps, following = job.steps, job.step + 1
         last = following >= len(steps)
         self._head = (steps.epoch + 1, 0) if last else (steps.epoch, steps.position(following))
-        if self.collator.uploader and job.batch is not None:
-            self.collator.uploader.hand_over(job.batch, job.event)
+        if job.event is not None and job.batch is not None:
+            hand_over(job.batch, job.event, self.collator.device)
         return job
 
     def outcomes(self, draws: Iterator[Draw]) -> Iterator[Outcome]:
@@ -184,14 +184,12 @@ def takes_processes(options: Options, workers: int, samples: float = math.inf) -
     return options.worker_type == "process"
 
 
-# A forked child has a session's objects but not its threads. If it freed a pipeline, DALI would
-# wait for them for ever.
+# A forked child has a session's objects, but must not free its CUDA memory or its folders.
 _inherited: list[Session] = []
 os.register_at_fork(after_in_child=lambda: _inherited.extend(_open))
 
 
 @atexit.register
 def _close_all() -> None:
-    # Registered after the hook in pipeline.py, so it runs before that closes the pipelines.
     for session in list(_open):
         session.close()

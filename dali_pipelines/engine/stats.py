@@ -19,6 +19,8 @@ class Stats:
     skipped: list[DataError] = field(default_factory=list)
     substituted: int = 0
     """Good samples that stood in for an emptied batch."""
+    fallback_batches: int = 0
+    """Batches that were finished on the host, because a DALI graph had failed."""
     stage_seconds: dict[str, float] = field(default_factory=Counter)  # type: ignore[arg-type]
     """Time spent in "read", "decode", "map" and "graph", summed over workers."""
     filled: int = 0

@@ -50,6 +50,8 @@ def _bits(floats: Node) -> Node:
 
 
 class SweepStep(GraphStep):
+    tolerance = 1e-6  # A GPU multiplies and adds without rounding in between.
+
     def __init__(self, samples: list[Sample], mode: Mode, origin: Origin) -> None:
         self._ranges = [sample.fields["range_m"] for sample in samples]
         self._masks = [sample.fields["valid_mask"] for sample in samples]

@@ -5,31 +5,28 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from dali_pipelines.engine.fallback import DaliFailure
+from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.pipeline import Pipeline
 from dali_pipelines.video.graphs import DecoderGraph, shrinking_feeds
-from dali_pipelines.video.output import DaliFailure, Output, Piece, pieces_of
+from dali_pipelines.video.output import Output, Piece, pieces_of
 from python_ops.samples.sample import Sample
 from python_ops.video.parts import decoder_cost
+from python_ops.video.route import Route
 from python_ops.video.transform import FrameTransform
 
 _MOST_PARTS = 64  # in one run
 
 
 class Decoder:
-    def __init__(
-        self, transform: FrameTransform, device: torch.device, budget: int, engines: int
-    ) -> None:
+    def __init__(self, transform: FrameTransform, device: torch.device, route: Route) -> None:
         self._transform, self._device = transform, device
-        self._budget, self._engines = budget, engines
+        self._budget, self._engines = route.budget, route.engines
         self._pipeline: Pipeline | None = None
 
-    def decode(self, samples: Sequence[Sample], output: Output) -> None:
-        try:
-            for pieces in _runs(list(pieces_of(samples)), self._budget):
-                self._run(pieces, samples, output)
-        except BaseException:
-            self.close()  # A pipeline that has raised is dead.
-            raise
+    def decode(self, _: Job, samples: Sequence[Sample], output: Output) -> None:
+        for pieces in _runs(list(pieces_of(samples)), self._budget):
+            self._run(pieces, samples, output)
 
     def close(self) -> None:
         pipeline, self._pipeline = self._pipeline, None

@@ -103,7 +103,8 @@ class DecoderGraph:
             affine=False,
             device="mixed" if inputs.gpu else "cpu",
         )
-        return {"video": fn.pad(shrink(self.transform, video, inputs)), "shape": video.shape()}
+        shape = video.shape(device=video.device)
+        return {"video": fn.pad(shrink(self.transform, video, inputs)), "shape": shape}
 
 
 @dataclass(frozen=True)
@@ -120,26 +121,27 @@ class ReaderGraph:
             "file_list": self.file_list,
             "sequence_length": self.longest,
             "stride": self.stride,
-            "enable_frame_num": "sequence",
+            "enable_timestamps": True,
             "random_shuffle": False,
             "lazy_init": True,
         }
         if inputs.gpu:
-            video, labels, numbers = fn.readers.video(
+            video, labels, times = fn.readers.video(
                 device="gpu",
                 image_type=types.YCbCr,
                 file_list_frame_num=True,
                 file_list_include_preceding_frame=True,  # no effect here, but it warns if unset
                 pad_sequences=True,
+                skip_vfr_check=True,  # It judges by a file's first frame, and we by the row's own.
                 **common,
             )
         else:  # It fails on YCbCr, and so gives RGB as the decoder does.
-            video, labels, numbers = fn.experimental.readers.video(
+            video, labels, times = fn.experimental.readers.video(
                 device="cpu",
                 file_list_format="frames",
                 file_list_include_end=False,
                 pad_mode="constant",
                 **common,
             )
-        listed = {"label": labels, "numbers": numbers, "shape": video.shape()}
+        listed = {"label": labels, "times": times, "shape": video.shape(device=video.device)}
         return {"video": shrink(self.transform, video, inputs), **listed}

@@ -1,6 +1,6 @@
 """From video samples to a batch, by whichever decoder each was given."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -13,16 +13,18 @@ from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.lazy_dali import dali
 from dali_pipelines.engine.stats import Stats
-from dali_pipelines.video.routes import DIFFERS, FAILED, DaliRoutes, encoded
+from dali_pipelines.video.routes import DECODER_FAILED, DIFFERS, READER_FAILED, DaliRoutes, encoded
 from dali_pipelines.video.steps import FramesStep
 from python_ops.errors import Mismatch
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.route import DecoderName, Route
+from python_ops.video.route import SMALL, SPARSE, DecoderName, Route
 from python_ops.video.transform import FrameTransform
 
-_SAID_ALREADY = {None, FAILED, DIFFERS}
+_MAPPED = "map runs on the host"
+_NO_NEWS = {None, SMALL, SPARSE, _MAPPED, DECODER_FAILED, READER_FAILED, DIFFERS}
+"""Reasons that get no warning here: the host is the right choice, or there has been one."""
 _CPU_ENGINES = 2  # DALI's CPU backend only stands in for NVDEC.
 
 
@@ -33,7 +35,7 @@ class VideoStats(Stats):
     decoded_by: Counter[str] = field(default_factory=Counter)
     """Samples by decoder: "dali_reader", "dali_decoder", "pyav", or "cache"."""
     fallback_reasons: Counter[str] = field(default_factory=Counter)
-    """Why samples went through PyAV when a DALI decoder was asked for."""
+    """Why samples went through PyAV when DALI might have decoded them."""
     unknown_characters: int = 0
     augmented: Counter[str] = field(default_factory=Counter)
     """Samples by the stage of `audio_cfg` that ran on them."""
@@ -75,7 +77,7 @@ class VideoKind(Kind):
         filters: dict[str, Any],
         decoder: DecoderName,
         budget: int,
-        batch_size: int,
+        has_map: bool,
         tuple_keys: Sequence[str] | None,
     ) -> None:
         """Batches are tuples of the `tuple_keys`, or without them dicts. `budget` is in bytes."""
@@ -83,16 +85,17 @@ class VideoKind(Kind):
         if dataset.sound:
             padded["audio"] = Padding("audio_lens")
         super().__init__(dataset, filters, padded)
-        self._decoder, self._batch_size, self._tuple_keys = decoder, batch_size, tuple_keys
+        self._decoder, self._has_map, self._tuple_keys = decoder, has_map, tuple_keys
         self.in_order = decoder.startswith("dali")
         self._budget, self._has_warned = budget, False
         self._dali: DaliRoutes | None = None
 
     def prepare(self, target: Target, draw: Draw) -> Route:
-        abandoned = self._dali.abandoned if self._dali else None
         on_host = target.graph == "never" or (self._decoder == "auto" and target.graph != "always")
-        if on_host or abandoned or self._decoder == "pyav":
-            return Route("pyav", reason=abandoned)
+        if on_host or self._decoder == "pyav":
+            return Route("pyav")
+        if reason := _MAPPED if self._has_map else self._dali and self._dali.abandoned:
+            return Route("pyav", reason=reason)
         return self._route(target.device)
 
     def length(self, sample: Sample) -> int:
@@ -103,7 +106,7 @@ class VideoKind(Kind):
         _check_one_size(job.samples, job.collator.origin)
         if encoded(job.samples):
             if not self._dali:
-                self._dali = DaliRoutes(self.dataset, self._route(device), device, self._batch_size)
+                self._dali = DaliRoutes(self.dataset, self._route(device), device)
             decoded = self._dali.decode(job)
         return self._shaped(job, self._collate(job, decoded) if job.samples else {})
 
@@ -114,12 +117,12 @@ class VideoKind(Kind):
     def _route(self, device: torch.device) -> Route:
         gpu = device.type == "cuda"
         engines = nvdec_engines(device.index) if gpu else _CPU_ENGINES
-        # DALI 2.4 takes all video for BT.601, which we correct. A later one may follow the tag.
-        may_follow_tag = not dali.__version__.startswith("2.4.")
+        # DALI 2.4's decoder takes all video for BT.601. A later one may follow the tag.
+        may_follow_tag = self._decoder == "dali_decoder" and not dali.__version__.startswith("2.4.")
         return Route(self._decoder, gpu, None, self._budget, engines, may_follow_tag)
 
     def _shaped(self, job: Job, batch: dict[str, Any]) -> Any:
-        for reason in {sample.notes.fallback_reason for sample in job.samples} - _SAID_ALREADY:
+        for reason in {sample.notes.fallback_reason for sample in job.samples} - _NO_NEWS:
             text = f"decoding some clips with PyAV, and not with DALI: {reason}"
             job.pool.warn(text, UserWarning)
         if not self._has_warned:
@@ -132,42 +135,34 @@ class VideoKind(Kind):
         return tuple(batch[key] for key in self._tuple_keys) if self._tuple_keys else batch
 
     def _collate(self, job: Job, decoded: torch.Tensor | None) -> dict[str, Any]:
-        """One pipeline run, and one more for each further decoder in the batch."""
+        """One pipeline run, and a second if both the host and DALI have decoded clips."""
         samples, collator, transform = job.samples, job.collator, self.dataset.transform
         own = {"video_lens": numbers([self.length(sample) for sample in samples], "int64")}
         ids = [sample.fields.get("sample_id", sample.draw.row) for sample in samples]
         if ids == [sample.draw.row for sample in samples]:  # unless `map` gave ids of its own
             own["sample_id"] = numbers(ids, "int32")
-        groups = defaultdict(list)
-        for place, video in enumerate(sample.notes for sample in samples):
-            groups[video.decoder, video.has_pixels].append(place)
-        batch, parts = None, []
-        for (_, has_pixels), places in groups.items():
-            members = [samples[place] for place in places]
-            step = FramesStep(transform, members, None if has_pixels else decoded)
-            if decoded is not None and not has_pixels and transform.is_plain:
-                parts.append(decoded)
-            elif batch is None:
-                batch = collator.collate(samples, step, taken={"video", *own}, further=own)
-                parts.append(batch.pop("video"))
-            else:
-                parts.append(collator.run(step, {})["video"])
-        batch = batch or collator.collate(samples, taken={"video", *own}, further=own)
-        video = _joined(parts, list(groups.values()), transform) if parts[1:] else parts[0]
-        video = video.bfloat16() if transform.dtype == "bfloat16" else video  # which DALI lacks
+        on_host = [sample for sample in samples if sample.notes.has_pixels]
+        steps = [FramesStep(transform, on_host)] if on_host else []
+        if decoded is not None and not transform.is_plain:
+            steps.append(FramesStep(transform, encoded(samples), decoded))
+        batch = collator.collate(samples, next(iter(steps), None), {"video", *own}, own)
+        parts = [batch.pop("video")] if steps else []
+        parts += [collator.run(step, {})["video"] for step in steps[1:]]
+        parts += [decoded] if decoded is not None and transform.is_plain else []
+        video = _joined(parts, samples, transform) if parts[1:] else parts[0]
         return {"video": video, "video_lens": batch["video_lens"], **batch}
 
 
 def _joined(
-    parts: list[torch.Tensor], places: list[list[int]], transform: FrameTransform
+    parts: list[torch.Tensor], samples: list[Sample], transform: FrameTransform
 ) -> torch.Tensor:
-    time = 1 + transform.axis("T")
-    shape = list(parts[0].shape)
-    shape[0], shape[time] = sum(map(len, places)), max(part.shape[time] for part in parts)
-    video = parts[0].new_zeros(shape)
-    for part, indices in zip(parts, places, strict=True):
-        for clip, index in zip(part, indices, strict=True):
-            video.narrow(time, 0, part.shape[time])[index] = clip
+    """The host's clips and DALI's, in the order of the samples."""
+    time, shape = transform.axis("T"), list(parts[0].shape[1:])
+    shape[time] = max(part.shape[1 + time] for part in parts)
+    video, (hosts, dalis) = parts[0].new_zeros(len(samples), *shape), map(iter, parts)
+    for row, sample in zip(video, samples, strict=True):
+        clip = next(hosts if sample.notes.has_pixels else dalis)
+        row.narrow(time, 0, clip.shape[time]).copy_(clip)
     return video
 
 

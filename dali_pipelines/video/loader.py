@@ -70,8 +70,9 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         sample_rate: With `audio`: its rate.
         audio_cfg: With `audio`: the noise, room, microphone and codec keys of `DuplexLoader`'s cfg.
         transform: What to do to the frames.
-        decoder: "pyav" decodes on the CPU, and "dali_decoder" and "dali_reader" on NVDEC. On a GPU,
-            "auto" is "dali_decoder" for clips from 720p up that qualify, and else "pyav".
+        decoder: "pyav" decodes on the CPU, and "dali_reader" and "dali_decoder" on NVDEC. On a GPU,
+            "auto" is "dali_reader" for each clip from 720p up that it can take, if at least half
+            of the frames that have to be decoded are wanted. For every other clip it is "pyav".
         gpu_decode_bytes: The GPU memory that NVDEC's frames may take on their way into the batch.
             More than that is decoded in parts.
         include_end_frame: Add a frame that starts exactly at a row's end, as NeMo does.
@@ -187,9 +188,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             for part in catalog.parts:  # The budget counts the seconds that the frames span.
                 part.durations = np.minimum(cast(np.ndarray, part.durations), sampling.window)
         keys = None if as_dict else _TUPLE_KEYS[: 4 + sample_ids]
-        decoder = "pyav" if settings.map else decoder
         budget = arguments.integer("gpu_decode_bytes", gpu_decode_bytes, 1)
-        kind = VideoKind(dataset, filters, decoder, budget, settings.batch_size or 1, keys)
+        kind = VideoKind(dataset, filters, decoder, budget, settings.map is not None, keys)
         super().__init__(kind, settings, plan)
 
     def get_manifest_sample(self, sample_id: int) -> dict[str, Any]:
@@ -212,14 +212,6 @@ def _check_decoder(decoder: str, sources: list[Source], settings: Options) -> No
     arguments.choice("decoder", decoder, get_args(DecoderName))
     if settings.map and decoder in ("dali_reader", "dali_decoder"):
         arguments.refuse("decoder", decoder, "'auto' or 'pyav' with map, which runs on the CPU")
-    conflicts = {
-        "tar shards": any(source.tar_filepaths is not None for source in sources),
-        "max_batch_duration": settings.max_batch_duration is not None,
-        "cache_decoded": settings.cache_decoded,
-    }
-    for name, present in conflicts.items():
-        if present and decoder == "dali_reader":
-            reason = "DALI's reader decodes loose files, in batches of a fixed size"
-            arguments.refuse(
-                "decoder", decoder, f"'auto', 'dali_decoder' or 'pyav' with {name}: {reason}"
-            )
+    if decoder == "dali_reader" and any(source.tar_filepaths is not None for source in sources):
+        allowed = "'auto', 'dali_decoder' or 'pyav' with tar shards: the reader opens loose files"
+        arguments.refuse("decoder", decoder, allowed)

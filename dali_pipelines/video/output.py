@@ -1,7 +1,7 @@
 """The one tensor that all parts of a batch's encoded samples are decoded into."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +15,13 @@ from python_ops.video.parts import Part
 from python_ops.video.route import Video
 
 
-class DaliFailure(Exception):
-    """A pipeline has raised, or given other frames than it was asked for."""
-
-
 class Piece(NamedTuple):
     """A part, and where its frames go."""
 
     row: int
     start: int
-    video: Video
+    video: Any
+    """A `Video`."""
     part: Part
 
 

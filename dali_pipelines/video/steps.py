@@ -38,7 +38,8 @@ class FramesStep(GraphStep):
         time = transform.axis("T")
         step_bytes = math.prod(self._shape[time + 1 :]) * self._graph_dtype.itemsize
         pad = Pad.of(step_bytes, planes=math.prod(self._shape[:time]))
-        self.graph = FramesGraph(transform, pad, resident=decoded is not None)
+        self.graph: FramesGraph = FramesGraph(transform, pad, resident=decoded is not None)
+        self.tolerance = _tolerance(transform)
 
     def feeds(self) -> Feeds:
         videos = [sample.notes for sample in self._samples]
@@ -47,21 +48,44 @@ class FramesStep(GraphStep):
 
     def finish(self, outputs: Tensors) -> Tensors:
         words = outputs["video"].view(-1)
-        return {"video": words.view(self._graph_dtype).view(self.size, *self._shape)}
+        video = words.view(self._graph_dtype).view(self.size, *self._shape)
+        return {"video": video.to(getattr(torch, self._transform.dtype))}  # DALI has no bfloat16.
 
-    def on_cpu(self, empty: Empty) -> Tensors | None:
-        transform, clips = self._transform, self._clips
-        # Frames that DALI decoded are to round the same way when they come from the cache.
-        is_dalis = self._samples[0].notes.decoder != "pyav"
-        if transform.time_masks or transform.space_masks or is_dalis:
-            return None
+    def on_cpu(self, empty: Empty) -> Tensors:
+        transform = self._transform
+        clips = [clip.cpu().numpy() if self.graph.resident else clip for clip in self._clips]
         block = block_of(clips[0]) if transform.is_plain and len(clips) == 1 else None
         if block and not block.is_shared:
             return {"video": as_tensor(clips[0][None])}  # A long clip is then not held twice.
         dtype = BFLOAT16 if transform.dtype == "bfloat16" else transform.dtype
         batch = empty((self.size, *self._shape), dtype)
-        for clip, place in zip(clips, batch, strict=True):
+        for clip, sample, place in zip(clips, self._samples, batch, strict=True):
             row = place.transpose(np.argsort(transform.axes))
             normalize(clip, transform.normalization, row[: len(clip)])
+            if sample.notes.masks:
+                _mask(clip, sample.notes.masks, transform, row[: len(clip)])
             row[len(clip) :] = np.zeros((), dtype)
         return {"video": as_tensor(batch)}
+
+
+def _mask(
+    clip: np.ndarray, masks: dict[str, np.ndarray], transform: FrameTransform, out: np.ndarray
+) -> None:
+    """What is masked becomes the clip's mean, normalised as any other level."""
+    level = clip.sum(dtype=np.uint64) / clip.size
+    if how := transform.normalization:
+        values = torch.tensor((level / 255 - np.array(how.mean)) / np.array(how.std))
+        fill = values.to(getattr(torch, transform.dtype)).view(torch.uint8).numpy().view(out.dtype)
+    else:
+        fill = np.array(level + 0.5).astype(np.uint8)
+    if (frames := masks.get("frames_kept")) is not None:
+        out[frames.ravel() == 0] = fill
+    if (pixels := masks.get("pixels_kept")) is not None:
+        out[:, pixels[0, ..., 0] == 0] = fill
+
+
+def _tolerance(transform: FrameTransform) -> float:
+    """DALI adds a clip up in float32, so the mean under a mask may round the other way."""
+    if transform.normalization:
+        return 0.05 / 255 / min(map(abs, transform.normalization.std))
+    return float(transform.time_masks or transform.space_masks)

@@ -17,10 +17,10 @@ from python_ops.video import frame_cache
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoPart
 from python_ops.video.decoders import Decoding
+from python_ops.video.reader_plan import ReaderRefusal
 from python_ops.video.reads import VideoReads
 from python_ops.video.route import DecoderName, Route, Video
 from python_ops.video.sampling import Sampling
-from python_ops.video.survey import ReaderRefusal
 from python_ops.video.timing import OVERRUN_SECONDS, Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
@@ -80,6 +80,8 @@ class VideoDataset(Dataset):
             sample.seconds["read"] = time.perf_counter() - start
 
         decoding = self._decoding(entry, draw, given or Route(), empty, demuxed)
+        if decoding.route.plan_only:
+            return Sample(draw, {}, part="plan", notes=decoding.plan())
         with blame(entry.video.path, entry.location):
             added = pick_fields(self.fields, part.fields(index)) if self.fields else {}
             said = entry.transcript(self.storage)
@@ -87,7 +89,8 @@ class VideoDataset(Dataset):
             try:
                 pixels, video = decoding.run()
             except ReaderRefusal as why:
-                raise reader_refusal(entry.video.path, entry.location, str(why)) from None
+                cause = f"decoder='dali_reader' cannot take it ({why}): use decoder='auto'"
+                raise Mismatch(entry.video.path, entry.location, cause) from None
         sample.fields = {
             "video": pixels,
             **({} if tokens is None else {"tokens": np.array(tokens, np.int64)}),
@@ -172,8 +175,3 @@ def _dropped(entry: Entry, declared: float | None) -> str | None:
         "give a manifest without durations"
     )
     return str(DataError(entry.video.path, entry.location, cause))
-
-
-def reader_refusal(path: str, location: str, obstacle: str) -> Mismatch:
-    cause = f"decoder='dali_reader' cannot take it ({obstacle}): use decoder='dali_decoder'"
-    return Mismatch(path, location, cause)

@@ -4,7 +4,6 @@ Each is given a row's frame numbers. The host decoder returns pixels. DALI's two
 the batch's graph, so here they return what that graph must be fed.
 """
 
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,19 +22,17 @@ from python_ops.video.decode import Misordered, decode_into
 from python_ops.video.demux import check_size, is_seekable
 from python_ops.video.fragment import fragments_of
 from python_ops.video.framing import Framing, Size, draw_framing, framing_to_keep
-from python_ops.video.obstacles import clip_obstacle, needs_new_decoder, nvdec_size
-from python_ops.video.parts import decoder_cost, in_parts, reader_cost
-from python_ops.video.route import Route, Video
+from python_ops.video.obstacles import DAMAGED, clip_obstacle
+from python_ops.video.parts import decoder_cost
+from python_ops.video.reader_plan import ReaderRefusal, can_open, plan_for_reader
+from python_ops.video.route import SMALL, Route, Video
 from python_ops.video.sampling import Sampling
 from python_ops.video.selection import Row, Selection, Selector, sample_row
-from python_ops.video.survey import ReaderRefusal, survey
-from python_ops.video.timing import Segment, Span, select_frames
+from python_ops.video.timing import Segment, Span
 from python_ops.video.transform import FrameTransform
 
 NVDEC_FROM_SIDE = 720
 """Under "auto". NVDEC has a fixed cost for each frame, which small frames do not earn back."""
-NEW_DECODER_FROM_FRAMES = 100
-"""A new NVDEC decoder is said to cost 50 to 70 ms, which fewer do not earn back."""
 
 
 @dataclass
@@ -58,8 +55,6 @@ class Decoding:
     """Called once the packets have been read."""
 
     def run(self) -> tuple[Any, Video]:
-        if self.route.decoder == "dali_reader":
-            return None, self._for_reader()
         key = self._cache_key() if self.use_cache and self.route.probe is None else None
         if key and (found := frame_cache.load(self.storage.cache, key)):
             pixels, video = self._from_kept(*found)
@@ -70,6 +65,13 @@ class Decoding:
             return self._from_packets(key, doubtful=False)
         except Misordered:
             return self._from_packets(key, doubtful=True)
+
+    def plan(self) -> Video | None:
+        """What `run` will give for DALI's reader, if anything. No frame is decoded for it."""
+        is_cached = self.use_cache and self.storage.cache.has(frame_cache.KIND, self._cache_key())
+        if is_cached or not can_open(self.place):
+            return None
+        return self._from_packets(None, doubtful=False)[1]
 
     @property
     def _picks_anew(self) -> bool:
@@ -91,18 +93,16 @@ class Decoding:
                 selection = row.select(self.sampling, self.rng)
                 return self._decode(selection, None if self._picks_anew else key)
 
-    def _decode(self, selection: Selection, key: Any) -> tuple[np.ndarray, Video]:
+    def _decode(self, selection: Selection, key: Any) -> tuple[Any, Video]:
         video = self._video(selection.picture.upright_size, selection.count, selection.span)
         video.codec, video.declared = selection.picture.codec, selection.declared
         if self.thorough:
             video.nvdec_obstacle = _obstacle(selection, gpu=True)
-        if self._wants_dali(selection.picture):
-            video.fallback_reason = self._kept_from_dali(selection.picture)
-            if not video.fallback_reason and (fragments := self._for_decoder(selection, video)):
-                self.demuxed()
-                video.cache_key = key
-                return np.frombuffer(fragments, np.uint8), video
+        encoded = self._for_dali(selection, video)
         self.demuxed()
+        if not video.has_pixels or self.route.plan_only:
+            video.cache_key = key
+            return encoded, video
         out = self._empty(video)
         # With the cache on, a random region is scaled twice, whether or not there is room.
         is_kept = key or (self.use_cache and self.rng and self.transform.area)
@@ -116,26 +116,43 @@ class Decoding:
             frame_cache.store(self.storage.cache, key, frames, video.facts())
         return out, video
 
-    def _wants_dali(self, picture: Picture) -> bool:
-        small = min(picture.height, picture.width) < NVDEC_FROM_SIDE
-        return not (self.route.decoder == "pyav" or (self.route.decoder == "auto" and small))
+    def _for_dali(self, selection: Selection, video: Video) -> np.ndarray | None:
+        """Fill `video` in for DALI, or with the reason why the host decodes it.
+
+        Returns what the decoder is to be fed. The reader is fed nothing, as it opens the file.
+        """
+        if self.route.decoder == "pyav":
+            return None
+        video.fallback_reason = self._kept_from_dali(selection.picture)
+        if video.fallback_reason:
+            return None
+        if self.route.decoder == "dali_decoder":
+            return self._for_decoder(selection, video)
+        try:
+            plan_for_reader(selection, self.place, self.route, video)
+        except ReaderRefusal as refusal:
+            # Whether a clip is damaged, and so may be skipped, is for the host's decoder to say.
+            if self.route.decoder == "dali_reader" and str(refusal) != DAMAGED:
+                raise
+            video.fallback_reason = str(refusal)
+        return None
 
     def _kept_from_dali(self, picture: Picture) -> str | None:
+        if self.route.decoder == "auto" and min(picture.height, picture.width) < NVDEC_FROM_SIDE:
+            return SMALL
         if self.use_cache and (self._picks_anew or (self.rng and self.transform.area)):
             return "cache_decoded with num_frames or random_resized_crop in training"
         if self.route.only_bt601 and not picture.bt601:
             return "colour matrix other than BT.601, with a DALI other than 2.4"
         return None
 
-    def _for_decoder(self, selection: Selection, video: Video) -> bytearray | None:
+    def _for_decoder(self, selection: Selection, video: Video) -> np.ndarray | None:
         """The fragments of the parts, end to end. None if PyAV is to decode the frames."""
         cost = decoder_cost(video.framing)
         most = cost.frames_within(self.route.budget)
-        least = NEW_DECODER_FROM_FRAMES if needs_new_decoder(selection.picture) else 0
-        usual = min(most, max(least, cost.frames_within(self.route.budget // self.route.engines)))
-        data, parts, stretches = bytearray(), [], 0
+        usual = cost.frames_within(self.route.budget // self.route.engines)
+        data, parts = bytearray(), []
         for clip in _noting(selection, video):
-            stretches += 1
             if obstacle := clip_obstacle(clip, self.route.gpu):
                 video.fallback_reason = obstacle
                 return None
@@ -147,11 +164,9 @@ class Decoding:
             except av.FFmpegError:
                 video.fallback_reason = "cannot be repacked"
                 return None
-        if self.route.decoder == "auto" and video.decoded < least * stretches:
-            return None
         video.decoder, video.parts = "dali_decoder", parts
         video.matrix = selection.picture.colorspace
-        return data
+        return np.frombuffer(data, np.uint8)
 
     def _kept_framing(self, drawn: Framing) -> Framing:
         return framing_to_keep(drawn, self.transform, self.rng is not None)
@@ -166,7 +181,7 @@ class Decoding:
         self.demuxed()
         framing = draw_framing(every.picture.upright_size, self.transform, self.rng)
         video = Video("pyav", None, every.count, every.span, framing, declared=every.declared)
-        if self._wants_dali(every.picture):
+        if self.route.decoder != "pyav":
             video.fallback_reason = self._kept_from_dali(every.picture)
         frames = self._decode_to_keep(every, video)
         frame_cache.store(self.storage.cache, key, frames, video.facts())
@@ -188,36 +203,6 @@ class Decoding:
         video.times, video.declared, out = times, facts.declared, self._empty(video)
         frame_cache.finish(frames, picked, self._kept_framing(video.framing), video.framing, out)
         return out, video
-
-    def _for_reader(self) -> Video:
-        file = survey(self.storage, self.place, self.route.gpu)
-        times: list[float] = file.times.tolist()
-        row = select_frames(times, file.end, self.segment)
-        stop = times[row.stop] if row.stop < len(times) else file.end
-        frames, span = list(row), Span(times[row.start], stop - times[row.start], file.origin)
-        if self.sampling:
-            own = times[row.start : row.stop]
-            picked, span = sample_row(own, span, self.segment, self.sampling, self.rng)
-            frames = [row[index] for index in picked]
-        strides = sorted(set(np.diff(frames).tolist()) - {0})
-        if len(strides) > 1:
-            raise ReaderRefusal(
-                f"the sampled frames are {strides[0]} to {strides[-1]} apart, and it has only one "
-                "stride, as with an fps that divides the video's"
-            )
-        video = self._video(file.picture.upright_size, len(frames), span)
-        video.decoder, video.stride = "dali_reader", strides[0] if strides else None
-        video.codec, video.matrix = file.picture.codec, file.picture.colorspace
-        # A reader is set up again for a file of another coded size or with more reference frames,
-        # and may then write frames of the size coded into room for the size shown.
-        video.coded_size = nvdec_size(file.picture)
-        if needs_new_decoder(file.picture):
-            video.header = f"{zlib.crc32(file.picture.extradata or b''):08x}"
-        most = reader_cost(video.framing, self.route.engines).frames_within(self.route.budget)
-        video.parts = in_parts(frames, file.keys.tolist(), most, most)
-        video.times = [times[frame] for frame in frames]
-        self.demuxed()
-        return video
 
     def _cache_key(self) -> tuple:
         transform, train = self.transform, self.rng is not None

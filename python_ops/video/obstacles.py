@@ -6,6 +6,7 @@ from typing import Any
 import av
 
 from python_ops.video import headers
+from python_ops.video.bitstream import is_well_framed
 from python_ops.video.clip import Clip, Picture
 from python_ops.video.container import describe
 
@@ -22,7 +23,7 @@ _CPU_CODECS = ("vp8", "vp9", "mjpeg")
 # is coded alike. So of each set of sides that are coded as one multiple of 16, only one is decoded.
 _USUAL_SIDES = {368: 360, 544: 540, 1088: 1080}
 CHANGES = "size, colours or codec header that change"
-UNSTAMPED = "frames without timestamps of their own"
+DAMAGED = "a packet that looks damaged"
 
 
 def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
@@ -53,24 +54,32 @@ def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
 def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
     """For `fn.decoders.video`. The clip's file must still be open."""
     picture = clip.picture
-    if obstacle := picture_obstacle(picture, gpu) or (gpu and hidden_frames(picture, clip.packets)):
+    if obstacle := picture_obstacle(picture, gpu) or packet_obstacle(clip, gpu):
         return obstacle
-    if not clip.regular:
-        return UNSTAMPED
     # HEVC marks the frames that lean on the previous GOP so that they can be left out.
     has_leading = min(clip.ranks) < clip.ranks[0]
     if has_leading and (picture.codec != "hevc" or clip.wanted[0] < clip.ranks[0]):
         return "open GOP"
-    if picture.codec in ("h264", "hevc", "mpeg4") and not picture.extradata:
-        return "no codec header"
-    if any(packet.is_corrupt for packet in clip.packets):
-        return "a join between transport streams"
-    if changes(picture, clip.packets):
-        return CHANGES
     return _nvdec_obstacle(clip) if gpu else None
 
 
-def changes(picture: Picture, packets: Sequence[av.Packet]) -> bool:
+def packet_obstacle(clip: Clip, gpu: bool) -> str | None:
+    """For the decoder and the reader alike. The clip's file must still be open."""
+    picture, packets = clip.picture, clip.packets
+    if not all(is_well_framed(picture, packet) for packet in packets):
+        return DAMAGED
+    if gpu and (hidden := _hidden_frames(picture, packets)):
+        return hidden
+    if not clip.regular:
+        return "frames without timestamps of their own"
+    if picture.codec in ("h264", "hevc", "mpeg4") and not picture.extradata:
+        return "no codec header"
+    if any(packet.is_corrupt for packet in packets):
+        return "a join between transport streams"
+    return CHANGES if _changes(picture, packets) else None
+
+
+def _changes(picture: Picture, packets: Sequence[av.Packet]) -> bool:
     """DALI sets its decoder up once, from the container's header. The container must be open."""
     keyframes = [packet for packet in packets if packet.is_keyframe]
     if any(packet.has_sidedata("new_extradata") for packet in keyframes):
@@ -80,16 +89,15 @@ def changes(picture: Picture, packets: Sequence[av.Packet]) -> bool:
     return any(describe(stream, key) not in (picture, None) for key in doubted)
 
 
-def hidden_frames(picture: Picture, packets: Sequence[av.Packet]) -> str | None:
+def _hidden_frames(picture: Picture, packets: Sequence[av.Packet]) -> str | None:
     """On a GPU DALI gives every picture that it decodes, shown or not, which moves later frames."""
     if picture.codec in ("vp8", "vp9") and not all(headers.is_shown(picture, p) for p in packets):
         return f"hidden frames in {picture.codec.upper()}"
     return None
 
 
-def needs_new_decoder(picture: Picture) -> bool:
-    """DALI 2.4 files its NVDEC decoders under the size shown, and looks for them under the size
-    coded. Where those differ, it makes a new one for each fragment."""
+def has_margin(picture: Picture) -> bool:
+    """Whether more is coded than is shown, as 1080 rows are coded as 1088."""
     return nvdec_size(picture) != (picture.height, picture.width)
 
 

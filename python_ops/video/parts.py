@@ -17,8 +17,15 @@ class Part(msgspec.Struct, array_like=True):
     """Their numbers, which rise: in the fragment, or for the reader in the file."""
     repeats: list[int]
     """How many times the sample has each."""
+    keyframe: int = 0
+    """The number of the frame at which decoding begins."""
     fragment: tuple[int, int] = (0, 0)
     """Where its bytes begin and end in the sample's field "video"."""
+
+    @property
+    def decoded(self) -> int:
+        """The frames that have to be decoded for it, wanted or not."""
+        return self.frames[-1] + 1 - self.keyframe
 
 
 def in_parts(wanted: Iterable[int], keys: Sequence[int], usual: int, most: int) -> list[Part]:
@@ -35,7 +42,10 @@ def in_parts(wanted: Iterable[int], keys: Sequence[int], usual: int, most: int) 
             parts[-1] += gop
         else:
             parts += [gop[start : start + most] for start in range(0, len(gop), most)]
-    return [Part(frames, [repeats[frame] for frame in frames]) for frames in parts]
+    return [
+        Part(frames, [repeats[n] for n in frames], keys[bisect.bisect_right(keys, frames[0]) - 1])
+        for frames in parts
+    ]
 
 
 class Cost(NamedTuple):
@@ -57,10 +67,10 @@ def decoder_cost(framing: Framing) -> Cost:
     return Cost(_bytes(framing, 8, 0), _bytes(framing, 1, 4))
 
 
-def reader_cost(framing: Framing, readers: int) -> Cost:
-    """For a part in every reader at once. Each has a buffer, and so has the one that is to follow
-    it. Those all make their first output at the same time."""
-    return Cost(0, _bytes(framing, 3 * readers + 1, 4 * readers))
+def reader_cost(framing: Framing) -> Cost:
+    """For one reader. It decodes into a buffer, of which its output is a copy. That may be scaled,
+    and is then given its colours and copied to torch."""
+    return Cost(0, _bytes(framing, 2, 3 if framing.scaled else 2))
 
 
 def _bytes(framing: Framing, at_full_size: int, scaled: int) -> int:

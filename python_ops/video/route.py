@@ -12,6 +12,8 @@ from python_ops.video.parts import Part
 from python_ops.video.timing import Span
 
 DecoderName = Literal["auto", "dali_reader", "dali_decoder", "pyav"]
+SMALL, SPARSE = "smaller than 720p", "fewer than half of the decoded frames are wanted"
+"""Why "auto" keeps a clip on the host, where NVDEC would not pay."""
 
 
 class Route(NamedTuple):
@@ -29,6 +31,29 @@ class Route(NamedTuple):
     """Whether it is unknown what DALI's decoder makes of another colour matrix."""
     probe: int | None = None
     """To check DALI against: only a few of the frames, each moved on by this many."""
+    plan_only: bool = False
+    """To list coming rows for DALI's reader: the sample gets its notes, and no fields."""
+
+
+class ReaderFormat(NamedTuple):
+    """What all rows of one of DALI's readers must share."""
+
+    codec: str
+    size: Size
+    coded_size: Size
+    header: int
+    """A checksum of the codec header; 0 where any will do."""
+    stride: int
+    """From the number of one frame to that of the next."""
+
+
+class ReaderFile(NamedTuple):
+    """Where DALI's reader finds a sample's parts."""
+
+    path: str
+    rate: float
+    """The frames a second that the file declares."""
+    format: ReaderFormat
 
 
 class Video(msgspec.Struct, array_like=True):
@@ -50,12 +75,7 @@ class Video(msgspec.Struct, array_like=True):
     """The number of its colour matrix in ITU-T H.273."""
     parts: list[Part] = []
     """What DALI is to decode."""
-    stride: int | None = None
-    """For DALI's reader: from the number of one frame to that of the next, if there are two."""
-    coded_size: Size | None = None
-    """For DALI's reader: the size with the encoder's margin."""
-    header: str | None = None
-    """For DALI's reader: a checksum of the codec header, where all files must have the same."""
+    file: ReaderFile | None = None
     cached: bool = False
     cache_key: Any = None
     """Where to keep the frames once DALI has decoded them."""

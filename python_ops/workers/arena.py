@@ -1,7 +1,7 @@
 """Memory for samples and batches, which is reused once their arrays have been dropped.
 
 Fresh memory costs a page fault for every 4 KiB, which for video is as much as converting its
-colours. On a GPU it would also have to be page-locked again.
+colours.
 """
 
 import math
@@ -31,9 +31,6 @@ class Block:
         self.size, self.offset, self.is_shared = size, offset, descriptor >= 0
         self.touched = 0
         """The size of the largest array that it has held."""
-        self.locked = 0
-        """The bytes at its start that are page-locked. `unlock` undoes that."""
-        self.unlock: Callable[[], object] | None = None
         self._only_in: int | None = None
         self.address = libc.map_memory(size, descriptor, offset)
 
@@ -50,8 +47,6 @@ class Block:
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.address and not exiting() and self._only_in in (None, os.getpid()):
-            if self.unlock:
-                self.unlock()
             libc.munmap(self.address, self.size)
 
 

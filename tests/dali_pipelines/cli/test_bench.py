@@ -8,7 +8,7 @@ import pytest
 from dali_pipelines.cli import bench
 from dali_pipelines.cli.user_data import UserData
 from dali_pipelines.video import routes
-from dali_pipelines.video.reader import Reader
+from dali_pipelines.video.readers import Readers
 from tests.support.cli import command
 from tests.support.video import row, write_manifest, write_video
 
@@ -71,7 +71,7 @@ def test_auto_is_timed_where_it_differs_and_a_decoder_that_takes_nothing_is_not(
     monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 64)
     auto = report_on("libvpx-vp9")["runs"][-1]
     assert auto["decoder"] == "auto"
-    assert auto["percent_by_decoder"] == {"dali_decoder": 50, "pyav": 50}
+    assert auto["percent_by_decoder"] == {"dali_reader": 50, "pyav": 50}
     report = report_on("libx264")
     assert [run["decoder"] for run in report["runs"]] == ["pyav"]
     assert "PyAV decoded every clip: codec h264" in report["left_out"]["dali_decoder"]
@@ -83,15 +83,14 @@ def test_a_decoder_that_fails_is_left_out_with_its_reason(monkeypatch, vp9, faul
         time.sleep(1 if fault == "hangs" else 0)
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(Reader, "decode", decode)
+    monkeypatch.setattr(Readers, "decode", decode)
     if fault == "hangs":
         monkeypatch.setattr(bench, "_DALI_TIMEOUT_SECONDS", 0.3)
     config = {"manifest_filepath": str(vp9), "batch_size": 4}
     (path := vp9.with_name("c.yaml")).write_text(json.dumps({"train_ds": config}))
     report = command("bench", path, "--json", *BRIEFLY, "--set=device=cpu")
-    assert ("no batch" if fault == "hangs" else "out of memory") in report["left_out"][
-        "dali_reader"
-    ]
+    reason = "no batch" if fault == "hangs" else "dali_reader failed"
+    assert reason in report["left_out"]["dali_reader"]
     decoders = [run["decoder"] for run in report["runs"]]
     assert "pyav" in decoders and "dali_reader" not in decoders
 

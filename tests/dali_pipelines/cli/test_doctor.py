@@ -57,7 +57,7 @@ def test_every_route_passes_and_the_report_is_complete(monkeypatch, quick_start)
     sampled = on_cpu["video, vp9, dali_reader, every fifth frame"]
     assert (sampled["options"]["fps"], sampled["decoded_by"]) == (5, {"dali_reader": 4})
     assert sampled["seconds"] > 0 and sampled["error"] is None
-    assert ("page-locked memory" in report["not_run"]) != torch.cuda.is_available()
+    assert ("duplex" in report["not_run"]) != torch.cuda.is_available()
     if torch.cuda.is_available():
         assert machine["GPU 0"]["nvdec_engines"] and results[-1]["free_gpu_bytes_after"]
 
@@ -83,6 +83,9 @@ def test_a_route_that_crashes_or_hangs_hides_no_other(monkeypatch):
 def test_wrong_values_fail(folder, monkeypatch):
     monkeypatch.setattr("dali_pipelines.lidar.graph.scale_of", lambda _: np.float32(0.02))
     result = examine(in_threads("lidar, tokenizer mode"), folder)
+    assert not result["ok"] and "finished on the host" in result["detail"]
+    monkeypatch.setattr("dali_pipelines.engine.collator.check_against_host", lambda *_: None)
+    result = examine(in_threads("lidar, tokenizer mode"), folder)
     assert not result["ok"] and "is allowed" in result["detail"]
 
 
@@ -106,16 +109,15 @@ def test_the_wrong_colour_matrix_fails(folder, monkeypatch, trusting):
     assert not result["ok"] and "where 3 is allowed" in result["detail"]
 
 
-def test_an_error_in_dali_fails_the_route_and_is_reported_whole(folder, monkeypatch):
+@pytest.mark.parametrize("decoder", ["dali_decoder", "dali_reader"])
+def test_an_error_in_dali_fails_the_route_though_pyav_covers_it(folder, monkeypatch, decoder):
     def full(*_):
-        raise RuntimeError(f"out of memory {'x' * 1000} the end")
+        raise RuntimeError("out of memory")
 
     monkeypatch.setattr(Output, "put", full)
-    covered = examine(in_threads("video, vp9, dali_decoder"), folder)
-    assert not covered["ok"] and covered["fallback_reasons"] == {"dali_decoder failed": 4}
+    covered = examine(in_threads(f"video, vp9, {decoder}"), folder)
+    assert not covered["ok"] and covered["fallback_reasons"] == {f"{decoder} failed": 4}
     assert "fell back" in covered["detail"] and "out of memory" in covered["warnings"][0]
-    raised = examine(in_threads("video, vp9, dali_reader"), folder)
-    assert not raised["ok"] and f"out of memory {'x' * 1000} the end" in raised["error"]
 
 
 def test_a_fallback_or_refusal_passes_only_where_it_is_expected(folder):
@@ -125,13 +127,6 @@ def test_a_fallback_or_refusal_passes_only_where_it_is_expected(folder):
         assert examine(in_threads(name, film=h264, obstacle=reason), folder)["ok"]
         for changes in {"film": h264}, {"film": h264, "obstacle": "AVI"}, {"obstacle": reason}:
             assert not examine(in_threads(name, **changes), folder)["ok"]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that refuses")
-def test_memory_that_cannot_be_page_locked_fails(folder):
-    result = examine(Route("page-locked memory", "cpu", "page-locked memory"), folder)
-    assert not result["ok"] and "not page-locked" in result["detail"]
-    assert "libcuda" in result["warnings"][0]
 
 
 @pytest.mark.parametrize("route", GPU_VIDEO, ids=lambda route: route.name)
@@ -144,12 +139,10 @@ def test_nvdec_takes_or_refuses_the_files_of_each_gpu_route_as_expected(folder, 
             loader._kind.dataset.load(draws[0], given, np.empty)
         return
     videos = [loader._kind.dataset.load(draw, given, np.empty).notes for draw in draws]
-    by = "pyav" if route.obstacle else asked.replace("auto", "dali_decoder")
+    by = "pyav" if route.obstacle else asked.replace("auto", "dali_reader")
     assert {(video.decoder, video.fallback_reason) for video in videos} == {(by, route.obstacle)}
     if by != "pyav":
         assert {video.matrix for video in videos} == {1 if route.film.bt709 else 2}
-    if asked == "dali_reader":  # It refuses rows that differ in these.
-        assert len({(video.stride, video.header) for video in videos}) == 1
     if "gpu_decode_bytes" in route.options:
         assert all(len(video.parts) > 2 for video in videos)
     if route.film.coding.startswith("h"):

@@ -55,6 +55,8 @@ def preview(data, folder, *settings):
 def test_demo():
     report = command("demo", "--json", "--device", "cpu")
     assert report["video"]["decoder"] == "pyav" and report["video"]["frames_per_second"] > 0
+    assert {each["backend"] for each in report.values()} == {"DALI's CPU backend"}
+    assert report["HD video"]["decoder"] == "dali_reader"
     assert report["video"]["shapes"]["video"][2:] == [96, 96, 3]
     assert report["duplex"]["shapes"]["source_audio_lens"] == [4]
     assert report["lidar"]["shapes"]["video"] == [2, 1, 9, 128, 1024]

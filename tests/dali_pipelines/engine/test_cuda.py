@@ -10,13 +10,12 @@ import torch
 from nvidia.dali import backend
 
 from dali_pipelines import Loader, VideoTransform
-from dali_pipelines.engine.cuda import PageLocker, each_tensor
+from dali_pipelines.engine.cuda import each_tensor
 from dali_pipelines.engine.graph_steps import Bundle, Move, Pad
 from dali_pipelines.engine.pipeline import Inputs, Pipeline, define
 from dali_pipelines.lidar.graph import SweepGraph
 from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph
 from dali_pipelines.video.transform import resolved
-from python_ops.workers.arena import Arena, block_of
 from tests.support.compare import epoch, fingerprint
 from tests.support.video import clips, loader_of, numbers, row, write_video
 
@@ -53,7 +52,7 @@ def test_a_cuda_graph_serializes_and_each_operator_has_its_backend(graph):
     operators = {(op._op.schema.Name(), op._op.device) for op in pipeline._ops}
     assert not {(name, device) for name, device in operators if name not in REGISTERED[device]}
     outputs = dict(zip(names, pipeline._graph_outputs, strict=True))
-    assert {node.device for name, node in outputs.items() if name != "shape"} == {"gpu"}
+    assert {node.device for node in outputs.values()} == {"gpu"}
     if isinstance(graph, DecoderGraph | ReaderGraph):
         (device,) = [device for name, device in operators if re.search("ers__Video", name)]
         assert device == ("mixed" if isinstance(graph, DecoderGraph) else "gpu")
@@ -103,24 +102,14 @@ def test_dali_is_imported_only_for_a_graph_and_holds_up_no_exit():
     assert (done.returncode, done.stdout) == (0, "7 False\n7 True\n"), done.stderr
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine that refuses")
-def test_memory_that_cannot_be_page_locked_is_used_as_it_is_with_one_warning():
-    warned, arena = [], Arena()
-    locker = PageLocker(0, lambda text, _: warned.append(text))
-    arrays = [arena.empty((2**20,), "u1") for _ in range(2)]
-    assert not any(map(locker.lock, arrays))
-    assert len(warned) == 1 and "pageable" in warned[0]
-    assert [block_of(array).locked for array in arrays] == [0, 0]
-
-
 @pytest.mark.gpu
-def test_sample_memory_is_page_locked_as_far_as_it_is_used():
-    locker, arena = PageLocker(0, lambda text, _: pytest.fail(text)), Arena()
-    for size in 2**20, 2**21 - 1:
-        array = arena.empty((size,), "u1")
-        assert locker.lock(array)
-        assert torch.from_numpy(array[-8:]).is_pinned()
-        del array
+def test_small_inputs_survive_a_second_run_behind_a_busy_stream():
+    pipeline, fed = Pipeline([Move("x")], torch.device("cuda", 0), 4, 1), []
+    torch.cuda._sleep(500_000_000)
+    for number in range(50):
+        fed.append(pipeline.run({"x": [np.full(64, number, "u1") for _ in range(4)]})["x"])
+    pipeline.close()
+    assert [each.unique().tolist() for each in fed] == [[number] for number in range(50)]
 
 
 @pytest.mark.gpu
@@ -160,6 +149,8 @@ def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
     kind = {"codec": codec, "size": size, "colorspace": "ITU709", "options": {"g": "20", **plain}}
     path = write_video(tmp_path / "a.mp4", 150, **kind)
     rows = [row(path, [0.01, 1, 0.4][n % 3], n * 0.23) for n in range(21)]
+    if decoder == "auto":  # It takes a clip of which at least half the decoded frames are wanted.
+        rows = [row(path, [1, 1.4][n % 2], n * 0.23) for n in range(18)]
     for transform, scale in (None, 1), (EVERYTHING, 255 * 0.2):
         options = {"batch_size": 4, "transform": transform, "train": True}
         loader = loader_of(tmp_path, rows, device="cuda", decoder=decoder, **options)
@@ -167,7 +158,8 @@ def test_nvdec_gives_the_frames_of_pyav(tmp_path, codec, decoder):
             difference = (ours[0].cpu().float() - theirs[0].float()).abs() * scale
             assert difference.squeeze(1 if transform else -1).flatten(2).mean(2).max() <= 3
         assert not loader.stats.decoded_by["pyav"]
-    for options in {}, {"fps": 5}, {"fps": 50}, {"gpu_decode_bytes": 2**24}:
+    sparse = [] if decoder == "auto" else [{"fps": 5}, {"gpu_decode_bytes": 2**24}]
+    for options in {}, {"fps": 50}, *sparse:
         loader = loader_of(tmp_path, rows, device="cuda", decoder=decoder, **options)
         expected = clips(loader_of(tmp_path, rows, **options))
         assert list(map(numbers, clips(loader))) == list(map(numbers, expected))

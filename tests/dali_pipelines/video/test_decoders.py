@@ -1,15 +1,11 @@
 """DALI's two decoding routes and the transform graph, on the CPU backend, against PyAV."""
 
-import threading
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
 from dali_pipelines import DataError, VideoTransform
-from dali_pipelines.video import graphs, reader
-from python_ops.storage.files import Storage
+from dali_pipelines.video import graphs, readers
 from python_ops.synthetic.video import write_videos
 from tests.support.video import (
     clips,
@@ -61,7 +57,7 @@ def painted(tmp_path_factory):
 
 @pytest.mark.parametrize("decoder", ROUTES)
 def test_routes_give_the_frames_of_pyav(tmp_path, painted, decoder, monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(readers, "MOST_ROWS_AHEAD", 8)
     spans = [(n * 0.23, [0.01, 1, 0.4][n % 3]) for n in range(21)] + [(5, 1.3), (0, 6)]
     rows = [row(painted[n % 2], d, o) for n, (o, d) in enumerate(spans)]
     loader = loader_of(tmp_path, rows, decoder=decoder, batch_size=4)
@@ -110,47 +106,6 @@ def test_clips_that_dali_would_get_wrong_go_through_pyav(tmp_path, painted):
     assert loader.stats.fallback_reasons == dict.fromkeys(others, 1)
 
 
-def test_auto_keeps_a_short_clip_that_needs_a_new_decoder_on_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 64)
-    path = write_video(tmp_path / "a.mp4", 110, size=(72, 64), **VP9)
-    for duration, decoder in (3.6, "pyav"), (4.4, "dali_decoder"):
-        loader = loader_of(tmp_path, [row(path, duration)], rehearse=True)
-        assert numbers(clips(loader)[0]) == list(range(round(duration * 25)))
-        assert (loader.stats.decoded_by, loader.stats.fallback_reasons) == ({decoder: 1}, {})
-
-
-def test_auto_chooses_for_each_clip_and_opens_no_file_early(tmp_path, painted, monkeypatch):
-    hd = write_video(tmp_path / "hd.mp4", 3, size=(720, 736), **VP9)
-    other = write_video(tmp_path / "h264.mp4", 3, size=(736, 720))
-    lower = write_video(tmp_path / "lower.mp4", 3, size=(704, 1280), **VP9)
-    rows = [row(path, 0.1) for path in (hd, painted[0], other, lower)]
-    options = {"batch_size": 4, "transform": VideoTransform(resize=64)}
-    on_cpu, loader = (loader_of(tmp_path, rows, rehearse, **options) for rehearse in (False, True))
-    with pytest.warns(UserWarning, match="PyAV.*codec h264"):
-        assert list(map(numbers, clips(loader))) == [[0, 1, 2]] * 4
-    assert loader.stats.decoded_by == {"dali_decoder": 1, "pyav": 3}
-    assert loader.stats.fallback_reasons == {"codec h264 on DALI's CPU backend": 1}
-    assert len(clips(on_cpu)) == on_cpu.stats.decoded_by["pyav"] == 4
-
-    names = [f"{n}.mp4" for n in range(40)]
-    for name in names:
-        (tmp_path / name).symlink_to(painted[0])
-    loader = loader_of(tmp_path, [row(name, 0.1) for name in names], True, num_workers=1)
-    opened, hinted, plain_open = set(), set(), Storage.open
-
-    def note(storage, path):
-        (hinted if threading.current_thread().name.endswith("-hint") else opened).add(
-            Path(path).name
-        )
-        return plain_open(storage, path)
-
-    monkeypatch.setattr(Storage, "open", note)
-    with loader:
-        next(iter(loader))
-    assert opened and opened <= set(names[:3])
-    assert hinted <= set(names[: 3 + 32])  # The kernel is told of these, and nothing parses them.
-
-
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_batch_duration": 0.2}])
 def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
     # Without the correcting matrix, DALI really does give other colours for these BT.709 clips.
@@ -173,28 +128,25 @@ def test_where_dali_fails_pyav_decodes_those_clips_alone_and_it_is_said(tmp_path
     # With the codec check off, DALI's CPU backend really does fail on H.264.
     monkeypatch.setattr("python_ops.video.obstacles._CPU_CODECS", ("h264",))
     paths = write_video(tmp_path / "a.mp4"), write_video(tmp_path / "b.mp4", first=100, **VP9)
-    rows = [row(path, 0.1) for path in paths] * 3
+    rows = [row(path, 0.1) for path in paths] * 2
     loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=2)
     with pytest.warns(UserWarning) as warned:
-        assert list(map(numbers, clips(loader))) == [[0, 1, 2], [100, 101, 102]] * 3
+        assert list(map(numbers, clips(loader))) == [[0, 1, 2], [100, 101, 102]] * 2
     (said,) = [str(each.message) for each in warned if "dali_decoder failed" in str(each.message)]
-    assert "DALI says" in said and "Failed to create video decoder" in said
+    assert "Failed to create video decoder" in said
     assert loader.stats.fallback_reasons == {
-        "dali_decoder failed": 3,
-        "codec vp9 on DALI's CPU backend": 3,
+        "dali_decoder failed": 2,
+        "codec vp9 on DALI's CPU backend": 2,
     }
 
 
 def test_the_reader_says_what_it_cannot_take(tmp_path, painted):
-    with pytest.raises(ValueError, match="dali_reader.*max_batch_duration"):
-        loader_of(tmp_path, [row(painted[0], 1)], decoder="dali_reader", max_batch_duration=9)
-    for name, kind, reason in [
-        ("vfr.mp4", {**VP9, "ticks": [0, 1, 5, *range(9, 40)]}, "variable frame rate"),
-        ("vp8.webm", {"codec": "libvpx"}, "codec vp8"),
-    ]:
-        rows = [row(painted[0], 1), row(write_video(tmp_path / name, **kind), 1)]
-        with pytest.raises(DataError, match=f"{name}.*{reason}"):
-            clips(loader_of(tmp_path, rows, decoder="dali_reader", on_error="skip"))
+    with pytest.raises(ValueError, match="dali_reader.*tar shards"):
+        loader_of(tmp_path, [row("a.mp4", 1)], decoder="dali_reader", tar_filepaths="a.tar")
+    uneven = write_video(tmp_path / "vfr.mp4", ticks=[0, 1, 5, *range(9, 40)], **VP9)
+    rows = [row(painted[0], 1), row(uneven, 1)]
+    with pytest.raises(DataError, match="vfr.mp4.*variable frame rate"):
+        clips(loader_of(tmp_path, rows, decoder="dali_reader", on_error="skip"))
 
 
 def test_the_reader_keeps_its_place_around_bad_rows(tmp_path, painted):

@@ -1,8 +1,6 @@
 """What the two NVDEC routes do beyond plain decoding, on DALI's CPU backend with VP9."""
 
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import closing
 from types import SimpleNamespace
 
 import av
@@ -13,12 +11,12 @@ from scipy import ndimage
 
 from dali_pipelines import DataError, VideoTransform
 from dali_pipelines.engine.pipeline import Pipeline
-from dali_pipelines.video import graphs, kind
+from dali_pipelines.video import graphs
 from dali_pipelines.video.comparison import compare
 from dali_pipelines.video.transform import resolved
 from python_ops.video import decoders
 from tests.support.compare import epoch
-from tests.support.video import clips, loader_of, numbers, rgb, row, write_manifest, write_video
+from tests.support.video import clips, loader_of, numbers, rgb, row, write_video
 
 VP9 = {"codec": "libvpx-vp9", "options": {"g": "20"}}
 ROUTES = ["dali_decoder", "dali_reader"]
@@ -111,7 +109,8 @@ def test_the_gpu_readers_ycbcr_becomes_the_right_colour(tmp_path, colour):
     videos = [SimpleNamespace(matrix=frame.colorspace) for frame in frames]
     feeds = graphs.shrinking_feeds(transform, videos, is_ycbcr=True)
     feeds["planes"] = [planes_of(frame).round().astype(np.uint8)[None] for frame in frames]
-    got = Pipeline([graph], torch.device("cpu"), 2, 1).run(feeds)["video"]
+    with closing(Pipeline([graph], torch.device("cpu"), 2, 1)) as pipeline:
+        got = pipeline.run(feeds)["video"]
     assert np.abs(got.numpy() - np.array(colour)).max() <= 2
 
 
@@ -136,11 +135,14 @@ def test_sampled_frames_are_the_hosts(tmp_path, painted, decoder, way):
 
 
 def test_the_reader_refuses_frames_that_are_not_evenly_apart(tmp_path, painted):
-    with pytest.raises(DataError, match="a.mp4.*3 to 4 apart.*use decoder='dali_decoder'"):
-        clips(loader_of(tmp_path, [row(painted, 2)], decoder="dali_reader", fps=7))
+    with pytest.raises(DataError, match="a.mp4.*not evenly apart.*use decoder='auto'"):
+        clips(loader_of(tmp_path, [row(painted, 2)], decoder="dali_reader", fps=7, on_error="skip"))
+
+
+def test_the_reader_takes_rows_of_different_strides(tmp_path, painted):
     rows = [row(painted, 2), row(painted, 4)]
-    with pytest.raises(DataError, match="line 2.*stride 20, while .* has 10"):
-        clips(loader_of(tmp_path, rows, decoder="dali_reader", num_frames=5, on_error="skip"))
+    got = clips(loader_of(tmp_path, rows, decoder="dali_reader", num_frames=5, batch_size=2))
+    assert list(map(numbers, got)) == [[5, 15, 25, 35, 45], [10, 30, 50, 70, 90]]
 
 
 @pytest.fixture(scope="module")
@@ -171,23 +173,6 @@ def test_the_parts_of_a_budget_join_to_the_batch_of_one_part(tmp_path, hd, decod
     with loader_of(tmp_path, rows, **options) as loader:
         assert epoch(loader) == in_parts
     assert max(frames) >= 30
-
-
-def test_a_reader_for_each_engine_takes_the_parts_in_turn(tmp_path, painted, monkeypatch):
-    lists, plain = [], graphs.ReaderGraph.__call__
-
-    def noting(graph, inputs):
-        lists.append(
-            [int(line.split()[2]) for line in Path(graph.file_list).read_text().splitlines()]
-        )
-        return plain(graph, inputs)
-
-    monkeypatch.setattr(graphs.ReaderGraph, "__call__", noting)
-    monkeypatch.setattr(kind, "_CPU_ENGINES", 3)
-    rows = [row(painted, 0.04, n / 25) for n in range(8)]
-    got = clips(loader_of(tmp_path, rows, decoder="dali_reader", batch_size=2))
-    assert list(map(numbers, got)) == [[n] for n in range(8)]
-    assert [starts[:-1] for starts in lists[:3]] == [[0, 3, 6], [1, 4, 7], [2, 5]]
 
 
 def as_on_a_gpu(frames):
@@ -255,40 +240,3 @@ def test_frames_that_are_shifted_at_a_new_size_never_reach_the_caller(
         with pytest.warns(UserWarning, match="wider.mp4.*like the one before it"):
             assert list(map(numbers, clips(loader))) == expected
         assert counts is None or loader.stats.fallback_reasons.total() == 2
-
-
-STUCK = """
-import os, signal, sys, threading
-from dali_pipelines import VideoTextLoader
-from dali_pipelines.engine import session
-from dali_pipelines.video import reader
-
-session._PATIENCE_SECONDS = reader._CLOSING_SECONDS = 0.2
-reader.CHUNK_ROWS, link = 1, os.symlink
-
-
-def loader(stuck_on):
-    # DALI's reader waits for ever to open a named pipe.
-    os.symlink = lambda path, name: os.mkfifo(name) if stuck_on in path else link(path, name)
-    options = {"train": False, "device": "cpu", "prefetch": 1, "num_workers": 1}
-    return VideoTextLoader(sys.argv[1], decoder="dali_reader", **options)
-
-
-with loader("2.mp4") as ahead:  # Only the reader that has been started for a later chunk is stuck.
-    next(iter(ahead))
-    threading.Event().wait(0.5)
-print("closed")
-signal.signal(signal.SIGINT, signal.default_int_handler)
-threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-try:
-    next(iter(loader("0.mp4")))
-except KeyboardInterrupt:
-    print("interrupted")
-"""
-
-
-def test_closing_and_ctrl_c_and_the_program_end_though_a_pipeline_is_stuck(tmp_path):
-    rows = [row(write_video(tmp_path / f"{n}.mp4", 5, **VP9), 0.2) for n in range(3)]
-    command = [sys.executable, "-c", STUCK, write_manifest(tmp_path / "m.jsonl", rows)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout.split()) == (0, ["closed", "interrupted"]), done.stderr

@@ -8,21 +8,19 @@ import numpy as np
 import pytest
 from av.bitstream import BitStreamFilterContext
 
-from dali_pipelines import DataError
 from python_ops.storage.extents import MemoryExtent
-from python_ops.storage.files import default_storage
 from python_ops.storage.tars import Place
 from python_ops.video.demux import open_timeline
 from python_ops.video.fragment import fragments_of
+from python_ops.video.framing import Crop, Framing
 from python_ops.video.obstacles import clip_obstacle
+from python_ops.video.reader_plan import ReaderRefusal, plan_for_reader
+from python_ops.video.route import Route, Video
 from python_ops.video.sampling import Sampling
 from python_ops.video.selection import Row
-from python_ops.video.survey import ReaderRefusal, survey
 from python_ops.video.timing import Segment
 from tests.support.cli import command
 from tests.support.video import (
-    clips,
-    loader_of,
     numbers,
     on_screen,
     rgb,
@@ -43,6 +41,21 @@ def for_nvdec(data, segment, sampling=None, usual=1000, most=1000):
         found = list(Row(line, segment).select(sampling, None).clips())
         obstacle = next(filter(None, (clip_obstacle(clip, gpu=True) for clip in found)), None)
         return obstacle or [each for clip in found for each in fragments_of(clip, usual, most)]
+
+
+def for_reader(path, segment=None):
+    """The plan for the GPU's reader. Raises `ReaderRefusal`."""
+    segment = segment or Segment()
+    with open_timeline(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
+        selection, whole = Row(line, segment).select(None, None), Crop(0, 0, 144, 144)
+        framing = Framing(whole.size, whole, None, whole)
+        video = Video("pyav", None, selection.count, selection.span, framing)
+        plan_for_reader(selection, Place(str(path)), Route("dali_reader", True, None, 2**31), video)
+    return video
+
+
+def frames_for_reader(*arguments):
+    return [frame for part in for_reader(*arguments).parts for frame in part.frames]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +143,7 @@ def test_nvdec_is_not_given_hidden_frames(tmp_path):
         assert sum(len(splitter.filter(p)) for p in container.demux(video=0) if p.size) > 60
     assert for_nvdec(path.read_bytes(), Segment(0, 2)) == "hidden frames in VP9"
     with pytest.raises(ReaderRefusal, match="hidden frames in VP9"):
-        survey(default_storage(), Place(str(path)), gpu=True)
+        for_reader(path)
 
 
 @pytest.mark.parametrize(
@@ -152,12 +165,15 @@ def test_nvdec_is_not_given_hidden_frames(tmp_path):
     ],
 )
 def test_the_gpus_reader_is_not_given_what_it_would_hang_on(tmp_path, name, kind, reason):
-    place = Place(str(write_video(tmp_path / name, 50, size=(144, 144), **kind)))
+    path = write_video(tmp_path / name, 50, size=(144, 144), **kind)
     if reason is None:
-        assert len(survey(default_storage(), place, gpu=True).times) == 50
+        assert frames_for_reader(path) == list(range(50))
+        assert frames_for_reader(path, Segment(1.005, 0.05)) == (
+            [30, 31] if "rate" in kind else [25, 26]
+        )
     else:
         with pytest.raises(ReaderRefusal, match=reason):
-            survey(default_storage(), place, gpu=True)
+            for_reader(path)
 
 
 def joined(path, sources, milliseconds):
@@ -172,14 +188,14 @@ def joined(path, sources, milliseconds):
                     packet.pts = packet.dts = count * milliseconds
                     new.mux(packet)
                     count += 1
-    return Place(str(path))
+    return path
 
 
 def test_the_gpus_reader_is_not_given_frames_that_drift_from_the_declared_rate(tmp_path):
     source = write_video(tmp_path / "a.mkv", options={"bf": "0", "sc_threshold": "0"})
-    assert survey(default_storage(), joined(tmp_path / "b.mkv", [source], 40), gpu=True).end == 2
+    assert frames_for_reader(joined(tmp_path / "b.mkv", [source], 40)) == list(range(50))
     with pytest.raises(ReaderRefusal, match="disagree with the declared rate"):
-        survey(default_storage(), joined(tmp_path / "c.mkv", [source], 41), gpu=True)
+        for_reader(joined(tmp_path / "c.mkv", [source], 41))
 
 
 @pytest.mark.parametrize("refs", ["1", "4"])
@@ -189,18 +205,18 @@ def test_the_gpus_reader_takes_a_header_that_is_repeated_but_not_a_new_one(tmp_p
         write_video(tmp_path / f"{n}.mp4", 20, options={**options, "refs": each})
         for n, each in enumerate(["1", refs])
     ]
-    place = joined(tmp_path / "a.mp4", parts, 40)
+    path = joined(tmp_path / "a.mp4", parts, 40)
     if refs == "1":
-        assert len(survey(default_storage(), place, gpu=True).times) == 40
+        assert frames_for_reader(path) == list(range(40))
     else:
         with pytest.raises(ReaderRefusal, match="codec header that change"):
-            survey(default_storage(), place, gpu=True)
+            for_reader(path)
 
 
-def test_the_reader_takes_only_one_coded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("python_ops.video.obstacles._CPU_CODECS", ("h264",))
-    paths = write_video(tmp_path / "a.mp4", size=(80, 64)), tmp_path / "b.mp4"
-    write_video(paths[1], **WIDE_MARGIN)
-    loader = loader_of(tmp_path, [row(p, 1) for p in paths], decoder="dali_reader", batch_size=2)
-    with pytest.raises(DataError, match=r"b.mp4.*coded size \(96, 64\), while .* \(80, 64\)"):
-        clips(loader)
+def test_files_of_another_coded_size_or_header_get_a_reader_of_their_own(tmp_path):
+    def format_of(size, **options):
+        return for_reader(write_video(tmp_path / "a.mp4", size=size, options=options)).file.format
+
+    assert format_of((80, 64), refs="1") == format_of((80, 64), refs="4")
+    assert format_of((80, 64)) != format_of((80, 64), **WIDE_MARGIN["options"])
+    assert format_of((72, 64), refs="1") != format_of((72, 64), refs="4")  # coded as 80x64

@@ -1,0 +1,54 @@
+"""Whether a packet is framed as its codec demands, which can be told without decoding it.
+
+NVDEC reports no damage: it conceals what it can, or waits for a frame that never comes. So a clip
+with a suspect packet is left to the host, whose decoder says what is wrong.
+"""
+
+import av
+
+from python_ops.video.clip import Picture
+
+_HOLE = bytes(256)
+"""What a lost block of a disk or a download leaves. Compressed data is never so regular."""
+_H264_SLICES, _HEVC_SLICES = range(1, 6), range(32)
+
+
+def is_well_framed(picture: Picture, packet: av.Packet) -> bool:
+    data = bytes(packet)
+    if picture.codec in ("h264", "hevc"):
+        return _has_sound_units(picture, data)
+    if not data or _HOLE in data:
+        return False
+    if picture.codec == "vp8":  # Its tag has the size of the first partition.
+        fits = int.from_bytes(data[:3], "little") >> 5 < len(data)
+        return fits and (not packet.is_keyframe or data[3:6] == b"\x9d\x01\x2a")
+    if picture.codec == "vp9":  # the frame marker, and a keyframe's sync code
+        return data[0] >> 6 == 2 and (not packet.is_keyframe or data[1:4] == b"\x49\x83\x42")
+    if picture.codec == "mpeg4":
+        return b"\0\0\1\xb6" in data  # the start code of a frame
+    return data.startswith(b"\xff\xd8")  # JPEG
+
+
+def _has_sound_units(picture: Picture, data: bytes) -> bool:
+    """The NAL units must fill the packet exactly, and one must hold a slice of the frame."""
+    units = _split(picture, data)
+    # Encoders escape three zeros within a unit, and its first bit is always 0.
+    if not all(unit and unit[0] < 128 and b"\0\0\0" not in unit for unit in units):
+        return False
+    if picture.codec == "h264":
+        return any(unit[0] & 31 in _H264_SLICES for unit in units)
+    return any(unit[0] >> 1 in _HEVC_SLICES for unit in units)
+
+
+def _split(picture: Picture, data: bytes) -> list[bytes]:
+    """A packet's NAL units, or none if their lengths do not add up."""
+    header, width_at = picture.extradata or b"", 4 if picture.codec == "h264" else 21
+    if len(header) <= width_at or header[0] != 1:  # Start codes of 3 or 4 bytes separate them.
+        before, *units = data.split(b"\0\0\1")
+        return [] if any(before) else [unit.removesuffix(b"\0") for unit in units]
+    units, place, width = [], 0, (header[width_at] & 3) + 1  # Each unit follows its length.
+    while place < len(data):
+        start = place + width
+        place = start + int.from_bytes(data[place:start], "big")
+        units.append(data[start:place])
+    return units if place == len(data) else []
