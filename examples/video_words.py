@@ -18,7 +18,9 @@ from python_ops.synthetic.video import write_videos
 
 def train(manifest: str | Path, tokenizer_path: str | Path) -> None:
     tokenizer = sentencepiece.SentencePieceProcessor(str(tokenizer_path))
-    transform = VideoTransform(crop=(88, 88), mean=0.3, std=0.2, dtype="float32", layout="BCTHW")
+    transform = VideoTransform(
+        short_side=96, crop=88, mean=0.3, std=0.2, dtype="float32", layout="BCTHW"
+    )
     loader = VideoTextLoader(
         manifest, tokenizer=tokenizer, transform=transform, max_batch_duration=10
     )

@@ -20,19 +20,23 @@ from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.pipeline import Pipeline
 from python_ops.synthetic.lidar import clip_arrays
 from tests.support.duplex import make_cut
+from tests.support.video import row, straight_frames, write_manifest, write_video
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
 def train(monkeypatch, capsys):
-    """Runs an example's `train` with worker processes, and checks that its loss falls."""
-    runs, batches, run, initialize = [], [], Pipeline.run, BaseLoader.__init__
+    """Runs an example's `train` with worker processes, and checks that its loss falls.
+
+    Returns the statistics of its last epoch.
+    """
+    runs, loaders, run, initialize = [], [], Pipeline.run, BaseLoader.__init__
 
     def as_on_a_gpu(loader, kind, options, plan):
         initialize(loader, kind, replace(options, worker_type="process"), plan)
         loader._rehearse = True
-        batches.append(6 * len(loader))
+        loaders.append(loader)
 
     monkeypatch.setattr(BaseLoader, "__init__", as_on_a_gpu)
     monkeypatch.setattr(Pipeline, "run", lambda *args: runs.append(1) or run(*args))
@@ -41,9 +45,12 @@ def train(monkeypatch, capsys):
         torch.manual_seed(0)
         runpy.run_path(str(EXAMPLES / f"{name}.py"))["train"](*arguments)
         first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+        batches = 6 * len(loaders[0])
         with capsys.disabled():
-            print(f"\n{name}: loss {first} to {last} in {batches[0]} batches")
-        assert last < 0.7 * first and len(runs) >= batches[0]
+            print(f"\n{name}: loss {first} to {last} in {batches} batches")
+        assert last < 0.7 * first and len(runs) >= batches
+        assert not loaders[0].stats.fallback_batches
+        return loaders[0].stats
 
     return example
 
@@ -60,6 +67,20 @@ def test_grid(train, real_data, tmp_path):
     manifest = real_data / "grid" / "manifest.jsonl"
     texts = [json.loads(line)["text"] for line in manifest.read_text().splitlines()]
     train("video_words", manifest, tokenizer_for(texts, tmp_path))
+
+
+@pytest.mark.filterwarnings("error:.*which is slower")
+def test_hd_through_the_reader(train, real_data, tmp_path):
+    """Four moments of a NASA film, enlarged to 720p. DALI's CPU backend cannot decode H.264."""
+    frames, rows = straight_frames(real_data / "video" / "nasa_13013.mp4"), []
+    coding = {"codec": "libx264" if torch.cuda.is_available() else "libvpx-vp9"}
+    for number, text in enumerate(["first scene", "second view", "third shot", "last take"]):
+        images = [frame.repeat(4, 0).repeat(4, 1) for frame in frames[80 * number :][:8]]
+        path = write_video(tmp_path / f"{number}.mp4", images=images, colorspace="ITU709", **coding)
+        rows.append(row(path, 0.32, text=text))
+    tokenizer = tokenizer_for([each["text"] for each in rows], tmp_path)
+    stats = train("video_words", write_manifest(tmp_path / "hd.jsonl", rows), tokenizer)
+    assert (stats.decoded_by, stats.fallback_reasons) == ({"dali_reader": 4}, {})
 
 
 def test_grid_with_its_sound(train, real_data):
