@@ -71,13 +71,12 @@ class Collator:
             return self._on_host(step, columns)
         if not self.has_fallen_back:
             try:
-                return retried_if_full(partial(self._in_dali, step, columns))
+                return retried_if_full(partial(self._in_dali, step, columns), self.device)
             except Exception as error:
                 self._fall_back(error)
         return {key: each.to(self.device) for key, each in self._on_host(step, columns).items()}
 
     def close(self) -> None:
-        """When no batch is being collated."""
         self._close_pipelines()
         self._arena.close()
 

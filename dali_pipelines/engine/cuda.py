@@ -60,14 +60,15 @@ def release_pool(device: torch.device) -> None:
             dali.backend.ReleaseUnusedMemory()
 
 
-def retried_if_full(work: Callable[[], T]) -> T:
-    """DALI cannot use the memory that torch has cached. If it finds none, it gets that too."""
+def retried_if_full(work: Callable[[], T], device: torch.device) -> T:
+    """Neither torch nor DALI can use the memory that the other keeps in reserve."""
     try:
         return work()
     except Exception as error:
         if not (isinstance(error, MemoryError) or _FULL.search(str(error))):
             raise
     torch.cuda.empty_cache()  # Only here has the error let go of the first attempt's tensors.
+    release_pool(device)
     return work()
 
 

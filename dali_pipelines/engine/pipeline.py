@@ -103,6 +103,16 @@ class Pipeline:
         wait_for_gpu(self._device)
         return outputs
 
+    def skip(self, feeds: Feeds) -> None:
+        """Run without copying the outputs. That also works after torch has had no memory for
+        them. Only `skip` and `close` may follow."""
+        self._inputs.waiting.update(feeds)
+        self._pipeline.enable_api_check(False)
+        self._pipeline.release_outputs()
+        self._pipeline.reset()
+        self._pipeline.schedule_run()
+        self._pipeline.share_outputs()
+
     def close(self) -> None:
         if self._is_open:
             self._is_open = False

@@ -150,9 +150,10 @@ class Session:
         _open.discard(self)
         self._cancel()
         self._pool.stop()
-        if self._collators.close(_PATIENCE_SECONDS):  # Else one is stuck inside a pipeline.
-            self._kind.close()
-            self.collator.close()
+        # Pipelines belong to the one collator's thread. If that is held up, it closes them later.
+        self._collators.submit(self._kind.close)
+        self._collators.submit(self.collator.close)
+        self._collators.close(_PATIENCE_SECONDS)
         deadline = time.monotonic() + (_PATIENCE_SECONDS if patient else 0.1)
         self._pool.join(deadline)
         if self._ahead:

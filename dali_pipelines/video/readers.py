@@ -23,7 +23,8 @@ from python_ops.video.route import Route
 from python_ops.video.transform import FrameTransform
 from python_ops.workers.pool import Cancelled, Loading
 
-MOST_ROWS_AHEAD = 256
+MOST_ROWS_AHEAD = 1024
+"""Freeing a reader holds the GIL and may wait for the whole GPU, so it is to be rare."""
 _MOST_FORMATS = 8
 _CLOSING_SECONDS = 5.0
 
@@ -65,8 +66,11 @@ class Readers:
         self._planned: tuple[Steps | None, int] = None, 0
         """The first step that has not been looked at."""
         self._rows_ahead = 1
-        self.has_lost_one = False
-        """Whether a reader could not be freed, and so keeps its memory."""
+
+    @property
+    def has_lost_one(self) -> bool:
+        """Whether a reader cannot be freed, and so keeps its memory."""
+        return any(each.is_lost for each in self._readers)
 
     def decode(self, job: Job, samples: Sequence[Sample], output: Output) -> None:
         pieces = _in_order(samples)
@@ -116,7 +120,7 @@ class Readers:
 
     def _start_readers(self) -> None:
         self._close_readers(reader.FRAME_SECONDS)  # first, as the new ones need their memory
-        if self.has_lost_one:
+        if self._readers:
             raise DaliFailure("a reader hung or failed on a row that it had read ahead")
         pieces, turns = list(self._coming), dict[int, Reader]()
         rows = [(piece.video.file.format, _bytes(piece)) for piece in pieces]
@@ -127,11 +131,11 @@ class Readers:
         self._turns.extend(turns[number] for number in sorted(turns))
 
     def _close_readers(self, seconds: float) -> None:
-        readers, self._readers, deadline = self._readers, [], time.monotonic() + seconds
-        for each in readers:
+        """Those that have not been freed by then stay on the list."""
+        deadline = time.monotonic() + seconds
+        for each in self._readers:
             each.close()
-        for each in readers:
-            self.has_lost_one |= not each.join(deadline - time.monotonic())
+        self._readers = [r for r in self._readers if not r.join(deadline - time.monotonic())]
 
 
 def _in_order(samples: Sequence[Sample]) -> list[Piece]:

@@ -48,7 +48,7 @@ class DaliRoutes:
         reason = self.abandoned
         if not reason:
             try:
-                output = retried_if_full(partial(self._attempt, job))
+                output = retried_if_full(partial(self._attempt, job), self._device)
             except Exception as error:
                 reason = self._note_failure(job, error)
             else:

@@ -69,8 +69,9 @@ def decoder_cost(framing: Framing) -> Cost:
 
 def reader_cost(framing: Framing) -> Cost:
     """For one reader. It decodes into a buffer, of which its output is a copy. That may be scaled,
-    and is then given its colours and copied to torch."""
-    return Cost(0, _bytes(framing, 2, 3 if framing.scaled else 2))
+    and is then given its colours and copied to torch. The fixed part is an estimate for NVDEC's
+    own surfaces and for scaling."""
+    return Cost(_bytes(framing, 16, 0), _bytes(framing, 2, 3 if framing.scaled else 2))
 
 
 def _bytes(framing: Framing, at_full_size: int, scaled: int) -> int:

@@ -121,7 +121,9 @@ def _stride(parts: list[Part]) -> int:
 def _format(picture: Picture, header: bytes, stride: int) -> ReaderFormat:
     # A reader is set up again for a file of another coded size or with more reference frames,
     # and may then write frames of the size coded into room for the size shown.
-    checksum = zlib.crc32(header) if obstacles.has_margin(picture) else 0
+    # In MPEG-4 it reads the first file's header alone.
+    must_match = obstacles.has_margin(picture) or picture.codec == "mpeg4"
+    checksum = zlib.crc32(header) if must_match else 0
     size, coded = (picture.height, picture.width), obstacles.nvdec_size(picture)
     return ReaderFormat(picture.codec, size, coded, checksum, stride)
 

@@ -214,9 +214,11 @@ def test_the_gpus_reader_takes_a_header_that_is_repeated_but_not_a_new_one(tmp_p
 
 
 def test_files_of_another_coded_size_or_header_get_a_reader_of_their_own(tmp_path):
-    def format_of(size, **options):
-        return for_reader(write_video(tmp_path / "a.mp4", size=size, options=options)).file.format
+    def format_of(size, codec="libx264", **options):
+        path = write_video(tmp_path / "a.mp4", size=size, codec=codec, options=options)
+        return for_reader(path).file.format
 
     assert format_of((80, 64), refs="1") == format_of((80, 64), refs="4")
     assert format_of((80, 64)) != format_of((80, 64), **WIDE_MARGIN["options"])
     assert format_of((72, 64), refs="1") != format_of((72, 64), refs="4")  # coded as 80x64
+    assert format_of((80, 64), "mpeg4") != format_of((80, 64), "mpeg4", mpeg_quant="1")

@@ -95,7 +95,7 @@ def test_auto_gives_the_reader_a_large_clip_of_which_half_is_wanted(tmp_path):
         ({"cache_decoded": True}, None),
         ({"num_frames": 4}, SPARSE),
         ({"fps": 20}, "sampled frames that are not evenly apart"),
-        ({"gpu_decode_bytes": 64 * 64 * 3 * 4 * 5}, SPARSE),  # A GOP would be cut in four.
+        ({"gpu_decode_bytes": 64 * 64 * 3 * (16 + 4 * 5)}, SPARSE),  # A GOP would be cut in four.
         ({"map": lambda sample, _: sample}, "map runs on the host"),
         ({"tar_filepaths": "a.tar"}, "not a loose, local file"),
     ],
@@ -149,8 +149,8 @@ def test_readers_list_ever_more_rows_and_take_them_in_turn(tmp_path, painted, li
     assert got == [[n, n + 1] for n in range(32)]
     longest = sorted(lists, key=len)[-2:]
     assert sorted(each[2:] for each in longest) == [
-        [16, 18, 20, 22, None, 24, 26, 28, 30],
-        [17, 19, 21, 23, None, 25, 27, 29, 31],
+        [16, 18, 20, 22, None, 24, 26, 28, 30, None],
+        [17, 19, 21, 23, None, 25, 27, 29, 31, None],
     ]
 
 
@@ -207,6 +207,25 @@ def test_a_full_gpu_is_tried_once_more(tmp_path, painted, small_hd, decoder, mon
     assert events.count("emptied") == 1
 
 
+def test_a_reader_is_freed_though_torch_has_no_room_for_its_frames(
+    tmp_path, painted, small_hd, monkeypatch
+):
+    """The 13th output is the first of a list of four rows, so its reader is far from a stop."""
+    plain, closed, copies = torch.empty, [], []
+
+    def empty(shape, **options):
+        if list(shape) == [1, 3, 64, 64, 3] and not copies.append(1) and len(copies) == 13:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        return plain(shape, **options)
+
+    monkeypatch.setattr(kind, "_CPU_ENGINES", 1)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: closed.append(len(copies)))
+    loader = loader_of(tmp_path, [row(painted, 0.12)] * 8, rehearse=True)
+    assert run(loader) == ([[0, 1, 2]] * 8, []) and closed == [13]
+    assert loader.stats.decoded_by == {"dali_reader": 8}
+
+
 def test_after_one_failure_later_batches_get_new_readers(tmp_path, painted, small_hd, monkeypatch):
     inject(monkeypatch, FAULTS["raises"], runs=[0], fed="matrix")
     loader = loader_of(tmp_path, [row(painted, 0.12)] * 4, rehearse=True)
@@ -220,7 +239,6 @@ def test_a_reader_that_gives_no_frame_hands_over(tmp_path, painted, small_hd, mo
 
     def hanging(pipeline, feeds):
         if "matrix" in feeds and not runs.append(1) and len(runs) == 3:  # its first real row
-            monkeypatch.setattr(reader, "FRAME_SECONDS", 30)
             released.wait(60)
         return plain(pipeline, feeds)
 
@@ -239,7 +257,7 @@ from dali_pipelines import VideoTextLoader
 from dali_pipelines.engine import session
 from dali_pipelines.video import kind, reader, readers
 
-session._PATIENCE_SECONDS = readers._CLOSING_SECONDS = 0.3
+readers._CLOSING_SECONDS, session._PATIENCE_SECONDS = 0.3, 1
 kind._CPU_ENGINES, start = 1, reader.Reader._start
 
 
@@ -247,7 +265,7 @@ def loader(stuck_on):
     # Once it has indexed its files, DALI's reader waits for ever to open a named pipe again.
     def then_stuck(self):
         start(self)
-        for link in os.scandir(self._folder.name):
+        for link in os.scandir(self._folder):
             if link.is_symlink() and os.readlink(link).endswith(stuck_on):
                 os.unlink(link), os.mkfifo(link)
 
@@ -261,8 +279,8 @@ with loader("6.mp4") as ahead:
     for _ in zip(range(5), ahead):
         pass
     assert ahead._session._prefetcher._queue[0][1].done.wait_for(20)
-    lane = ahead._session._kind._dali._dali
-print(json.dumps({"lost on closing": lane.has_lost_one}))
+    own = ahead._session._kind._dali._dali
+print(json.dumps({"left behind": len(own._readers)}))
 
 reader.FRAME_SECONDS = 1
 with loader("6.mp4") as waiting, warnings.catch_warnings(record=True) as warned:
@@ -286,7 +304,7 @@ def test_a_reader_that_hangs_inside_dali_holds_up_no_epoch_close_or_exit(tmp_pat
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr
     assert list(map(json.loads, done.stdout.splitlines())) == [
-        {"lost on closing": True},
+        {"left behind": 1},
         [8, {"dali_reader": 6, "pyav": 2}, 1],
         "interrupted",
     ]
