@@ -25,7 +25,7 @@ from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.errors import DataError
 from python_ops.plan.planner import Planner, PlanOptions
-from python_ops.plan.steps import first_draw, step_count
+from python_ops.plan.steps import Steps, first_draw, step_count
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.values import private_copy
 from python_ops.workers import pickling
@@ -47,6 +47,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
     batch_sampler = None
     """Lightning expects this of a validation loader that has a `sampler`."""
     _spares: Spares | None = None
+    _length: tuple[tuple, int] | None = None
 
     def __init__(self, kind: Kind, options: Options, plan: PlanOptions) -> None:
         for option, names in ("fields", options.fields), ("pad", options.pad):
@@ -67,7 +68,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
         self._fixed_ranks: tuple[int, int] | None = None
         self._iterator: object = None
         """The token of the newest iterator. Older ones may take no more batches."""
-        self._notices = Notices()
+        self._notices, self._has_skipped = Notices(), False
         self._rehearse = False
         """Take the route of a CUDA run on DALI's CPU backend. For tests, `demo` and `doctor`."""
         self._reset_stats()
@@ -89,8 +90,10 @@ class BaseLoader(Generic[BatchT, StatsT]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch: the same for every epoch and after a resume."""
-        ranks = self._ranks()
-        return step_count(self._planner.count, *ranks, self._planner.options)
+        key = self._planner, self._ranks()
+        if self._length is None or self._length[0] != key:  # Finding it may take a whole plan.
+            self._length = key, step_count(self._planner, *key[1])
+        return self._length[1]
 
     @property
     def device(self) -> torch.device:
@@ -132,7 +135,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. JSON-safe, and the same on every rank."""
-        return state.save(self._cursor, self._identity, self._replicas())
+        return state.save(self._cursor, self._identity, self._planner, self._replicas())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where `state_dict` was taken, at any world size.
@@ -140,7 +143,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
         Raises:
             ValueError: The rows, filters, weights, seed, shuffling or batch limits differ.
         """
-        cursor, world_size = state.load(state_dict, self._identity)
+        cursor, world_size = state.load(state_dict, self._identity, self._planner)
         if self._options.world_size or self._ranks()[1] > 1:  # Else the group may come later.
             self._check_replicas(cursor, world_size)
         self._cursor, self._loaded, self._iterator = cursor, (cursor, world_size), None
@@ -213,8 +216,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
         """This rank's steps that a loaded state leaves of `epoch`."""
         if self._cursor.finished or self._cursor.epoch != epoch:
             return 0
-        left = self._planner.count - self._cursor.position
-        return step_count(left, *self._ranks(), self._planner.options)
+        return len(Steps(self._planner, epoch, self._cursor.position, *self._ranks()))
 
     def _resume_in(self, epoch: int | None) -> None:
         """Go on from the loaded state when `set_epoch` is told `epoch`; with None, never."""

@@ -1,8 +1,12 @@
 """The iterator of one `for` over a loader."""
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+import warnings
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
 
 from dali_pipelines.engine.state import Cursor
+from dali_pipelines.engine.stats import Stats
 from python_ops.plan.steps import Steps
 
 if TYPE_CHECKING:
@@ -23,6 +27,8 @@ class Epoch(Generic[BatchT]):
         self._start: Cursor | None = None
         self._end: Cursor | None = None
         self._used = self._over = False
+        self._left_out = 0
+        """Steps that skips have emptied."""
 
     @property
     def ended(self) -> bool:
@@ -56,16 +62,47 @@ class Epoch(Generic[BatchT]):
                     raise job.error
                 finally:
                     job.error = None  # or a cycle through this frame would keep the loader open
-            if batch is not None:
-                self.batch_size = job.stats.samples
-                self._newest = steps, step, bool(job.stats.substituted)
-                done = self._end if steps.finishes(step) else None
-                self._reach(done or Cursor(steps.epoch, steps.position(step + 1)))
-                return batch
+            self._report_skips(job.stats)
+            if batch is None:
+                self._left_out += 1
+                continue
+            self.batch_size = job.stats.samples
+            self._newest = steps, step, bool(job.stats.substituted)
+            self._reach(self._after(steps, step))
+            return self._marked(batch, steps)
         if not self._over and loader._iterator is self._token:
             self._reach(self._end)
         self._over = True
         raise StopIteration
+
+    def _after(self, steps: Steps, step: int) -> Cursor:
+        # The other ranks cannot know of our skips, and have only got as far as our batches count.
+        step -= self._left_out if steps.world_size > 1 else 0
+        if steps.finishes(step):
+            return Cursor(steps.epoch, steps.total, True)
+        return Cursor(steps.epoch, steps.position(step + 1))
+
+    def _marked(self, batch: Any, steps: Steps) -> BatchT:
+        """All batches of an epoch in which a sample may repeat say so, that their keys agree."""
+        loader, plan = self.loader, self.loader._planner.options
+        may_substitute = plan.even_steps and not plan.train and loader._options.on_error == "skip"
+        # An integration leaves the repeats out by itself, and may pass every key to a model.
+        is_wanted = isinstance(batch, dict) and not loader._around_epoch
+        if is_wanted and (steps.has_repeats or may_substitute):
+            if "is_repeat" in batch:
+                raise ValueError("the samples have 'is_repeat', but even_steps makes that key")
+            batch["is_repeat"] = torch.full((self.batch_size,), self.repeated, device=loader.device)
+        return batch
+
+    def _report_skips(self, batch: Stats) -> None:
+        loader, listed = self.loader, "loader.stats.skipped lists them"
+        if batch.skipped and not loader._has_skipped:
+            loader._has_skipped = True
+            first = batch.skipped[0]
+            warnings.warn(f"skipping bad samples; {listed}. The first: {first}", stacklevel=3)
+        if self._end and (count := len(loader.stats.skipped)):
+            samples = "1 bad sample" if count == 1 else f"{count} bad samples"
+            warnings.warn(f"epoch {self._end.epoch} skipped {samples}; {listed}", stacklevel=3)
 
     def _reach(self, cursor: Cursor) -> None:
         self.loader._cursor = cursor

@@ -11,7 +11,7 @@ import msgspec
 
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.order import shares_of
-from python_ops.plan.planner import PlanOptions
+from python_ops.plan.planner import Planner, PlanOptions
 
 VERSION = 1
 
@@ -29,6 +29,8 @@ class _Saved(msgspec.Struct):
     finished: bool
     plan: dict[str, Any]
     world_size: int | None = None
+    split_further: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether the position counts batches that were split beyond `Planner.usual_count`."""
 
 
 def identity(kind: str, catalog: Catalog, filters: Mapping, options: PlanOptions) -> dict[str, Any]:
@@ -50,12 +52,15 @@ def identity(kind: str, catalog: Catalog, filters: Mapping, options: PlanOptions
     }
 
 
-def save(cursor: Cursor, plan: dict[str, Any], world_size: int | None) -> dict[str, Any]:
+def save(
+    cursor: Cursor, plan: dict[str, Any], planner: Planner, world_size: int | None
+) -> dict[str, Any]:
     """`world_size` is recorded where the position holds for that size alone."""
-    return {"version": VERSION, **msgspec.to_builtins(_Saved(*cursor, plan, world_size))}
+    further = (cursor.position > 0 and planner.count > planner.usual_count) or msgspec.UNSET
+    return {"version": VERSION, **msgspec.to_builtins(_Saved(*cursor, plan, world_size, further))}
 
 
-def load(state: Any, plan: dict[str, Any]) -> tuple[Cursor, int | None]:
+def load(state: Any, plan: dict[str, Any], planner: Planner) -> tuple[Cursor, int | None]:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state: pass what state_dict() returned")
     if state["version"] != VERSION:
@@ -76,4 +81,7 @@ def load(state: Any, plan: dict[str, Any]) -> tuple[Cursor, int | None]:
     ]
     if differences:
         raise ValueError("the state was saved by a different loader: " + "; ".join(differences))
-    return Cursor(saved.epoch, saved.position, saved.finished), saved.world_size
+    position = saved.position
+    if position and not saved.split_further:
+        position = planner.position_after(position, saved.epoch)
+    return Cursor(saved.epoch, position, saved.finished), saved.world_size

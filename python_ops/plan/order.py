@@ -78,6 +78,20 @@ class Order:
             for source, (start, stop) in enumerate(zip(before, after, strict=True))
             if stop > start
         ]
+        return self._interleaved(runs, key, epoch)
+
+    def heaviest(self, key: int, costs: np.ndarray) -> np.ndarray:
+        """An epoch's worth of draws: from each source, the run whose rows cost the most."""
+        runs = []
+        for source, count in enumerate(apportion(self.length, self._weights)):
+            if size := count and self._bounds[source + 1] - self._bounds[source]:
+                draws = self._stretch(key_of(key, "source", source), source, 0, size + count)
+                sums = np.cumsum(costs[draws % self._rows])
+                start = 1 + int(np.argmax(sums[count:] - sums[:-count]))
+                runs.append(draws[start : start + count])
+        return self._interleaved(runs, key, 0)
+
+    def _interleaved(self, runs: list[np.ndarray], key: int, epoch: int) -> np.ndarray:
         if len(runs) == 1:
             return runs[0]
         if self._shuffle:

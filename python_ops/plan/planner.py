@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.plan.buckets import batch_sizes, longest_first, split_to
+from python_ops.plan.buckets import batch_sizes, capacities, longest_first, split_to
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.order import Order
 from python_ops.plan.randomness import key_of, permutations, random_fractions
 
 _LEAST_POOL = 1000  # rows that are bucketed together when reads must stay near-sequential
+_MOST_STRETCH = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +50,33 @@ class Planner:
         if options.max_batch_duration:
             self._durations = _known(catalog.column("durations"))
 
+    @property
+    def has_fixed_sizes(self) -> bool:
+        """Whether every epoch has batches of the same sizes in the same order."""
+        is_plain = not self.options.max_batch_duration and self._groups is None
+        return is_plain or not (self.options.train or self.options.shuffle)
+
     @cached_property
     def count(self) -> int:
         """Batches in every epoch, over all ranks."""
+        options, order = self.options, self.order
+        is_ordered = order.local or not options.shuffle
+        if self.has_fixed_sizes or not (options.max_batch_duration and order.mixed and is_ordered):
+            return self.usual_count
+        # Rows may lie sorted by length, and the first epochs then say nothing of the later ones.
+        costs = 1 / capacities(self._durations, options.max_batch_duration, self._most)
+        most = self._needed(order.heaviest(key_of(options.seed, 0), costs))
+        if most <= self.usual_count:
+            return self.usual_count
+        return min(order.length, most + 1 + most // 50)
+
+    @cached_property
+    def usual_count(self) -> int:
+        """Enough batches for epochs like the first ones. Those are split further to `count`."""
         length, size = self.order.length, self._most
         if self.options.max_batch_duration:
             if not (self.order.mixed or self.order.local):
-                return sum(len(sizes) for _, sizes in self._pools(np.arange(self.rows)))
+                return self._needed(np.arange(self.rows))
             return self._count_with_margin()
         totals = [length] if self._groups is None else np.bincount(self._groups).tolist()
         spare = 0
@@ -67,6 +88,23 @@ class Planner:
 
     def batches(self, epoch: int, replica: int = 0) -> Batches:
         """The epoch's batches. `replica` is the rank when every rank reads all the data."""
+        batches = self._usual_batches(epoch, replica)
+        if len(batches.sizes) >= self.count:
+            return batches
+        sizes = split_to(batches.sizes, self.count)
+        begins, ends = np.cumsum(sizes) - sizes, np.cumsum(batches.sizes)
+        whole = np.searchsorted(ends, begins, "right")  # the batch that each is a piece of
+        starts = begins + (batches.starts - ends + batches.sizes)[whole]
+        return Batches(batches.draws, starts, sizes)
+
+    def position_after(self, usual_batches: int, epoch: int) -> int:
+        """The position that follows so many of the batches as they are before that last split."""
+        if self.count == self.usual_count:
+            return usual_batches
+        samples = self._usual_batches(epoch, 0).sizes[:usual_batches].sum()
+        return int(np.searchsorted(np.cumsum(self.batches(epoch).sizes), samples, "right"))
+
+    def _usual_batches(self, epoch: int, replica: int) -> Batches:
         key = key_of(self.options.seed, replica)
         if not (self.options.train or self.options.shuffle):
             epoch = 0
@@ -88,19 +126,13 @@ class Planner:
     def _by_duration(self, draws: np.ndarray, key: int) -> Batches:
         if not (self.order.mixed or self.order.local):
             draws = np.arange(self.rows)
-        shuffle, pools = self.options.shuffle, self._pools(draws)
+        shuffle, pools = self.options.shuffle, self._pools_within_count(draws)
         sorted_draws = []
         for places, _ in pools:
             noise = random_fractions(key, places) if shuffle else None
             members = draws[places]
             sorted_draws.append(members[longest_first(self._durations[members % self.rows], noise)])
-        sizes = split_to(np.concatenate([sizes for _, sizes in pools]), self.count)
-        if len(sizes) > self.count:
-            warnings.warn(
-                f"an epoch takes {len(sizes)} batches over all ranks, but len(loader) allows for "
-                f"{self.count}, and Lightning stops at len(loader): shuffle the rows",
-                stacklevel=1,
-            )
+        sizes = split_to(np.concatenate([sizes for _, sizes in pools]), self.usual_count)
         starts = np.cumsum(sizes) - sizes
         if shuffle:
             order = permutations(key_of(key, "order"), len(sizes))[0]
@@ -114,9 +146,26 @@ class Planner:
             return min(max(self.options.shuffle_n or 0, _LEAST_POOL), self.order.length)
         return self.order.length
 
-    def _pools(self, draws: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _pools_within_count(self, draws: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Trainers stop at `len`, so an epoch that beats all odds gets a larger budget instead."""
+        stretch, pools = 1.0, self._pools(draws)
+        while sum(len(sizes) for _, sizes in pools) > self.count and stretch < _MOST_STRETCH:
+            stretch *= 1.02
+            pools = self._pools(draws, stretch)
+        if stretch > 1:
+            warnings.warn(
+                "an epoch has drawn unusually long rows. To fit them into len(loader) steps, its "
+                f"batches exceed max_batch_duration by up to {stretch - 1:.0%}",
+                stacklevel=1,
+            )
+        return pools
+
+    def _needed(self, draws: np.ndarray) -> int:
+        return sum(len(sizes) for _, sizes in self._pools(draws))
+
+    def _pools(self, draws: np.ndarray, scale: float = 1) -> list[tuple[np.ndarray, np.ndarray]]:
         """The places in `draws` that are bucketed together, each with its batch sizes."""
-        budget, pools = self.options.max_batch_duration or math.inf, []
+        budget, pools = scale * (self.options.max_batch_duration or math.inf), []
         for start in range(0, len(draws), self._pool_size):
             stretch = np.arange(start, min(start + self._pool_size, len(draws)))
             for places in self._split_groups(draws, stretch):
@@ -137,10 +186,7 @@ class Planner:
         trials = max(2, min(48, 2_000_000 // max(length, self.rows)))
         if not (self.options.train or self.options.shuffle):
             trials = 1
-        counts = [
-            sum(len(sizes) for _, sizes in self._pools(self.order.draws(key, epoch)))
-            for epoch in range(trials)
-        ]
+        counts = [self._needed(self.order.draws(key, epoch)) for epoch in range(trials)]
         if trials == 1:
             return counts[0]
         # Few trials underestimate the spread, so it is not taken below that of a tight mix.

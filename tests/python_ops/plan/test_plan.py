@@ -66,7 +66,7 @@ def test_every_draw_comes_once_in_as_many_steps_as_len_says(planner, world, epoc
         assert sorted(draw.row for draw in planned) == list(range(planner.rows))
     ranks = by_rank(planner, world, epoch)
     steps, got = [len(batches) for batches in ranks], all_draws(ranks)
-    assert steps == [step_count(planner.count, rank, world, options) for rank in range(world)]
+    assert steps == [step_count(planner, rank, world) for rank in range(world)]
     assert max(steps) - min(steps) <= (not options.even_steps)
     assert not planned - got
     if repeats := (got - planned).total():
@@ -91,7 +91,7 @@ def test_batches_keep_their_limits_and_groups(planner, world, epoch):
 @given(planners(drop_last=True), worlds)
 def test_drop_last_leaves_equal_steps_of_full_batches(planner, world):
     ranks, options = by_rank(planner, world), planner.options
-    assert {len(batches) for batches in ranks} == {step_count(planner.count, 0, world, options)}
+    assert {len(batches) for batches in ranks} == {step_count(planner, 0, world)}
     assert not all_draws(ranks) - all_draws(by_rank(planner, 1))
     if not options.max_batch_duration:
         assert {len(batch) for batches in ranks for batch in batches} <= {options.batch_size}
@@ -159,10 +159,47 @@ def test_the_order_is_pinned():
     assert rows(batch_size=None, max_batch_duration=20) == [[9, 8], [5, 4, 3], [7, 6], [2, 1, 0]]
 
 
-def test_an_epoch_that_outgrows_the_announced_length_warns():
-    options = PlanOptions(
-        batch_size=None, max_batch_duration=120, shuffle=False, samples_per_epoch=1000
-    )
-    planner = Planner(catalog_of(np.linspace(1, 15, 100_000)), options)
-    with pytest.warns(UserWarning, match="Lightning stops"):
-        assert planner.batches(99).sizes.sum() == 1000
+@settings(max_examples=300)
+@given(st.integers(1, 90), st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_validation_takes_even_steps_without_repeats_if_there_are_samples_enough(
+    count, batch_size, world, even_steps
+):
+    options = PlanOptions(batch_size=batch_size, train=False, shuffle=False, even_steps=even_steps)
+    ranks = by_rank(Planner(catalog_of([1] * count), options), world)
+    steps = -(-count // (batch_size * world))
+    batches = [own[step] for step in range(steps) for own in ranks if step < len(own)]
+    in_turn = [draw.row for batch in batches for draw in batch]
+    if count >= steps * world:
+        assert [len(batches) for batches in ranks] == [steps] * world
+    if count >= steps * world or not even_steps:
+        assert in_turn == list(range(count))
+    else:
+        assert len(in_turn) == steps * world and in_turn[:count] == list(range(count))
+
+
+SORTED = np.linspace(1, 15, 100_000)
+IN_PART = {"batch_size": None, "max_batch_duration": 120, "samples_per_epoch": 1000}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", [{"shuffle": False}, {"shuffle_n": 10}], ids=str)
+def test_no_epoch_outgrows_len_where_the_long_rows_come_late(order):
+    durations = SORTED if "shuffle" in order else np.repeat([2.0] * 99 + [14.0], 1000)
+    part = Part(count=100_000, digest="", durations=durations, shards=np.arange(100_000) // 1000)
+    planner, seen = Planner(Catalog([part]), PlanOptions(seed=0, **IN_PART, **order)), []
+    assert planner.count > planner.usual_count
+    for epoch in range(100):
+        draws, starts, sizes = planner.batches(epoch)
+        batches = [draws[start:][:size] for start, size in zip(starts, sizes, strict=True)]
+        assert len(batches) == planner.count
+        assert max(durations[batch].max() * len(batch) for batch in batches) <= 120
+        seen += batches
+    assert np.array_equal(np.sort(np.concatenate(seen)), np.arange(100_000))
+
+
+def test_an_epoch_that_beats_the_odds_stretches_the_budget_and_says_so():
+    planner = Planner(catalog_of(SORTED), PlanOptions(**IN_PART))
+    planner.count = planner.usual_count = planner.count * 4 // 5
+    with pytest.warns(UserWarning, match=r"exceed max_batch_duration by up to \d+%"):
+        sizes = planner.batches(0).sizes
+    assert (len(sizes), sizes.sum()) == (planner.count, 1000)
