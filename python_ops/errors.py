@@ -1,6 +1,7 @@
 """Bad data, as distinct from bugs and from faults of the machine."""
 
 import errno
+import mmap
 import os
 import re
 import sys
@@ -12,6 +13,12 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 # The machine's trouble, not the sample's: skipping would hide it.
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 EXHAUSTED = (*_NO_DESCRIPTORS, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+# The only failures to read a local file that are the sample's own: its path names no file.
+_NO_SUCH_FILE = (
+    errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.ENXIO,
+    errno.EINVAL, errno.EILSEQ,
+)  # fmt: skip
+_LARGEST_FRAME_BYTES = 256 * 2**20  # 8K, with three 16-bit planes, takes 200 MB.
 
 
 def redact(text: str) -> str:
@@ -55,8 +62,16 @@ class CacheTooSmall(Mismatch):
     """A sound file that must go through the cache, and is larger than `cache_max_bytes`."""
 
 
-class CacheError(OSError):
-    """The cache's disk failed. It says nothing about any sample, and is never skipped."""
+class StorageError(OSError):
+    """A disk or server failed or refused. It says nothing about a sample, and is never skipped."""
+
+
+class Outage(StorageError, TimeoutError):
+    """A server was waited for in vain."""
+
+
+class CacheError(StorageError):
+    """The cache's disk failed."""
 
     @classmethod
     def of(cls, cache_dir: str, error: OSError) -> "CacheError":
@@ -72,7 +87,7 @@ class BadData(Exception):
 
 
 class Unreachable(BadData):
-    """A file that could not be read this time, which says nothing about its content."""
+    """A file that is not there. It may be back later, so this is never stored in an index."""
 
 
 class NotPortable(Exception):
@@ -84,22 +99,43 @@ def summary(error: BaseException) -> str:
     return redact(" ".join(f"{type(error).__name__}: {error}".split()))
 
 
-def raise_machine_fault(error: BaseException, outer: BaseException | None = None) -> None:
-    """If a fault of the machine led to `error`, raise that fault.
-
-    Decoders and network libraries report it like any other failure to read a file. `outer` is the
-    exception that was already being handled when the work began, which led to nothing here.
-    """
+def causes(error: BaseException, outer: BaseException | None = None) -> Iterator[BaseException]:
+    """`error`, then what led to it, and so on. `outer` is the exception that was already being
+    handled when the work began, which led to nothing here."""
     link: BaseException | None = error
     seen = {id(outer)}
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        if isinstance(link, CacheError):
+        yield link
+        link = link.__cause__ or link.__context__
+
+
+def raise_machine_fault(error: BaseException, outer: BaseException | None = None) -> None:
+    """If a fault of the machine or the network led to `error`, raise that fault.
+
+    Decoders and network libraries report it like any other failure to read a file. Call this while
+    `error` is being handled: its traceback keeps the decoder's memory in use.
+    """
+    for link in causes(error, outer):
+        if isinstance(link, StorageError | MemoryError):
             raise link from None
         if isinstance(link, OSError) and link.errno in _NO_DESCRIPTORS:
             advice = "raise the limit on open files (ulimit -n)"
             raise OSError(link.errno, f"{os.strerror(link.errno)}: {advice}") from None
-        link = link.__cause__ or link.__context__
+        if isinstance(link, OSError) and link.errno == errno.ENOMEM:
+            raise MemoryError(os.strerror(link.errno)) from None
+    if isinstance(error, BadData) and not isinstance(error, Unreachable) and _is_out_of_memory():
+        report = redact(str(error))
+        raise MemoryError(f"memory has run out, which may be why the file {report}") from None
+
+
+def _is_out_of_memory() -> bool:
+    """Whether a decoder may have been refused a frame. H.264's then says "invalid data"."""
+    try:  # The pages are never touched, so this takes no memory and microseconds.
+        mmap.mmap(-1, _LARGEST_FRAME_BYTES, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return True
+    return False
 
 
 @contextmanager
@@ -119,15 +155,19 @@ def read_failure(error: OSError, cache_dir: str | None = None) -> Exception:
         return CacheError.of(cache_dir, error)
     if error.errno in EXHAUSTED:
         return error
-    return Unreachable(f"cannot be read: {error.strerror or error}")
+    cause = f"cannot be read: {error.strerror or error}"
+    if error.errno in _NO_SUCH_FILE:
+        return Unreachable(cause)
+    message = printable(f"{error.filename or 'the file'} {cause}")
+    return StorageError(error.errno, message) if error.errno else StorageError(message)
 
 
 @contextmanager
 def reading(cache_dir: str | None = None) -> Iterator[None]:
-    """Turn a failure to read a file into `Unreachable`, or with `cache_dir` into `CacheError`."""
+    """Turn a failure to read a file into its `read_failure`."""
     try:
         yield
-    except CacheError:
+    except StorageError:
         raise
     except OSError as error:
         raise read_failure(error, cache_dir) from None

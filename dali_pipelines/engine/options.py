@@ -19,6 +19,7 @@ from python_ops.plan.planner import PlanOptions
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.files import Storage
+from python_ops.storage.remote import PATIENCE_SECONDS
 
 Device = str | torch.device
 WorkerType = Literal["auto", "thread", "process"]
@@ -55,9 +56,11 @@ class Options:
         worker_type: "auto" is "process" from 2 workers and 64 samples on, else "thread".
         prefetch: The batches to make ahead.
         timeout: The seconds to wait for one batch. Then a `TimeoutError` names what is loading.
+            Also how long a server that throttles or fails is waited for: with None, ten minutes.
         global_rank: None looks it up in `torch.distributed`, else in the environment.
         world_size: Likewise.
-        on_error: "raise" a `DataError` for a bad sample, or "skip" it.
+        on_error: "raise" a `DataError` for a bad sample, or "skip" it. A fault of the machine or
+            the network is never skipped.
         max_errors: The most samples to skip, for each rank and epoch.
         max_sample_bytes: A sample that would decode to more is a bad sample.
         cache_dir: For indexes, downloads and decoded samples. None is `~/.cache/dali-pipelines`.
@@ -145,7 +148,10 @@ class Options:
         )
 
     def storage(self) -> Storage:
-        return Storage(Cache(str(self.cache_dir), self.cache_max_bytes))
+        patience = PATIENCE_SECONDS
+        if self.timeout:  # A little less, so that the error with the server's reason comes first.
+            patience = self.timeout - min(self.timeout / 10, 5)
+        return Storage(Cache(str(self.cache_dir), self.cache_max_bytes), patience)
 
 
 def documents_common_options(cls: ClassT) -> ClassT:

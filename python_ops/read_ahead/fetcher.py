@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import BinaryIO, NamedTuple
 
-from python_ops.errors import printable, redact, summary
+from python_ops.errors import Outage, printable, redact, summary
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.hints import hint
 from python_ops.read_ahead.reads import Read, Reads, Span, joined
@@ -16,7 +16,7 @@ from python_ops.read_ahead.room import Claim, Room
 from python_ops.storage import remote
 from python_ops.storage.held import HeldFile, Piece
 from python_ops.storage.paths import is_remote
-from python_ops.storage.transports import Stamp, connections_for
+from python_ops.storage.remote import Stamp, connections_for
 from python_ops.workers.process import Warn
 from python_ops.workers.threads import THREAD_NAME, end_threads
 
@@ -27,7 +27,8 @@ _SHARE_OF_CACHE = 0.25  # Downloads that wait for their turn must not evict each
 _FAILURES_WARNED_OF = 16  # in a row
 _PEEK_BYTES = 32 * 1024  # a request, while finding out which spans are wanted
 
-Report = Callable[[int, list[HeldFile]], None]
+Fetched = list[HeldFile] | Outage
+Report = Callable[[int, Fetched], None]
 
 
 class Limits(NamedTuple):
@@ -46,7 +47,8 @@ class Fetcher:
     """Members of tars go into `memory`, and other files into the cache.
 
     `report` is called once for each sample, from any thread. A fetch that fails reports nothing
-    held: the worker then reads for itself, so that errors have one author.
+    held, and the worker reads for itself and meets the error. Only an `Outage` is passed on, as
+    the worker would wait for the server all over again.
     """
 
     def __init__(
@@ -83,18 +85,21 @@ class Fetcher:
 
     def _serve(self) -> None:
         while task := self._queue.get():
-            (number, draw, claim), held = task, []
+            number, draw, claim = task
+            fetched: Fetched = []
             remote.still_wanted.set(partial(getattr, claim, "wanted"))
             try:
-                held = self._fetch(draw, claim) if claim.wanted else []
+                fetched = self._fetch(draw, claim) if claim.wanted else []
                 self._failures = 0
+            except Outage as error:
+                fetched = Outage(str(error))  # Its traceback would keep buffers alive.
             except Exception as error:
                 self._failures += claim.wanted
                 if claim.wanted and self._failures == _FAILURES_WARNED_OF:
                     text = f"reading ahead keeps failing, so loading is slower: {summary(error)}"
                     self._warn(printable(redact(text)), UserWarning)
             self._room.fetched(claim)
-            self._report(number, held)
+            self._report(number, fetched)
 
     def _fetch(self, draw: Draw, claim: Claim) -> list[HeldFile]:
         storage, stamps, downloads = self._storage, dict[str, Stamp](), dict[str, int]()
@@ -142,7 +147,9 @@ class Fetcher:
     def _copy(self, url: str, stamp: Stamp, piece: Piece) -> None:
         write = partial(self._write, piece.offset)
         try:
-            remote.copy(url, stamp, piece.start, piece.stop - piece.start, write)
+            remote.copy(
+                url, stamp, piece.start, piece.stop - piece.start, write, self._storage.patience
+            )
         except (remote.Changed, remote.RangesIgnored):
             if self._storage.stamp(url) == stamp:  # Else another thread has seen it already.
                 self._storage.refresh(url, is_shard=True)

@@ -24,7 +24,7 @@ class Hinter:
     def __init__(self, reads: Reads, ahead: int) -> None:
         self._reads, self._ahead = reads, ahead
         self.remote_url: str | None = None
-        """One that it has met."""
+        """The latest remote URL seen."""
         self._queue: SimpleQueue[Sequence[Draw] | None] = SimpleQueue()
         self._needless = self._passed = 0
         self._closed = False

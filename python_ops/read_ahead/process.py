@@ -15,6 +15,7 @@ from python_ops.errors import summary
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.fetcher import Fetcher, Limits, Report
 from python_ops.read_ahead.reads import Reads
+from python_ops.storage.remote.hosts import HostNews
 from python_ops.workers.interpreter import Interpreter, settle
 from python_ops.workers.parcel import Parcel, unpack
 from python_ops.workers.process import ENVIRONMENT, Warn
@@ -27,7 +28,7 @@ class _Line:
     """Messages both ways. One thread receives. Any may send, and none waits for the other end."""
 
     def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
+        self._connection, self._hosts = Connection(descriptor), HostNews()
         self._unsent: SimpleQueue[tuple | None] = SimpleQueue()
         self._sender = threading.Thread(target=self._send, name=_NAME, daemon=True)
         self._sender.start()
@@ -39,7 +40,9 @@ class _Line:
         """Until the other end is gone."""
         with suppress(EOFError, OSError):
             while True:
-                yield from self._connection.recv()
+                hosts, messages = self._connection.recv()
+                self._hosts.receive(hosts)
+                yield from messages
 
     def close(self) -> None:
         """After all has been sent, or the other end is gone."""
@@ -54,7 +57,7 @@ class _Line:
             waiting = [self._unsent.get()]
             waiting += [self._unsent.get() for _ in range(self._unsent.qsize())]
             with suppress(OSError):
-                self._connection.send(list(filter(None, waiting)))
+                self._connection.send((self._hosts.to_send(), list(filter(None, waiting))))
 
 
 class FetcherProcess:

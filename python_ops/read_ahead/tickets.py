@@ -8,12 +8,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from python_ops.errors import Outage
 from python_ops.plan.steps import Draw
-from python_ops.read_ahead.fetcher import Fetcher, Limits
+from python_ops.read_ahead.fetcher import Fetched, Fetcher, Limits
 from python_ops.read_ahead.hints import Hinter
 from python_ops.read_ahead.process import FetcherProcess
 from python_ops.read_ahead.reads import Reads
-from python_ops.storage.held import NOTHING, Held, HeldFile
+from python_ops.storage.held import NOTHING, Held
 from python_ops.storage.paths import is_remote
 from python_ops.workers import libc
 from python_ops.workers.latch import Latch
@@ -27,18 +28,24 @@ class Ticket:
 
     def __init__(self, owner: "ReadAhead", number: int) -> None:
         self._owner, self.number, self.ready = owner, number, Latch()
-        self.files: Sequence[HeldFile] = ()
+        self.fetched: Fetched = []
 
     @contextmanager
     def redeemed(self) -> Iterator[Held]:
         """Waits for what is being fetched, which stays in place until the block ends."""
+        has_waited = not self.ready.is_set
         self.ready.wait()
         owner = self._owner
         owner.in_use.add(self)
         # Whoever takes a ticket out of `unused` has to release it: this worker, or `cancel`.
         is_ours = owner.unused.pop(self.number, None) is not None
         try:
-            yield Held(owner.memory.fileno(), self.files) if is_ours else NOTHING
+            if not isinstance(self.fetched, Outage):
+                yield Held(owner.memory.fileno(), self.fetched) if is_ours else NOTHING
+            elif has_waited:
+                raise self.fetched
+            else:  # That was some time ago, and the server may be back.
+                yield NOTHING
         finally:
             owner.in_use.discard(self)
             owner.release([self.number] * is_ours)
@@ -115,9 +122,9 @@ class ReadAhead:
                 self._fetcher = FetcherProcess(*given, self._lost)
         self._fetcher = self._fetcher or Fetcher(*given)
 
-    def _fetched(self, number: int, files: list[HeldFile]) -> None:
+    def _fetched(self, number: int, fetched: Fetched) -> None:
         if ticket := self.unused.get(number):
-            ticket.files = files
+            ticket.fetched = fetched
             ticket.ready.set()
 
     def _lost(self, why: str) -> None:

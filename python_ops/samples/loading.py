@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.errors import BadData, DataError, NotPortable, raise_machine_fault, summary
+from python_ops.errors import (
+    BadData,
+    DataError,
+    NotPortable,
+    StorageError,
+    causes,
+    raise_machine_fault,
+    summary,
+)
 from python_ops.plan.randomness import key_of
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Dataset, Empty, Sample
 from python_ops.samples.values import as_fields, as_padded, checked_array, copied, private_copy
+from python_ops.storage.remote import Changed, RangesIgnored
 from python_ops.workers import inherit
 from python_ops.workers.arena import Arena, block_of
 
@@ -53,10 +62,8 @@ class SampleLoader:
             raise _named(error, *self.dataset.origin(draw.row)) from error
 
     def _mapped(self, draw: Draw, given: Any, empty: Empty) -> Sample:
-        if inherit.is_worker_process() and (self.map or self.dataset.runs_user_code):
-            _seed_global_generators(key_of(draw.rng.key, "global"))
         start = time.perf_counter()
-        sample = self.dataset.load(draw, given, empty)
+        sample = self._loaded(draw, given, empty)
         loaded = time.perf_counter()
         sample.seconds["decode"] = loaded - start - sample.seconds.get("read", 0)
         sample.counts = {name: count for name, count in sample.counts.items() if count}
@@ -73,6 +80,19 @@ class SampleLoader:
             sample.fields[name] = as_padded(name, sample.fields[name])
         self.dataset.complete(sample)
         return sample
+
+    def _loaded(self, draw: Draw, given: Any, empty: Empty) -> Sample:
+        """A shard that is replaced halfway through a sample's reads is no fault of the sample."""
+        outer = sys.exc_info()[1]
+        for _ in range(2):
+            if inherit.is_worker_process() and (self.map or self.dataset.runs_user_code):
+                _seed_global_generators(key_of(draw.rng.key, "global"))
+            try:
+                return self.dataset.load(draw, given, empty)
+            except (BadData, DataError) as error:
+                if not any(isinstance(e, Changed | RangesIgnored) for e in causes(error, outer)):
+                    raise
+        raise StorageError("the file on the server changed twice while it was being read")
 
     def _apply_map(self, sample: Sample, function: Map) -> None:
         dataset = self.dataset
@@ -104,6 +124,8 @@ def _seed_global_generators(key: int) -> None:
 def _named(error: BaseException, path: str, location: str) -> Exception:
     """A bug or a fault of the machine, with the sample in its message, and if possible its type."""
     message = "while loading " + str(DataError(path, location, summary(error)))
+    if isinstance(error, MemoryError):  # NumPy's and PyAV's take other arguments.
+        return MemoryError(message)
     # A StopIteration would end the caller's loop as if the epoch were over.
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         try:

@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from python_ops.errors import EXHAUSTED, CacheError, CacheTooSmall, reading
+from python_ops.errors import EXHAUSTED, CacheError, CacheTooSmall, StorageError, reading
 from python_ops.storage.cache_folder import GONE, Admission, CacheFolder
 
 DEFAULT_MAX_BYTES = 50 * 2**30
@@ -152,7 +152,7 @@ class Cache:
         """Turn a failure to write to the cache into `CacheError`."""
         try:
             yield
-        except CacheError:
+        except StorageError:
             raise
         except OSError as error:
             # A writer may fail on other files too, such as a model's.

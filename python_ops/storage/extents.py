@@ -4,13 +4,14 @@ import io
 import os
 from typing import Any, BinaryIO, TypeVar
 
-from python_ops.errors import BadData, Unreachable, read_failure, reading
+from python_ops.errors import BadData, DataError, Unreachable, read_failure, reading
 from python_ops.storage import remote
 from python_ops.storage.held import find_held
-from python_ops.storage.transports import Stamp
+from python_ops.storage.remote import Stamp
 
 _BLOCK = 256 * 1024
 _BLOCKS_KEPT = 8
+_MOST_READ_AGAIN = 256 * 2**20
 
 ExtentT = TypeVar("ExtentT", bound="Extent")
 
@@ -29,7 +30,7 @@ class Extent:
         buffer[:] = self.read(offset, len(buffer))
 
     def narrow(self, start: int, size: int) -> None:
-        """Become a part of what this was."""
+        """Restrict it to this byte range."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -57,6 +58,19 @@ class LocalExtent(Extent):
         """With `cache_dir`, the file is the cache's, and a failure to read it is the machine's."""
         self._file, self.start, self._cache_dir = file, 0, cache_dir
         self.size = os.fstat(file.fileno()).st_size
+
+    def __exit__(self, *raised: object) -> None:
+        try:
+            # FFmpeg and libsndfile read the file themselves, and take a failing disk or mount for
+            # damage. Our own reads raise that as what it is.
+            if isinstance(raised[1], BadData | DataError) and not self._file.closed:
+                with reading(self._cache_dir):
+                    for offset in range(0, min(self.size, _MOST_READ_AGAIN), _BLOCK):
+                        os.pread(
+                            self.fileno(), min(_BLOCK, self.size - offset), self.start + offset
+                        )
+        finally:
+            self.close()
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
@@ -121,9 +135,9 @@ class MemoryExtent(Extent):
 class RemoteExtent(Extent):
     """Ranged requests for one version of a file. Small reads share a few remembered blocks."""
 
-    def __init__(self, url: str, stamp: Stamp) -> None:
+    def __init__(self, url: str, stamp: Stamp, patience: float) -> None:
         self._url, self._stamp, self._start, self.size = url, stamp, 0, stamp.size or 0
-        self.block_bytes = _BLOCK
+        self._patience, self.block_bytes = patience, _BLOCK
         self._blocks: dict[int, bytes] = {}
         self._failure: Unreachable | OSError | None = None
 
@@ -155,7 +169,7 @@ class RemoteExtent(Extent):
         if self._failure:
             raise self._failure
         try:
-            return remote.read(self._url, self._stamp, self._start + offset, size)
+            return remote.read(self._url, self._stamp, self._start + offset, size, self._patience)
         except (Unreachable, OSError) as error:
             self._failure = error
             raise

@@ -7,7 +7,6 @@ import shutil
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
@@ -20,7 +19,7 @@ from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
-from python_ops.storage.transports import Stamp, connections_for
+from python_ops.storage.remote import Stamp, connections_for
 from python_ops.workers.lock import Lock
 
 T = TypeVar("T")
@@ -37,8 +36,9 @@ class _InPlace(Exception):
 class Storage:
     """Nothing stays open between calls, so open files are bounded by the number of workers."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, patience: float = remote.PATIENCE_SECONDS) -> None:
+        """`patience` is how many seconds a server that throttles or fails is waited for."""
+        self.cache, self.patience = cache, patience
         self._described: dict[str, tuple[Stamp, str]] = {}
         self._in_place: set[str] = set()
         """The versions of the remote tars that are read in ranges."""
@@ -103,7 +103,7 @@ class Storage:
                     return self._copy("inflated", path, version, fetch)
             elif copy := self.cache.get("inflated", (path, version)):
                 return LocalExtent(copy, self.cache.folder)
-            return RemoteExtent(path, stamp)
+            return RemoteExtent(path, stamp, self.patience)
         extent = self.open(path)
         try:
             if not _is_gzip(extent):
@@ -120,11 +120,12 @@ class Storage:
         stamp, version = self._describe(url)
         if self.cache.has("inflated", (url, version)):
             return None
+        extent = RemoteExtent(url, stamp, self.patience)
         if version not in self._in_place:
-            if (stamp.size or 0) <= 2 or remote.read(url, stamp, 0, 2) == remote.GZIP:
+            if extent.size <= 2 or extent.read_exactly(0, 2) == remote.GZIP:
                 return None
             self._in_place.add(version)
-        return RemoteExtent(url, stamp)
+        return extent
 
     def keep_archive(self, url: str) -> bool:
         """Download a plain tar, if the cache has room to spare. Returns whether it has the copy."""
@@ -156,7 +157,8 @@ class Storage:
     def list_files(self, folder: str) -> list[str]:
         """Every file under a folder, sorted; empty if it is no folder. Hidden ones are left out."""
         if is_remote(folder):
-            return [url for url in remote.list_files(folder) if "/." not in url[len(folder) - 1 :]]
+            listed = remote.list_files(folder, self.patience)
+            return [url for url in listed if "/." not in url[len(folder) - 1 :]]
         return list(_walk(folder, frozenset())) if os.path.isdir(folder) else []
 
     def _describe(self, url: str, afresh: bool = False) -> tuple[Stamp, str]:
@@ -168,18 +170,18 @@ class Storage:
             held = None if afresh else held_stamp(url)
             known = self._versioned(url, held) if held else None
             if known is None or known[1] in self.cache.outdated:
-                known = self._versioned(url, remote.describe(url))
+                known = self._versioned(url, remote.describe(url, self.patience))
                 self.cache.outdated.discard(known[1])
             self._described[url] = known
         return known
 
     def _versioned(self, url: str, stamp: Stamp) -> tuple[Stamp, str]:
         # Without these a copy cannot be proven whole or current, so it is not handed on.
-        provable = stamp.size is not None or (stamp.framed and stamp.dated)
+        provable = stamp.dated and (stamp.size is not None or stamp.framed)
         if not provable:
+            missing = "Content-Length" if stamp.size is None else "ETag or modification time"
             self.cache.warn_once(
-                "a server gives no Content-Length, so its files are downloaded again for each "
-                "loader, and twice where nothing else shows that they came whole"
+                f"a server gives no {missing}, so its files are fetched again for each loader"
             )
         facts = ascii((url, *stamp[:3], provable or self._own)).encode()
         return stamp, hashlib.sha256(facts).hexdigest()[:32]
@@ -210,7 +212,7 @@ class Storage:
 
     def _fetch(self, url: str, stamp: Stamp, out: BinaryIO, unless_in_place: bool = False) -> bool:
         fits = partial(self.cache.check_fits, url)
-        return remote.Download(url, stamp, out, fits).run(unless_in_place)
+        return remote.Download(url, stamp, out, fits).run(self.patience, unless_in_place)
 
     def _fetch_archive(self, url: str, stamp: Stamp, version: str, out: BinaryIO) -> None:
         # Another thread may have found out while this one waited for the cache's lock.
@@ -253,7 +255,7 @@ def each_file(work: Callable[[int], T], paths: list[str]) -> Iterator[T]:
     if len(paths) < 2 or not is_remote(paths[0]):
         yield from map(named, range(len(paths)))
         return
-    with ThreadPoolExecutor(count := connections_for(paths[0])) as pool:
+    with remote.thread_pool(count := connections_for(paths[0])) as pool:
         futures = (pool.submit(named, number) for number in range(len(paths)))
         running = deque(itertools.islice(futures, count))
         while running:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from python_ops.storage.transports import Stamp
+from python_ops.storage.remote import Stamp
 from python_ops.workers import inherit
 
 

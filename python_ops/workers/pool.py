@@ -11,12 +11,13 @@ from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from python_ops.errors import DataError, NotPortable, summary
+from python_ops.errors import DataError, NotPortable, Outage, summary
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.tickets import Ticket
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.sample import Sample
 from python_ops.storage.held import NOTHING, Held, holding
+from python_ops.storage.remote import still_wanted
 from python_ops.workers.arena import Arena
 from python_ops.workers.latch import Latch
 from python_ops.workers.lock import take_locks_from
@@ -67,6 +68,8 @@ class Loading:
 
     def put(self, index: int, outcome: Outcome | Reply) -> None:
         self._outcomes[index] = outcome
+        if isinstance(outcome, Outage):  # Each of the other draws might wait just as long.
+            self._outcomes.update(dict.fromkeys(range(len(self.draws)), outcome))
         if len(self._outcomes) == len(self.draws):
             self._done.set()
 
@@ -161,6 +164,7 @@ class _Worker(threading.Thread):
         self.task: tuple[Loading, int] | None = None
 
     def run(self) -> None:
+        still_wanted.set(lambda: not self._pool.stopped)
         try:
             while self._take_task():
                 pass
@@ -201,7 +205,7 @@ class _Worker(threading.Thread):
             return error
 
     def _load(self, draw: Draw, given: Any, held: Held) -> Sample | Reply:
-        pool, retried = self._pool, False
+        pool, deaths = self._pool, list[WorkerDied]()
         while process := self._ready_process():
             try:
                 return process.load(draw, given, held)
@@ -212,10 +216,10 @@ class _Worker(threading.Thread):
                 if pool.stopped or not death.at_work:
                     continue
                 where = pool.loader.dataset.origin(draw.row)
-                if retried:
-                    cause = f"two worker processes died while loading it, the last by {death}"
-                    raise DataError(*where, cause) from None
-                retried, cause = True, f"a worker process died by {death}; trying it once more"
+                deaths.append(death)
+                if len(deaths) == 2:
+                    raise _died_twice(deaths, *where) from None
+                cause = f"a worker process died by {death}; trying it once more"
                 pool.warn(str(DataError(*where, cause)), UserWarning)
         if pool.stopped:
             raise Cancelled
@@ -248,3 +252,12 @@ class _Worker(threading.Thread):
         if self.process:
             self.process.close()
             self.process, self._is_ready = None, False
+
+
+def _died_twice(deaths: list[WorkerDied], path: str, location: str) -> Exception:
+    """Only a sample that crashes both of its processes is a bad one."""
+    cause = "two worker processes died, by " + " and ".join(dict.fromkeys(map(str, deaths)))
+    error = DataError(path, location, cause)
+    if all(death.crashed for death in deaths):
+        return error
+    return RuntimeError(f"while loading {error}")

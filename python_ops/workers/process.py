@@ -17,6 +17,7 @@ from python_ops.errors import NotPortable
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.storage.held import Held
+from python_ops.storage.remote.hosts import HostNews
 from python_ops.workers import libc
 from python_ops.workers.arena import Block
 from python_ops.workers.channel import Channel
@@ -30,15 +31,22 @@ ENVIRONMENT = {
     **dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(32 * 2**20)),
 }
 
+# What a damaged file can do to a decoder. Other signals come from the machine or its users.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+
 Warn = Callable[[str, type[Warning]], None]
 
 
 class WorkerDied(Exception):
     """The message says how the process ended, and `at_work` whether it was loading a sample."""
 
-    def __init__(self, how: str, at_work: bool) -> None:
+    def __init__(self, status: int, at_work: bool) -> None:
+        how = f"exit status {status}"
+        if status < 0:
+            hint = ", which usually means that memory ran out" * (-status == signal.SIGKILL)
+            how = f"signal {-status} ({signal.strsignal(-status)}){hint}"
         super().__init__(how)
-        self.at_work = at_work
+        self.at_work, self.crashed = at_work, -status in _CRASHES
 
 
 class WorkerTraceback(Exception):
@@ -67,7 +75,7 @@ class WorkerProcess:
 
     def __init__(self, parcel: Parcel | None, module: str = "") -> None:
         """Without a parcel it imports `module`, and is sent the parcel by `begin`."""
-        self._is_early = parcel is None
+        self._is_early, self._hosts = parcel is None, HostNews()
         self._blocks: dict[int, Block] = {}
         self._returned: deque[Block] = deque()
         """Blocks whose arrays have been dropped here, which the worker has yet to be told."""
@@ -96,8 +104,8 @@ class WorkerProcess:
 
     def load(self, draw: Draw, given: Any, held: Held) -> Reply:
         returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
-        request = draw.row, draw.rng.key, draw.lap, given, held if held.files else None, returned
-        pickled, lent = self._exchange(request)
+        request = draw.row, draw.rng.key, draw.lap, given, held if held.files else None
+        pickled, lent = self._exchange((*request, returned, self._hosts.to_send()))
         large = {
             name: self._block(offset, size).array(shape, dtype, self._returned.append)
             for name, shape, dtype, offset, size in lent
@@ -119,8 +127,9 @@ class WorkerProcess:
             message = self._channel.receive()
         except (EOFError, OSError) as error:
             # Only a process that had read the request leaves a plain end of file.
-            raise WorkerDied(self._ending(), at_work=isinstance(error, EOFError)) from None
-        outcome, content, given_back, warned = pickle.loads(message)
+            raise WorkerDied(self._exit_status(), at_work=isinstance(error, EOFError)) from None
+        outcome, content, given_back, warned, hosts = pickle.loads(message)
+        self._hosts.receive(hosts)
         for offset in given_back:
             self._blocks.pop(offset, None)
         for text, category in warned:
@@ -137,12 +146,8 @@ class WorkerProcess:
             self._blocks[offset].hide_from_forks()
         return self._blocks[offset]
 
-    def _ending(self) -> str:
+    def _exit_status(self) -> int:
         with suppress(subprocess.TimeoutExpired):  # An interpreter takes a moment to exit.
             self._process.wait(1)
         self.kill()
-        status = self._process.wait()
-        if status >= 0:
-            return f"exit status {status}"
-        hint = ", which usually means that memory ran out" if -status == signal.SIGKILL else ""
-        return f"signal {-status} ({signal.strsignal(-status)}){hint}"
+        return self._process.wait()

@@ -20,6 +20,7 @@ from python_ops.plan.steps import Draw
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.sample import Sample
 from python_ops.storage.held import NOTHING, holding
+from python_ops.storage.remote.hosts import HostNews
 from python_ops.workers import inherit
 from python_ops.workers.arena import Arena, SharedArena, block_of
 from python_ops.workers.channel import Channel
@@ -34,6 +35,7 @@ class _Server:
         self._lent: dict[int, np.ndarray] = {}
         """By their block's offset, the arrays that the training process still uses."""
         self._warnings: list[tuple[str, type[Warning]]] = []
+        self._hosts = HostNews()
         warnings.showwarning = self._keep_warning
 
     def run(self, parcel: int) -> None:
@@ -44,7 +46,8 @@ class _Server:
             return
         self._send("ready", None)
         while True:
-            row, key, lap, given, held, returned = pickle.loads(self._channel.receive())
+            row, key, lap, given, held, returned, hosts = pickle.loads(self._channel.receive())
+            self._hosts.receive(hosts)
             for offset in returned:
                 del self._lent[offset]
             with holding(held or NOTHING):
@@ -80,7 +83,7 @@ class _Server:
 
     def _send(self, outcome: str, content: Any) -> None:
         news = self._arena.given_back, self._warnings
-        self._channel.send(dumps((outcome, content, *news)))
+        self._channel.send(dumps((outcome, content, *news, self._hosts.to_send())))
         for items in news:
             items.clear()
 

@@ -1,5 +1,6 @@
-"""An HTTP file server on loopback that can be told to misbehave."""
+"""File servers on loopback that can be told to misbehave: plain HTTP, GCS and the Hub."""
 
+import hashlib
 import json
 import re
 import socket
@@ -9,7 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 _RESET = struct.pack("ii", 1, 0)  # Lingering for no time makes a close a reset.
 
@@ -20,7 +21,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server = self.server
-        path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        if server.is_down:  # A connection that was kept open must not outlive the server.
+            self.close_connection = True
+            return
         with server.lock:
             server.asked.append((self.command, self.path))
             fault = next(server.faults, None)
@@ -30,11 +33,32 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(1)
         if self.command == "HEAD" and not server.head:
             fault = 403
-        if path.is_dir() and not isinstance(fault, int):
+        if isinstance(fault, int):
+            self.send_error(fault)
+        elif isinstance(fault, tuple):
+            self._reply(*fault)
+        else:
+            self._route(unquote(urlsplit(self.path).path).lstrip("/"), fault)
+
+    def _route(self, name, fault):
+        path = self.server.folder / name
+        if path.is_dir():
             self._list(path, fault)
-            return
-        if isinstance(fault, int) or not path.is_file():
-            self.send_error(fault if isinstance(fault, int) else 404)
+        else:
+            self._send_file(path, fault)
+
+    def _reply(self, status, headers, body=""):
+        body = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def _send_file(self, path, fault, headers=()):
+        server = self.server
+        if not path.is_file():
+            self.send_error(404)
             return
         status, wanted = (
             path.stat(),
@@ -49,6 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(206 if ranged else 200)
         if ranged:
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{status.st_size}")
+        for header in headers:
+            self.send_header(*header)
         self._describe(status, stop - start)
         if self.command == "GET":
             server.sent.append((path.name, stop - start))
@@ -117,8 +143,79 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class GcsHandler(_Handler):
+    """The JSON API, with the folder as "bucket". A file's generation is its modification time."""
+
+    def _route(self, name, fault):
+        query, folder = parse_qs(urlsplit(self.path).query), self.server.folder
+        bucket, _, key = name.partition("storage/v1/b/")[2].partition("/o")
+        if bucket != "bucket":
+            self._reply(404, {}, {"error": {"message": "The specified bucket does not exist."}})
+        elif not key:
+            files = [self._object(path) for path in sorted(folder.rglob("*")) if path.is_file()]
+            items = [
+                each for each in files if each["name"].startswith(query.get("prefix", [""])[0])
+            ]
+            self._reply(200, {}, {"kind": "storage#objects", "items": items})
+        elif not (path := folder / key[1:]).is_file() or query.get("generation") not in (
+            None,
+            [self._object(path)["generation"]],
+        ):
+            self._reply(404, {}, {"error": {"message": f"No such object: bucket{key}"}})
+        elif query.get("alt") == ["media"]:
+            self._send_file(path, fault)
+        else:
+            self._reply(200, {}, self._object(path))
+
+    def _object(self, path):
+        name, status = str(path.relative_to(self.server.folder)), path.stat()
+        return {"name": name, "size": str(status.st_size), "generation": str(status.st_mtime_ns)}
+
+
+class HubHandler(_Handler):
+    """The folder as the data set "me/data". Tars are in Git LFS, and come from `server.cdn`.
+
+    With `server.hashes` off it is a mirror that gives hashes in its listings alone.
+    """
+
+    def _route(self, name, fault):
+        folder, hashes = self.server.folder, getattr(self.server, "hashes", True)
+        if "datasets/me/data" not in name:
+            self._reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/main" in name:
+            files = (folder / name.partition("/tree/main")[2].lstrip("/")).iterdir()
+            self._reply(200, {}, [self._entry(path) for path in files if path.is_file()])
+        elif name.startswith("api/"):
+            self._reply(200, {}, {"id": "me/data"})
+        elif not (path := folder / (name := name.partition("/resolve/main/")[2])).is_file():
+            self._reply(404, {"X-Error-Code": "EntryNotFound"})
+        elif path.suffix == ".tar":
+            linked = {"X-Linked-Etag": f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'}
+            location = f"{self.server.cdn.url}/{quote(name)}?Signature=a%2Fb%3D"
+            self._reply(302, {"Location": location} | (linked if hashes else {}))
+        else:
+            self._send_file(path, fault, [("ETag", f'"{blob_id(path)}"')] * hashes)
+
+    def _entry(self, path):
+        name = str(path.relative_to(self.server.folder))
+        return {"type": "file", "path": name, "size": path.stat().st_size, "oid": blob_id(path)}
+
+
+def blob_id(path):
+    """As Git computes it. For a tar, Git holds the pointer of Git LFS."""
+    content = path.read_bytes()
+    if path.suffix == ".tar":
+        lines = [
+            "version https://git-lfs.github.com/spec/v1",
+            f"oid sha256:{hashlib.sha256(content).hexdigest()}",
+            f"size {len(content)}\n",
+        ]
+        content = "\n".join(lines).encode()
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+
+
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size, is_down = 128, False
 
 
 def relocated(data, folder, url):
@@ -127,10 +224,11 @@ def relocated(data, folder, url):
 
 
 @contextmanager
-def serve(folder):
+def serve(folder, handler=_Handler, port=0):
     """A server whose attributes say how it behaves. It also answers as a proxy would.
 
-    faults: What the requests meet in turn: a status, "drop", "hang" or None.
+    faults: What the requests meet in turn: a status, or one with headers and a body; "drop",
+        "hang" or None.
     body_faults: The same for bodies of over two bytes: "drop" or "reset" halfway, or "trickle".
     ranges, head: Whether it answers requests for ranges, and HEAD requests.
     framing: How a body's end is told: "length", "chunked", or only by a "close".
@@ -139,7 +237,7 @@ def serve(folder):
     gate: The same, but for many requests at a time, so it may wait. It may return a fault.
     asked, sent: The requests so far, and each body's file and length.
     """
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", port), handler) as server:
         server.folder, server.faults, server.body_faults = folder, iter(()), iter(())
         server.ranges, server.head, server.framing, server.validator = True, True, "length", "ETag"
         server.asked, server.sent, server.before = [], [], lambda request: None
@@ -149,4 +247,5 @@ def serve(folder):
         try:
             yield server
         finally:
+            server.is_down = True
             server.shutdown()

@@ -4,6 +4,7 @@ import importlib
 import os
 import pickle
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -95,21 +96,43 @@ def test_close_ends_a_stalled_process_and_what_it_started(tmp_path):
             time.sleep(0.01)
 
 
-def test_a_worker_that_dies_is_replaced_and_its_sample_tried_once_more(kind, eleven, tmp_path):
-    def die(number):
-        with open(tmp_path / str(number), "a") as tries:
-            if (number == 2 and not tries.tell()) or number == 7:
-                print(file=tries, flush=True)
-                os.kill(os.getpid(), signal.SIGKILL)
+def dying(kind, folder, signals):
+    """A `map` by which each try of a sample ends its process with that sample's next signal."""
 
+    def die(number):
+        with open(folder / str(number), "a") as tries:
+            if fatal := signals.get(number, ())[tries.tell() :]:
+                print(file=tries, flush=True)
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                os.kill(os.getpid(), fatal[0])
+
+    return kind.mapped(die)
+
+
+@pytest.mark.filterwarnings("ignore:.*signal 11.*trying it once more")
+def test_a_worker_that_dies_is_replaced_and_its_sample_tried_once_more(kind, eleven, tmp_path):
+    function = dying(kind, tmp_path, {2: [signal.SIGKILL], 7: [signal.SIGSEGV] * 3})
     options = {"on_error": "skip", "batch_size": 3, "prefetch": 1, **PROCESSES}
-    with kind.open(eleven, map=kind.mapped(die), **options) as loader:
+    with kind.open(eleven, map=function, **options) as loader:
         with pytest.warns(UserWarning, match=f"{kind.name(2)}.*died by signal 9"):
             batches = iter(loader)
             assert [kind.ids(next(batches)) for _ in range(3)] == [[0, 1, 2], [3, 4, 5], [6, 8]]
         assert (tmp_path / "7").read_text() == "\n\n"
     (error,) = loader.stats.skipped
-    assert re.search(f"{kind.name(7)}.*two worker processes died.*memory", str(error))
+    assert re.search(f"{kind.name(7)}.*two worker processes died.*signal 11", str(error))
+
+
+@pytest.mark.filterwarnings("ignore:.*trying it once more")
+@pytest.mark.parametrize("second", [signal.SIGKILL, signal.SIGSEGV])
+def test_a_sample_whose_worker_is_killed_is_never_skipped(tmp_path, second):
+    kind, options = KINDS["custom"], {**PROCESSES, "num_workers": 1, "on_error": "skip"}
+    function = dying(kind, tmp_path, {1: [signal.SIGKILL, second]})
+    with (
+        kind.open(kind.write(tmp_path, 3), map=function, **options) as loader,
+        pytest.raises(RuntimeError, match=f"{kind.name(1)}.*signal 9.*memory ran out"),
+    ):
+        list(loader)
+    assert not loader.stats.skipped
 
 
 def test_killing_all_workers_changes_no_batch(tmp_path):

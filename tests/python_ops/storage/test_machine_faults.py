@@ -1,4 +1,4 @@
-"""A cache that is full, failing, too small or being deleted is no fault of the data."""
+"""Memory that runs out, a disk that fails and a cache in trouble are no faults of the data."""
 
 import errno
 import gzip
@@ -6,6 +6,8 @@ import hashlib
 import os
 import resource
 import shutil
+import subprocess
+import sys
 import threading
 import warnings
 from contextlib import contextmanager
@@ -15,8 +17,13 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, VideoTextLoader
+from dali_pipelines.engine.kind import Target
+from python_ops import errors
 from python_ops.errors import BadData, blame
+from python_ops.plan.steps import first_draw
+from python_ops.samples.loading import SampleLoader
 from python_ops.storage.cache import Cache
+from python_ops.workers import pickling
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, flat
 from tests.support.servers import relocated
@@ -129,6 +136,66 @@ def test_a_fault_that_a_library_calls_damage_is_still_the_machines():
     except OSError:  # One that the caller is handling says nothing about a later sample.
         with pytest.raises(DataError, match="is damaged"):
             decode(errno.EINVAL)
+
+
+@pytest.mark.parametrize("tarred", [False, True])
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EIO, errno.ENOTCONN], ids=os.strerror)
+def test_a_disk_that_denies_or_fails_is_never_skipped(kind, tmp_path, number, tarred):
+    data = kind.shards(tmp_path, [2]) if tarred else {"data": kind.write(tmp_path, 2)}
+    with kind.open(**data, on_error="skip", train=False) as loader:
+        with failing("open", number, tmp_path), pytest.raises(OSError) as caught:
+            list(loader)
+        assert caught.value.errno == number and str(tmp_path) in str(caught.value)
+        assert flat(kind.epoch_ids(loader)) == [0, 1]
+
+
+def test_a_read_that_fails_inside_ffmpeg_is_not_taken_for_damage(tmp_path):
+    """FFmpeg meets half of a file, as when a mount fails while it reads."""
+    content = write_video(tmp_path / "a.mp4").read_bytes()
+    (tmp_path / "a.mp4").write_bytes(content[: len(content) // 2])
+    with loader_of(tmp_path, [row("a.mp4", 1)], on_error="skip") as loader:
+        with failing("pread", errno.EIO, tmp_path), pytest.raises(OSError, match="Input/output"):
+            list(loader)
+        assert not list(loader) and len(loader.stats.skipped) == 1
+
+
+def test_memory_that_runs_out_is_never_taken_for_damage(tmp_path):
+    """FFmpeg's H.264 decoder says "invalid data" when it is refused a frame. A fresh process has
+    no freed memory to draw on."""
+    write_video(
+        tmp_path / "a.mp4",
+        2,
+        images=[np.zeros((1440, 2560, 3), "u1")] * 2,
+        options={"preset": "ultrafast"},
+    )
+    loader = loader_of(tmp_path, [row("a.mp4", 0.08)])
+    given = SampleLoader(loader._kind.dataset, None, {}), first_draw(loader._planner.options, 0, 0)
+    program = """
+import pickle, resource, sys
+loader, draw, route = pickle.load(sys.stdin.buffer)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+for spare in range(16, 100, 4):
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare * 2**20, -1))
+    try:
+        loader.look(draw, route)
+        print("loaded")
+        break
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
+    route = loader._kind.prepare(Target(loader.device, "never"), given[1])
+    command, parcel = [sys.executable, "-c", program], pickling.dumps((*given, route))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output(command, input=parcel, env=environment).decode()
+    *failures, last = output.splitlines()
+    assert last == "loaded" and all(line.startswith("MemoryError while") for line in failures)
+    assert any("is damaged" in line for line in failures)
+
+
+def test_a_missing_file_is_skipped_though_memory_is_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(errors, "_LARGEST_FRAME_BYTES", 2**60)
+    loader = loader_of(tmp_path, [row("gone.mp4", 1)], on_error="skip")
+    assert not list(loader) and "No such file" in loader.stats.skipped[0].cause
 
 
 def test_what_the_first_release_stored_as_damage_is_not_trusted(tmp_path):

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from dali_pipelines import DuplexLoader, LidarLoader
 from python_ops.read_ahead import fetcher, hints
 from python_ops.read_ahead.room import Room
-from python_ops.storage import remote
 from python_ops.storage.cache import Cache
 from python_ops.storage.files import Storage
 from python_ops.storage.held import Held, HeldFile, holding
+from python_ops.storage.remote import transfers
 from tests.support.compare import epoch, fingerprint
 from tests.support.kinds import KINDS, write_tar
 from tests.support.servers import relocated
@@ -31,13 +31,13 @@ VIDEO, DUPLEX = KINDS["video"], KINDS["duplex"]
 @pytest.fixture
 def by_workers(monkeypatch):
     """The requests that worker threads make for themselves."""
-    made, with_retries = [], remote._with_retries
+    made, with_retries = [], transfers.with_retries
 
     def note(url, *rest):
         made.extend([url] * threading.current_thread().name.endswith("worker"))
         return with_retries(url, *rest)
 
-    monkeypatch.setattr(remote, "_with_retries", note)
+    monkeypatch.setattr(transfers, "with_retries", note)
     return made
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dali_pipelines import DataError, Source
-from python_ops.storage import remote
+from python_ops.storage.remote import retries
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS
 from tests.support.servers import relocated
@@ -44,10 +44,10 @@ def test_dropped_connections_and_503s_are_retried(tmp_path, server, layout, rang
 
 
 def test_a_server_that_hangs_times_out(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(retries, "IDLE_SECONDS", 0.05)
     VIDEO.write(tmp_path, 1)
     server.faults = itertools.repeat("hang")
-    with pytest.raises(DataError, match="rows.jsonl.*TimeoutError.*tried 6 times"):
+    with pytest.raises(OSError, match="rows.jsonl.*never answered.*TimeoutError"):
         VIDEO.open(f"{server.url}/rows.jsonl")
 
 
@@ -97,8 +97,8 @@ def test_credentials_appear_nowhere(tmp_path, server):
     loader = VIDEO.open(url, train=False, on_error="skip", cache_dir=tmp_path / "cache")
     assert VIDEO.epoch_ids(loader) == [[0]]
     server.faults = itertools.repeat(403)
-    with pytest.raises(DataError, match="403") as caught:
+    with pytest.raises(OSError, match="403") as caught:
         VIDEO.open(url)
-    errors = [caught.value, caught.value.__cause__, *loader.stats.skipped]
+    errors = [caught.value, caught.value.__cause__, caught.value.__context__, *loader.stats.skipped]
     shown = f"{errors} {loader.state_dict()} {list(tmp_path.rglob('*'))} {Source(url)}"
     assert VIDEO.file(2) in str(errors) and "hunter2" not in shown

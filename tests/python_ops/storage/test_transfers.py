@@ -15,6 +15,7 @@ from python_ops.errors import Unreachable
 from python_ops.storage import remote
 from python_ops.storage.cache import Cache
 from python_ops.storage.files import Storage
+from python_ops.storage.remote import retries
 from python_ops.storage.tars import open_member, tar_index
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, write_tar
@@ -22,7 +23,7 @@ from tests.support.servers import relocated, serve
 from tests.support.video import LABELS, clips, loader_of, numbers, row, write_video
 
 VIDEO = KINDS["video"]
-pytestmark = pytest.mark.filterwarnings("ignore:a server gives no Content-Length")
+pytestmark = pytest.mark.filterwarnings("ignore:a server gives no", "ignore:waiting up to")
 
 
 def laid_out(layout, folder):
@@ -76,8 +77,9 @@ def test_a_server_that_always_ends_early_poisons_nothing(tmp_path, server, layou
         with pytest.warns(UserWarning, match="no Content-Length"):
             assert len(epoch(VIDEO.open(**far))) == 2
     else:
-        with pytest.raises(DataError):
-            epoch(VIDEO.open(**far))
+        # Where only a close ends a body, a copy that is always cut off looks like a damaged file.
+        with pytest.raises(DataError if framing == "close" else TimeoutError):
+            epoch(VIDEO.open(**far, timeout=0.3))
     server.body_faults = iter(())
     assert epoch(VIDEO.open(**far)) == epoch(VIDEO.open(**data))
 
@@ -155,7 +157,7 @@ def test_a_server_may_call_every_reply_a_new_version(tmp_path, server):
 
 
 def test_the_time_out_is_for_silence_and_not_for_a_slow_transfer(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.7)
+    monkeypatch.setattr(retries, "IDLE_SECONDS", 0.7)
     VIDEO.write(tmp_path, 3)
     server.body_faults = itertools.repeat("trickle")  # 1.2 s for each body
     assert len(VIDEO.open(f"{server.url}/rows.jsonl")) == 3
@@ -278,7 +280,7 @@ def test_no_proxy_is_obeyed(tmp_path, server, proxy, monkeypatch, with_port):
 
 def test_https_proxy_is_obeyed_and_its_password_is_not_shown(server, proxy, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:hunter2@"))
-    with pytest.raises(DataError, match="403") as caught:
+    with pytest.raises(OSError, match="403") as caught:
         VIDEO.open(f"{server.url}/rows.jsonl".replace("http:", "https:"))
     assert set(proxy.asked) == {("CONNECT", f"127.0.0.1:{server.server_port}")}
     assert "hunter2" not in str(caught.value)
@@ -294,7 +296,7 @@ def test_s3_obeys_the_proxy_and_has_no_time_out_for_a_slow_transfer(
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
     remote.describe("s3://bucket/rows.jsonl")  # The first request also makes the client.
-    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.7)
+    monkeypatch.setattr(retries, "IDLE_SECONDS", 0.7)
     proxy.body_faults = itertools.chain(["drop"], itertools.repeat("trickle"))
     assert len(VIDEO.open("s3://bucket/rows.jsonl")) == 3
     assert proxy.asked and not server.asked

@@ -1,31 +1,21 @@
-"""Reading one version of a remote file, whole, with time-outs and retries."""
+"""Reading one version of a remote file, whole.
 
-import errno
+`patience` is everywhere the seconds for which a server that throttles or fails is waited for.
+"""
+
 import io
-import random
 import sys
-import time
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO
 
-from python_ops.errors import NotPortable, Unreachable, raise_machine_fault, redact
-from python_ops.storage.transports import Reply, Stamp, Transport, transport_for
-from python_ops.workers import inherit
+from python_ops.errors import Unreachable
+from python_ops.storage.remote.cancellation import Unwanted, still_wanted
+from python_ops.storage.remote.failures import diagnose
+from python_ops.storage.remote.retries import PATIENCE_SECONDS, LocalFailure, with_retries
+from python_ops.storage.remote.transport import Reply, Stamp, Transport
 
-T = TypeVar("T")
-
-TIMEOUT_SECONDS = 60.0
-"""How long a server may send nothing."""
-BACKOFF_SECONDS = (0.1, 0.3, 0.9, 2.7, 6.0)
 GZIP = b"\x1f\x8b"
 _LONG = 1024 * 1024
-_jitter = random.SystemRandom()
-_TRIES_AHEAD = 2
-
-still_wanted: ContextVar[Callable[[], bool] | None] = ContextVar("still_wanted", default=None)
-"""The read-ahead sets it. Its transfers end once it says no, and it soon leaves a failing one to
-the worker."""
 
 
 class Changed(Unreachable):
@@ -39,23 +29,24 @@ class RangesIgnored(Unreachable):
     """The server answered a request for a range with the whole file."""
 
 
-class _Local(Exception):
-    """Carries a failure on our side of a transfer, which is not to be tried again."""
+def describe(url: str, patience: float = PATIENCE_SECONDS) -> Stamp:
+    return with_retries(url, patience, lambda transport: transport.describe())
 
 
-def describe(url: str) -> Stamp:
-    return _with_retries(url, lambda transport: transport.describe())
-
-
-def read(url: str, stamp: Stamp, start: int, size: int) -> bytes:
+def read(url: str, stamp: Stamp, start: int, size: int, patience: float) -> bytes:
     """Exactly `size` bytes from `start`, of the version that `stamp` describes."""
     out = io.BytesIO()
-    copy(url, stamp, start, size, lambda done, piece: (out.seek(done), out.write(piece)))
+    copy(url, stamp, start, size, lambda done, piece: (out.seek(done), out.write(piece)), patience)
     return out.getvalue()
 
 
 def copy(
-    url: str, stamp: Stamp, start: int, size: int, write: Callable[[int, bytes], object]
+    url: str,
+    stamp: Stamp,
+    start: int,
+    size: int,
+    write: Callable[[int, bytes], object],
+    patience: float,
 ) -> None:
     """As `read`. `write` gets each piece after the count of bytes before it, anew for each try."""
 
@@ -79,7 +70,7 @@ def copy(
             raise ConnectionError(f"received {done} of {size} bytes")
 
     if size:
-        _with_retries(url, attempt)
+        with_retries(url, patience, attempt)
 
 
 class Download:
@@ -92,13 +83,13 @@ class Download:
         """The longest body so far that ended without proof of being whole."""
         self._probing = False
 
-    def run(self, unless_in_place: bool = False) -> bool:
+    def run(self, patience: float, unless_in_place: bool = False) -> bool:
         """With `unless_in_place`, False for a file that is not gzip and can be read in ranges.
 
         If the server ignores the range that finds this out, its reply is the download.
         """
         self._probing = unless_in_place and (self._stamp.size or 0) > 2
-        return _with_retries(self._url, self._attempt, lambda: self._furthest)
+        return with_retries(self._url, patience, self._attempt, lambda: self._furthest)
 
     def _attempt(self, transport: Transport) -> bool:
         if self._probing:
@@ -135,7 +126,8 @@ class Download:
         reply.pour(_while_wanted(self._write), sys.maxsize)
         whole = size in (None, self._written)
         # A long transfer leaves time for the file to be overwritten in place.
-        if not whole or self._written > _LONG or (self._stamp.dated and not reply.stamp.dated):
+        is_exposed = transport.overwrites_in_place and self._written > _LONG
+        if not whole or is_exposed or (self._stamp.dated and not reply.stamp.dated):
             _confirm(transport, self._stamp)
         if not whole:
             raise ConnectionError(f"received {self._written} of {size} bytes")
@@ -155,8 +147,8 @@ def _while_wanted(write: Callable[..., object]) -> Callable[..., None]:
     is_wanted = still_wanted.get()
 
     def checked(*arguments: object) -> None:
-        if is_wanted and not is_wanted():
-            raise Unreachable("is no longer wanted")
+        if not is_wanted():
+            raise Unwanted
         _locally(write, *arguments)
 
     return checked
@@ -166,17 +158,15 @@ def _locally(action: Callable[..., object], *arguments: object) -> None:
     try:
         action(*arguments)
     except Exception as error:
-        raise _Local(error) from None
+        raise LocalFailure(error) from None
 
 
-def list_files(url: str) -> list[str]:
+def list_files(url: str, patience: float = PATIENCE_SECONDS) -> list[str]:
     """The URLs of all files under a folder; empty if `url` is not one."""
     if url.startswith(("http://", "https://")) and not url.endswith("/"):
         return []  # Listing would download the file to look for links in it.
-    root = _filesystem(url)[1].rstrip("/") + "/"
-    paths = _with_retries(url, lambda transport: transport.find())
-    below = [found[len(root) :] for found in paths if found.startswith(root)]
-    return [f"{url.rstrip('/')}/{name}" for name in sorted(below) if name]
+    names = with_retries(url, patience, lambda transport: transport.find())
+    return [f"{url.rstrip('/')}/{name}" for name in sorted(names)]
 
 
 def _get(
@@ -184,10 +174,10 @@ def _get(
 ) -> Reply:
     """A reply of the version `stamp`, which begins at `start` or is the whole file."""
     try:
-        reply = transport.get(start, stop, whole)
+        reply = transport.get(start, stop, whole, stamp.etag)
     except Exception as error:
-        # A file that has become shorter no longer has the range.
-        if getattr(error, "status", None) == 416 or getattr(error, "errno", None) == errno.EINVAL:
+        # A file that has been replaced may no longer have that version, or that range.
+        if diagnose(error).status in (404, 416):
             _confirm(transport, stamp)
         raise
     if stamp.contradicts(reply.stamp):
@@ -204,57 +194,3 @@ def _get(
 def _confirm(transport: Transport, stamp: Stamp) -> None:
     if stamp.contradicts(transport.describe()):
         raise Changed
-
-
-def _filesystem(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    inherit.adopt("fsspec")
-    if "memory://" in url and inherit.is_worker_process():
-        raise NotPortable("memory:// files exist only in the training process")
-    try:
-        # A remembered listing would hide that a file was rewritten.
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
-    except (ImportError, ValueError) as error:
-        raise ValueError(redact(f"{url} cannot be opened: {error}")) from None
-
-
-def _with_retries(
-    url: str, attempt: Callable[[Transport], T], progress: Callable[[], int] = int
-) -> T:
-    """An attempt that takes `progress` further than before starts the count of tries again."""
-    transport = transport_for(*_filesystem(url), TIMEOUT_SECONDS)
-    outer, ahead, tries = sys.exc_info()[1], still_wanted.get(), 0
-    while True:
-        before = progress()
-        try:
-            return attempt(transport)
-        except (Unreachable, MemoryError):
-            raise
-        except _Local as carrier:
-            raise carrier.args[0] from None
-        except Exception as error:  # Each file system has exception types of its own.
-            raise_machine_fault(error, outer)
-            reason, lasting = _diagnose(error)
-            tries = 1 if progress() > before else tries + 1
-            if lasting or tries > len(BACKOFF_SECONDS) or (ahead and tries >= _TRIES_AHEAD):
-                count = f" (tried {tries} times)" if tries > 1 else ""
-                # Unchained: the library's message may hold the URL with its credentials.
-                raise Unreachable(f"cannot be read: {reason}{count}") from None
-        time.sleep(BACKOFF_SECONDS[tries - 1] * _jitter.uniform(0.5, 1.0))
-
-
-def _diagnose(error: BaseException) -> tuple[str, bool]:
-    """What went wrong, and whether trying again is pointless."""
-    # fsspec reports every failure to reach an HTTP server as a missing file.
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
-    if cause is not None and not hasattr(cause, "response"):
-        error = cause
-    if isinstance(status := getattr(error, "status", None), int):
-        return f"HTTP status {status}", 400 <= status < 500 and status not in (408, 429)
-    if isinstance(error, FileNotFoundError):
-        return "no such file", True
-    if isinstance(error, PermissionError):
-        return "access denied", True
-    name = type(error).__name__
-    return redact(f"{name}: {error}".rstrip(": ")), "Credentials" in name
