@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from python_ops.errors import BadData, Unreachable, blame, raise_machine_fault
 from python_ops.lidar.catalog import ClipFile, LidarPart
 from python_ops.lidar.npz import Npz
 from python_ops.storage.files import Storage
+from python_ops.storage.remote import thread_pool
 from python_ops.storage.tables import TableWriter, cached_table
 
 _AT_ONCE, _CHUNK = 16, 1024
@@ -45,7 +45,7 @@ def _shapes(part: LidarPart, storage: Storage) -> np.ndarray:
 
     def fill(table: TableWriter) -> None:
         column = table.column("shapes", "q")
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with thread_pool(_AT_ONCE) as pool:
             for start in range(0, len(clips), _CHUNK):
                 for shape in pool.map(lambda c: _shape(storage, c), clips[start : start + _CHUNK]):
                     column.extend(shape)

@@ -133,7 +133,7 @@ def test_a_read_that_fails_is_not_remembered_as_the_end_of_the_file(tmp_path, mo
         return pread(descriptor, size, offset)
 
     with loader_of(manifest, source_sample_rate=RATE) as loader:
-        with monkeypatch.context() as patch, pytest.raises(DataError, match="cannot be read"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="cannot be read"):
             # As for a remote file, FFmpeg then reads through Python.
             patch.setattr(stream, "LocalExtent", type("Other", (LocalExtent,), {}))
             patch.setattr(os, "pread", failing)
