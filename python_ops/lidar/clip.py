@@ -7,7 +7,7 @@ import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.lidar import boxes
-from python_ops.lidar.npz import Array, Npz
+from python_ops.lidar.npz import FLAGS, Array, Npz
 from python_ops.lidar.ranges import SWEEP, as_float32
 from python_ops.lidar.sensor import FOR_OTHERS, PANDAR, Sensor, read_sensor
 from python_ops.plan.randomness import KeyedRandom
@@ -71,11 +71,14 @@ def read_window(npz: Npz, mode: Mode, start: int | KeyedRandom, empty: Empty) ->
     sensor, ranges = read_sensor(npz, mode.any_sensor), _ranges(npz, mode)
     sweeps, *grid = ranges.shape
     window, shape = choose_window(mode, sweeps, start), (mode.frames, *grid)
-    masks = npz.array("valid_mask").expect("biu", *ranges.shape)
     fields: dict[str, Any] = {"range_m": empty(shape, np.float32), "valid_mask": empty(shape, bool)}
-    for array in masks, ranges:
-        array.fill(window[: mode.visible], fields[array.name][: mode.visible])
-        fields[array.name][mode.visible :] = 0
+    for array in npz.array("valid_mask"), ranges:
+        shown, hidden = np.split(fields[array.name], [mode.visible])
+        if array.size:
+            array.expect(FLAGS, *ranges.shape).fill(window[: mode.visible], shown)
+        else:  # An empty mask masks nothing.
+            shown[:] = True
+        hidden[:] = 0
     if not mode.tokenizer:
         fields |= _poses(npz, sweeps, window)
     if mode.any_sensor:
@@ -149,7 +152,8 @@ def _rays(npz: Npz, shape: tuple[int, ...]) -> np.ndarray:
 
 def _poses(npz: Npz, sweeps: int, window: range) -> dict[str, np.ndarray]:
     poses = npz.array("pose_sensor_start_end").expect("f", sweeps, 2, 4, 4).window(window)
-    poses = poses.astype(np.promote_types(poses.dtype, np.float32))  # LAPACK has no float16.
+    # In map coordinates, float32 would get a sweep's motion wrong by as much as the motion itself.
+    poses = poses.astype(np.float64)
     try:
         if not np.isfinite(poses).all():
             raise BadData("pose_sensor_start_end holds NaN or infinity, but poses are needed")

@@ -3,6 +3,7 @@
 import posixpath
 import zipfile
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,15 @@ _RULES = 2
 """Raise it when what the cache says of clips is not to be trusted any longer."""
 _TOKENIZER = ("recon_target", "loss_mask")
 _DIFFUSION = ("lidar_to_world", "pose_sensor_start_end")
+_MEMBER_OF = {
+    "sensor_ray_directions": "ray_directions",
+    "lidar_hdmap": "hdmap",
+    "lidar_to_world": "pose_sensor_start_end",
+    "pose_sensor_start_end": "pose_sensor_start_end",
+    "moving_box_object_to_world": "box_object_to_world",
+    "moving_box_lwh": "box_lwh",
+}
+"""The batch's floats that nothing masks, each with the member of the clip that it comes from."""
 
 
 class LidarDataset(Dataset):
@@ -105,6 +115,18 @@ class LidarDataset(Dataset):
             sample.fields["sensor_depth_bounds"] = bounds
         if np.ndim(hdmap := sample.fields.get("lidar_hdmap", ())) == 3:
             sample.fields["lidar_hdmap"] = np.expand_dims(hdmap, 0)  # its one channel
+        self._refuse_nan(sample)
+
+    def _refuse_nan(self, sample: Sample) -> None:
+        """This follows `map`, which may have filled the gaps."""
+        for key, member in (_MEMBER_OF | {name: name for name in self.mode.fields}).items():
+            values: Any = sample.fields.get(key)
+            is_float = isinstance(values, np.ndarray | np.number) and values.dtype.kind in "fc"
+            if is_float and not np.isfinite(values).all():
+                raise BadData(
+                    f"{member} would put NaN or infinity into the batch's {key}: mend the clip, "
+                    "or replace those values in map="
+                )
 
     def _window(
         self, sample: Sample, place: Place, start: int | KeyedRandom, empty: Empty

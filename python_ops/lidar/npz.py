@@ -10,6 +10,8 @@ from python_ops.errors import BadData
 from python_ops.lidar.archive import Archive
 from python_ops.storage.extents import Extent
 
+FLAGS = "biuf"
+"""The kinds of dtype that a mask or a flag may have."""
 _LONGEST_HEADER = 10_000
 _FIELDS = (
     rb"""['"]shape['"]: *\(([0-9L, ]*)\)""",
@@ -47,7 +49,8 @@ class Array:
             raise BadData(f"{name} has a damaged header: {error}") from None
         if self.dtype.hasobject:
             raise BadData(f"{name} is an object array, which only unpickling could read")
-        declared = math.prod(self.shape) * self.dtype.itemsize
+        self.size = math.prod(self.shape)
+        declared = self.size * self.dtype.itemsize
         if declared != stream.remaining or not self.dtype.itemsize:
             raise BadData(
                 f"{name} declares shape {self.shape} of {self.dtype}, {declared} bytes, "
@@ -81,7 +84,7 @@ class Array:
     def fill(self, rows: range, out: np.ndarray) -> None:
         """Copy rows into contiguous `out`, in its dtype."""
         if self._fortran:
-            _convert(self.window(rows), out)
+            self._convert(self.window(rows), out)
             return
         for place, count in self._runs(rows):
             run = out[place : place + count]
@@ -89,7 +92,7 @@ class Array:
                 self._stream.read_into(run.reshape(-1).view(np.uint8).data)
             else:
                 for row in run:
-                    _convert(self._take(self.shape[1:], "C"), row)
+                    self._convert(self._take(self.shape[1:], "C"), row)
 
     def _runs(self, rows: range) -> Iterator[tuple[int, int]]:
         """Go to each run of adjacent rows. Yields its place among `rows`, and its length."""
@@ -113,10 +116,17 @@ class Array:
         array = array.reshape(shape) if order == "C" else array.reshape(shape[::-1]).T
         return array.astype(self.dtype.newbyteorder("="), copy=False)
 
+    def _convert(self, values: np.ndarray, out: np.ndarray) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[:] = as_flags(self.name, values) if out.dtype == bool else values
 
-def _convert(values: np.ndarray, out: np.ndarray) -> None:
-    with np.errstate(over="ignore", invalid="ignore"):
-        out[:] = values
+
+def as_flags(name: str, values: np.ndarray) -> np.ndarray:
+    """Any integer but 0 is true. A float such as 0.5 or NaN could mean either, and is refused."""
+    flags = values != 0
+    if values.dtype.kind == "f" and (unclear := flags & (values != 1)).any():
+        raise BadData(f"{name} holds {values[unclear][0]}, but as floats it must hold 0.0 or 1.0")
+    return flags
 
 
 def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:

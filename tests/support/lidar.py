@@ -46,7 +46,7 @@ def expected_sample(
         }
     if input_frames is not None:
         video[input_frames:] = -1
-    poses = clip["pose_sensor_start_end"][window]
+    poses = clip["pose_sensor_start_end"][window].astype("f8")
     keys |= {
         "video": video[None],
         "lidar_hdmap": (clip["hdmap"][window].astype("f4") if hdmap else np.full_like(video, -1))[

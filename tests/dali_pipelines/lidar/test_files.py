@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, LidarLoader
+from python_ops.lidar.boxes import MEMBERS
 from tests.support.compare import epoch
 from tests.support.lidar import small_clip
 
@@ -16,6 +17,7 @@ from tests.support.lidar import small_clip
 @pytest.fixture(scope="module")
 def clip():
     arrays = small_clip(0, 3)
+    arrays["box_valid"][:, :2], arrays["box_is_moving"][:, :2] = [True, False], True
     return arrays | {name: arrays[name].astype("f2").astype("f4") for name in ("range_m", "hdmap")}
 
 
@@ -53,6 +55,23 @@ VARIANTS = {
     "big-endian": each(lambda array: array.astype(array.dtype.newbyteorder(">"))),
     "fortran": each(lambda array: array.copy("F")),
     "uint8 mask": lambda clip: {"valid_mask": clip["valid_mask"] * np.uint8(254)},
+    "float flags": lambda clip: {
+        "valid_mask": clip["valid_mask"].astype("f4"),
+        "box_valid": clip["box_valid"].astype("f2"),
+        "box_is_moving": clip["box_is_moving"].astype("f8"),
+    },
+    "float mask in fortran order": lambda clip: {
+        "valid_mask": clip["valid_mask"].astype(">f2", "F")
+    },
+    "empty mask": lambda clip: {
+        "valid_mask": np.array([]),
+        "range_m": np.where(clip["valid_mask"], clip["range_m"], 0),
+    },
+    "NaN where there is no box": lambda clip: {
+        name: np.where(clip["box_valid"].T, clip[name].T, np.nan).T
+        for name in MEMBERS
+        if name != "box_valid"
+    },
     "scalars": lambda _: {
         "dataset": np.bytes_("pandar"),
         "fps": np.float32([10]),
@@ -93,11 +112,73 @@ def test_other_containers_load_as_the_clean_file(tmp_path, clip, monkeypatch):
         ({"valid_mask": np.zeros((2, 128, 1024), bool)}, "valid_mask has shape"),
         ({"box_lwh": np.zeros((3, 2, 3))}, "box_lwh has shape"),
         ({"pose_sensor_start_end": np.zeros((3, 2, 4, 4))}, "no inverse"),
+        ({"valid_mask": np.full((3, 128, 1024), np.nan, "f2")}, "valid_mask holds nan"),
+        ({"box_valid": np.full((3, 6), 0.5)}, "box_valid holds 0.5"),
+        ({"box_is_moving": np.full((3, 6), np.nan)}, "box_is_moving holds nan"),
+        ({"box_track_id": np.full((3, 6), 1.5)}, "box_track_id holds 1.5"),
+        ({"box_track_id": np.full((3, 6), np.nan)}, "box_track_id holds nan"),
+        ({"box_track_id": np.full((3, 6), 2**24 + 1, "f4")}, "whole numbers below 16777216"),
+        ({"box_valid": np.array([])}, r"box_is_moving has shape \(3, 6\), but \(3, 0\)"),
+        ({"box_is_moving": np.array([])}, r"box_is_moving has shape \(0,\)"),
     ],
 )
 def test_a_broken_contract_is_named(tmp_path, clip, change, message):
     with pytest.raises(DataError, match=f"clip.npz.*{message}"):
         load(save(tmp_path, clip | change))
+
+
+@pytest.mark.parametrize("nothing", [[], [[], [], []], np.empty((0, 4, 4), int)])
+def test_empty_lists_are_no_boxes(tmp_path, clip, nothing):
+    clean = save(tmp_path / "c", clip | {name: clip[name][:, :0] for name in MEMBERS})
+    assert load(save(tmp_path / "v", clip | dict.fromkeys(MEMBERS, nothing))) == load(clean)
+
+
+@pytest.mark.parametrize(
+    ("member", "value"),
+    [
+        ("hdmap", np.nan),
+        ("hdmap", 1e39),  # It is infinite in float32.
+        ("ray_directions", np.nan),
+        ("pose_sensor_start_end", np.nan),
+        ("box_object_to_world", -np.inf),
+        ("box_lwh", np.nan),
+        ("intensity", np.nan),
+    ],
+)
+def test_nan_that_would_reach_the_batch_is_refused(tmp_path, clip, member, value):
+    clip = clip | {"intensity": clip["hdmap"]}
+    spoilt = clip[member].astype("f8")
+    spoilt[1].flat[0] = value
+    save(tmp_path, clip | {member: spoilt}, zipfile.ZIP_STORED)
+    with pytest.raises(DataError, match=f"clip.npz: {member} .*NaN or infinity"):
+        load(tmp_path, fields=["intensity"])
+
+
+def test_nan_outside_the_window_or_replaced_by_map_does_no_harm(tmp_path, clip):
+    spoilt = {name: clip[name].copy() for name in ("hdmap", "pose_sensor_start_end", "box_lwh")}
+    for values in spoilt.values():
+        values[2] = np.nan
+    clean = load(save(tmp_path / "c", clip), train=False)
+    assert load(save(tmp_path / "v", clip | spoilt), train=False) == clean
+
+    def fill(sample, _):
+        return sample | {"lidar_hdmap": np.nan_to_num(sample["lidar_hdmap"], nan=-1)}
+
+    save(tmp_path / "v", clip | {"hdmap": spoilt["hdmap"]})
+    (batch,) = LidarLoader(tmp_path / "v", frames=3, map=fill, device="cpu")
+    assert batch["lidar_hdmap"][0, 0, 2].unique().tolist() == [-1]
+
+
+def test_motion_in_map_coordinates_is_exact_from_float32_poses(tmp_path, clip):
+    cos, sin, east, north = np.float32([0.6, 0.8, 400_000, 5_400_000]).tolist()
+    poses = np.tile(np.eye(4, dtype="f4"), (3, 2, 1, 1))
+    poses[..., :2, :] = [[cos, -sin, 0, east], [sin, cos, 0, north]]
+    poses[:, 1, :2, 3] += [1.5, 2]  # 2.5 m straight ahead
+    save(tmp_path, clip | {"pose_sensor_start_end": poses})
+    (batch,) = LidarLoader(tmp_path, frames=1, device="cpu")
+    expected = np.eye(4)
+    expected[0, 3] = -2.5
+    np.testing.assert_allclose(batch["pose_sensor_start_end"][0, 0], expected, 0, 1e-6)
 
 
 def test_a_huge_header_is_refused_without_allocating(tmp_path, clip):
