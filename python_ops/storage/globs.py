@@ -5,6 +5,7 @@ import os
 import re
 
 from python_ops.storage import remote
+from python_ops.storage.spellings import respelled
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -14,14 +15,15 @@ def local_matches(path: str) -> list[str]:
 
     What exists is taken as it is written, so "take [1]/*.mp4" looks into the folder "take [1]".
     """
+    path = respelled("/", path) or path
     if not _WILDCARD.search(path) or os.path.exists(path):
         return [path]
-    folder = os.path.dirname(path)
-    while not os.path.exists(folder):
+    folder = path = path.replace("\\", "/")
+    while not os.path.exists(found := respelled("/", folder) or folder):
         folder = os.path.dirname(folder)
     if not _WILDCARD.search(rest := path[len(folder) :]):
         return [path]
-    return sorted(set(glob.iglob(glob.escape(folder) + rest, recursive=True)))
+    return sorted(set(glob.iglob(glob.escape(found) + rest, recursive=True)))
 
 
 def remote_matches(url: str) -> list[str]:

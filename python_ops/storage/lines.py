@@ -1,6 +1,5 @@
 """Manifests as numbered lines, however they were saved."""
 
-import codecs
 import itertools
 import json
 import re
@@ -12,6 +11,7 @@ import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
+from python_ops.storage.text import NOT_TEXT, UTF8, decode_chunks
 
 MOST_SECONDS = 1e9
 MOST_LINE_BYTES = 64 * 2**20
@@ -22,24 +22,27 @@ _TOO_LONG = b"\xff line too long"
 _STRUCTURE = bytes(byte in b'"[]{},' for byte in range(256))
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 
+Runs = Iterator[tuple[Sequence[int], list[bytes]]]
+"""Lines, many at a time, with the numbers by which errors call them."""
 
-def text_lines(chunks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+
+def text_lines(chunks: Iterable[bytes], encoding: str = UTF8) -> Runs:
     """Runs of the lines that are not blank, as UTF-8, with their numbers from 1."""
-    return _split(_utf8(iter(chunks)))
+    return _split(_utf8(chunks, encoding))
 
 
-def json_lines(chunks: Iterable[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+def json_lines(chunks: Iterable[bytes], encoding: str = UTF8) -> Runs:
     """The same for JSON lines. The items of a file that is one array count as its lines."""
-    stream = _utf8(iter(chunks))
+    stream = _utf8(chunks, encoding)
     first = next(stream, b"")
     split = _array_items if _ARRAY.match(first) else _split
     yield from split(itertools.chain([first], stream))
 
 
-def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def whole_lines(chunks: Iterable[bytes], encoding: str = UTF8) -> Iterator[bytes]:
     """Every line as UTF-8, blank or not, with its line end: what the `csv` module reads."""
     rest = b""
-    for chunk in filter(None, _utf8(iter(chunks))):
+    for chunk in _utf8(chunks, encoding):
         *lines, rest = (rest + chunk).splitlines(keepends=True)
         yield from lines
         if len(rest) > MOST_LINE_BYTES:
@@ -51,9 +54,9 @@ def decode_line(line: bytes) -> str:
     if line == _TOO_LONG:
         raise BadData(f"is longer than {_LIMIT}, the limit for a line of a manifest")
     try:
-        return line.decode("utf-8-sig")  # Joined files have a BOM in the middle.
+        return line.decode().removeprefix("\ufeff")  # Joined files have a BOM in the middle.
     except UnicodeDecodeError:
-        raise BadData("is not UTF-8 text") from None
+        raise BadData(NOT_TEXT) from None
 
 
 def parse_json(line: bytes) -> Any:
@@ -93,25 +96,15 @@ def read_small(extent: Extent) -> bytes:
     return extent.read(0, extent.size)
 
 
-def decode_text(content: bytes) -> str:
+def decode_text(content: bytes, encoding: str = UTF8) -> str:
     """A small text file's content."""
-    try:
-        return b"".join(_utf8(iter([content]))).decode()
-    except UnicodeDecodeError:
-        raise BadData("is not UTF-8 text") from None
+    return "".join(decode_chunks([content], encoding, "strict"))
 
 
-def _utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    if not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
-        return
-    try:
-        for text in codecs.iterdecode(itertools.chain([first], chunks), "utf-16"):
-            yield text.encode()
-    except UnicodeError:
-        raise BadData("starts as UTF-16 text, but is not") from None
+def _utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """A byte that cannot be decoded becomes invalid UTF-8, so that it spoils only its own line."""
+    for text in decode_chunks(chunks, encoding, "surrogateescape"):
+        yield text.encode(errors="surrogatepass")
 
 
 class _Unfinished:
@@ -133,7 +126,7 @@ class _Unfinished:
         return line
 
 
-def _split(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+def _split(chunks: Iterator[bytes]) -> Runs:
     count, rest, after_cr = 0, _Unfinished(), False
     for chunk in itertools.chain(filter(None, chunks), [b"\n"]):
         if after_cr:  # A CRLF may lie across two chunks.
@@ -152,7 +145,7 @@ def _split(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]
             yield numbers, lines
 
 
-def _array_items(chunks: Iterator[bytes]) -> Iterator[tuple[Sequence[int], list[bytes]]]:
+def _array_items(chunks: Iterator[bytes]) -> Runs:
     """Cut one JSON array at its own commas, a chunk at a time, so that it may be of any size."""
     count, rest, scanner = 0, _Unfinished(), _ArrayScanner()
     opened = closed = False

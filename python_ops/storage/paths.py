@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from python_ops import arguments
 from python_ops.errors import Mismatch, blame
 from python_ops.storage.globs import local_matches, remote_matches
+from python_ops.storage.spellings import is_on_windows, respelled
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*(://|::[a-z][a-z0-9:+.-]*://)")
 _RANGE = re.compile(
@@ -30,7 +31,15 @@ def absolute(path: str) -> str:
     if is_remote(path):
         return path
     # Not abspath: it would fold "link/.." without following the link.
-    return os.path.join(os.getcwd(), os.path.expanduser(path.removeprefix("file://")))
+    return os.path.join(os.getcwd(), _local(path))
+
+
+def _local(path: str) -> str:
+    """A path for one that may start with "~" or "file://"."""
+    if path.startswith("file://"):
+        path = path.removeprefix("file://").removeprefix("localhost")
+        return path if os.path.exists(path) else unquote(path)
+    return os.path.expanduser(path)
 
 
 def base_name(path: str) -> str:
@@ -43,15 +52,23 @@ def resolve(path: str, beside: str, working_dir: str) -> str:
     """A path found in the file `beside`: relative to that file, else to `working_dir`."""
     if is_remote(path):
         return path
-    path = os.path.expanduser(path.removeprefix("file://"))
-    if os.path.isabs(path):
+    path = _local(path)
+    if is_on_windows(path):
         return path
+    if os.path.isabs(path):
+        return respelled("/", path) or path
+    if is_remote(beside):
+        path = path.replace("\\", "/")
     path = path.removeprefix("./")
     if beside.startswith(("http://", "https://")):
         folder, mark, query = beside.partition("?")
         return f"{folder.rpartition('/')[0]}/{quote(path)}{mark}{query}"
-    near, far = f"{beside.rpartition('/')[0]}/{path}", os.path.join(working_dir, path)
-    return far if not os.path.exists(near) and os.path.exists(far) else near
+    folder = beside.rpartition("/")[0] + "/"
+    if os.path.exists(near := folder + path):
+        return near
+    if os.path.exists(far := os.path.join(working_dir, path)):
+        return far
+    return respelled(folder, path) or respelled(working_dir, path) or near
 
 
 def expand(name: str, value: Any) -> list[str]:

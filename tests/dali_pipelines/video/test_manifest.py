@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -26,6 +27,8 @@ VARIANTS = {
     "array": json.dumps(ROWS, indent=2).encode(),
     "gzip": gzip.compress(CLEAN.encode()),
     "video_filename": CLEAN.replace("video_filepath", "video_filename").encode(),
+    "joined with boms": b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(True)),
+    "from macos": unicodedata.normalize("NFD", CLEAN).encode(),
     "null offset": CLEAN.replace('"offset": 0', '"offset": null').encode(),
 }
 
