@@ -1,0 +1,1 @@
+"""Tables of rows, as spreadsheets and scripts save them."""

@@ -1,0 +1,33 @@
+"""A CSV or TSV file's rows, as cells by the names of their columns."""
+
+from collections.abc import Iterator
+
+from python_ops.rows.cells import Lines, split_rows
+from python_ops.rows.decimals import Decimals
+from python_ops.rows.header import Schema, find_header
+
+
+def table_rows(
+    lines: Lines, schema: Schema, usual_separator: str
+) -> Iterator[tuple[int, dict[str, str] | str]]:
+    """The line on which each row starts, and its cells that are not empty or what is wrong."""
+    if not (header := find_header(lines(), schema, usual_separator)):
+        return
+    names, decimals = header.names, Decimals(header.separator)
+    width, least = len(names), 1 + max(place for place, name in enumerate(names) if name)
+    seconds = [name for name in names if name in schema.seconds]
+    for line, cells in split_rows(lines, header):
+        if isinstance(cells, str):
+            yield line, cells
+        elif not any(map(str.strip, cells)):
+            continue
+        elif len(cells) < least or any(cells[width:]):
+            advice = f"; quote a cell that holds {header.separator!r}" * (len(cells) > width)
+            yield line, f"has {len(cells)} cells, but the header has {width}{advice}"
+        else:
+            row = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+            for name in seconds:
+                if name in row:
+                    row[name] = decimals.with_point(row[name], name, line)
+            yield line, row
+    decimals.check()
