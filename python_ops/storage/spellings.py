@@ -51,15 +51,17 @@ def _matches(folder: str, path: str, any_case: bool) -> list[str]:
 
 
 def _children(folder: str, name: str, any_case: bool) -> list[str]:
-    # Listing a large folder takes long, so the usual forms are tried first.
-    for form in name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name):
-        if os.path.exists(child := os.path.join(folder, form)):
-            return [child]
-    names: list[str] = []
+    """Listing a large folder takes long, so the usual forms of `name` are tried first."""
     with suppress(OSError, ValueError):
+        for form in name, _composed(name), unicodedata.normalize("NFD", name):
+            # Names on disk are UTF-8, also where the locale says ASCII.
+            stored = os.fsdecode(form.encode(errors="surrogateescape"))
+            if os.path.exists(child := os.path.join(folder, stored)):
+                return [child]
         names = _listing(folder, os.stat(folder).st_mtime_ns).get(_composed(name).lower(), [])
-    same = (each for each in names if any_case or _composed(each) == _composed(name))
-    return [os.path.join(folder, each) for each in same]
+        same = (each for each in names if any_case or _composed(each) == _composed(name))
+        return [os.path.join(folder, each) for each in same]
+    return []
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,5 +1,8 @@
 """Bytes as text, and paths as other systems spell them."""
 
+import os
+import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -81,6 +84,13 @@ def test_a_path_is_found_however_it_is_spelled(folder, monkeypatch, written, sto
     assert (folder / stored).samefile(resolve(written, "/none/m.csv", str(folder)))
     monkeypatch.chdir(folder)
     assert (folder / stored).samefile(*expand("data", written))
+
+
+def test_accents_under_an_ascii_locale(folder):
+    found = ascii(("é/ü b.mp4", f"{folder}/m.csv", "/"))
+    program = f"from python_ops.storage.paths import resolve; open(resolve(*{found}))"
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ | locale).returncode == 0
 
 
 def test_patterns_and_urls_with_backslashes(folder):
