@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from python_ops.rows.cells import Lines, split_rows
 from python_ops.rows.decimals import Decimals
 from python_ops.rows.header import Schema, find_header
+from python_ops.storage.text import HAS_NUL
 
 
 def table_rows(
@@ -19,8 +20,10 @@ def table_rows(
     for line, cells in split_rows(lines, header):
         if isinstance(cells, str):
             yield line, cells
-        elif not any(map(str.strip, cells)):
+        elif not (content := "".join(cells).strip()):
             continue
+        elif "\0" in content:
+            yield line, HAS_NUL
         elif len(cells) < least or any(cells[width:]):
             advice = f"; quote a cell that holds {header.separator!r}" * (len(cells) > width)
             yield line, f"has {len(cells)} cells, but the header has {width}{advice}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
-from python_ops.storage.text import NOT_TEXT, UTF8, decode_chunks
+from python_ops.storage.text import NOT_TEXT, UTF8, decode_chunks, without_nul
 
 MOST_SECONDS = 1e9
 MOST_LINE_BYTES = 64 * 2**20
@@ -54,7 +54,8 @@ def decode_line(line: bytes) -> str:
     if line == _TOO_LONG:
         raise BadData(f"is longer than {_LIMIT}, the limit for a line of a manifest")
     try:
-        return line.decode().removeprefix("\ufeff")  # Joined files have a BOM in the middle.
+        # Joined files have a BOM in the middle.
+        return without_nul(line.decode().removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise BadData(NOT_TEXT) from None
 
@@ -98,7 +99,7 @@ def read_small(extent: Extent) -> bytes:
 
 def decode_text(content: bytes, encoding: str = UTF8) -> str:
     """A small text file's content."""
-    return "".join(decode_chunks([content], encoding, "strict"))
+    return without_nul("".join(decode_chunks([content], encoding, "strict")))
 
 
 def _utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ NOT_TEXT = (
     "is not UTF-8 text, nor in an encoding that was given: save the file as UTF-8, or name its "
     "encoding, such as encoding='cp1252'"
 )
-_HAS_NUL = (
+HAS_NUL = (
     "holds NUL characters, so it is not plain text. For UTF-16 without a BOM, give "
     "encoding='utf-16-le'; save a workbook or UTF-32 as text in UTF-8"
 )
@@ -30,13 +30,23 @@ def checked_encoding(name: Any) -> str:
 
 
 def decode_chunks(chunks: Iterable[bytes], encoding: str, errors: str) -> Iterator[str]:
-    """`errors` is as in `bytes.decode`."""
+    """`errors` is as in `bytes.decode`.
+
+    A NUL in the first line shows that the file is no text. A later one may be damage to one line,
+    and is left to the caller.
+    """
     # By its label alone, webencodings would know only the encodings that browsers do.
     given = webencodings.Encoding(encoding, codecs.lookup(encoding))
     try:
-        for text in webencodings.iter_decode(chunks, given, errors)[0]:
-            if "\0" in text:
-                raise BadData(_HAS_NUL)
+        for number, text in enumerate(webencodings.iter_decode(chunks, given, errors)[0]):
+            if number == 0:
+                without_nul(text.partition("\n")[0])
             yield text
     except UnicodeError as error:
         raise BadData(f"{NOT_TEXT} ({error})") from None
+
+
+def without_nul(text: str) -> str:
+    if "\0" in text:
+        raise BadData(HAS_NUL)
+    return text

@@ -40,6 +40,14 @@ def test_text_with_nuls_is_refused(content):
         lines(content, 99)
 
 
+def test_nuls_further_on_spoil_only_their_line():
+    first, damaged, last = lines(b"a\nb\0\0\nc", 99)
+    assert (decode_line(first), decode_line(last)) == ("a", "c")
+    for decode, content in (decode_line, damaged), (decode_text, b"a\nb\0"):
+        with pytest.raises(BadData, match="NUL"):
+            decode(content)
+
+
 def test_no_encoding_is_guessed():
     bad, good = lines(TEXT.encode("cp1252")[:-3] + b"x", 99)
     assert decode_line(good) == "x"
