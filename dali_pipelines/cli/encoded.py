@@ -6,13 +6,14 @@ import itertools
 import shutil
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from python_ops.errors import DataError, bare, blame
 from python_ops.storage.files import Storage
+from python_ops.storage.remote import thread_pool
 from python_ops.storage.tars import Place
 from python_ops.video.reencode import RULES, Encoding, reencode
 
@@ -75,7 +76,7 @@ def encode_all(
             return Encoded(video, bare(error))
         return Encoded(video, str(target), reused)
 
-    with ThreadPoolExecutor(workers) as pool:
+    with thread_pool(workers) as pool:
         jobs = (pool.submit(encode, *video) for video in videos)
         try:
             running = set(itertools.islice(jobs, 2 * workers))  # There may be millions in all.

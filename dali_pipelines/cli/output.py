@@ -18,6 +18,17 @@ from python_ops.errors import BadData, DataError, printable, redact
 T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_EXPECTED = (
+    DataError,
+    BadData,
+    ValueError,
+    TypeError,
+    OSError,
+    ImportError,
+    RuntimeError,
+    MemoryError,
+)
+"""Errors that get a message in place of a traceback."""
 
 
 def say(text: str, style: str = "", *, aside: bool = False) -> None:
@@ -69,7 +80,7 @@ def reporting(as_json: bool) -> Iterator[None]:
             yield
     except typer.Exit:
         raise
-    except (DataError, BadData, ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+    except _EXPECTED as error:
         message = redact(" ".join(str(error).split("\n")))
         if as_json:
             show_json({"error": message})
