@@ -7,7 +7,6 @@ from typing import Any
 
 import av
 from av.container import InputContainer
-from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
 from python_ops.errors import BadData
@@ -64,15 +63,20 @@ def declared_seconds(container: InputContainer, stream: VideoStream) -> float | 
     return container.duration / av.time_base if container.duration else None
 
 
-def describe(stream: VideoStream, keyframe: av.Packet, whole: bool = False) -> Picture | None:
-    """The stream's picture, from a keyframe. None if that does not decode on its own; or, with
-    `whole`, unless the decoder agrees that it needs no other frame."""
+def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False) -> Picture | None:
+    """The stream's picture, from a packet. None if that gives no frame on its own; or, with
+    `only_keyframe`, unless the decoder agrees that it needs no other."""
     decoder = stream.codec_context
     if not decoder.is_open:
         decoder.options = {"skip_loop_filter": "all", "skip_idct": "all"}
-    frames = decoder.decode(numbered_copy(keyframe, 0)) or decoder.decode(None)
-    decoder.flush_buffers()
-    if not frames or (whole and not (frames[0].key_frame or frames[0].pict_type == PictureType.I)):
+    copy = numbered_copy(packet, 0)
+    if only_keyframe:
+        copy.is_keyframe = False  # Else a decoder may just repeat the container's claim.
+    try:
+        frames = decoder.decode(copy) or decoder.decode(None)
+    finally:
+        decoder.flush_buffers()
+    if not frames or (only_keyframe and not frames[0].key_frame):
         return None
     frame = frames[0]
     check_matrix(frame.colorspace)

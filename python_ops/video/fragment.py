@@ -13,7 +13,7 @@ import av
 
 from python_ops.video import headers
 from python_ops.video.clip import Clip, numbered_copy
-from python_ops.video.gops import is_entry
+from python_ops.video.keyframes import is_entry
 from python_ops.video.parts import Part, in_parts
 
 _TICK = Fraction(1, 25)
@@ -40,7 +40,7 @@ def fragments_of(clip: Clip, usual: int, most: int) -> Iterator[tuple[Part, byte
 def _entries(clip: Clip) -> Iterator[int]:
     """The packets at which a fragment can begin."""
     yield 0
-    picture, all_marked = clip.picture, all(packet.is_keyframe for packet in clip.packets)
+    picture = clip.picture
     for index, packet in enumerate(clip.packets):
         if not (index and packet.is_keyframe):
             continue
@@ -48,7 +48,7 @@ def _entries(clip: Clip) -> Iterator[int]:
             is_closed = headers.is_idr(picture, packet)
         else:
             is_closed = picture.codec == "hevc" or min(clip.ranks[index:]) == clip.ranks[index]
-        if is_closed and is_entry(picture, packet, all_marked):
+        if is_closed and is_entry(picture, packet):
             yield index
 
 

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import av
 
 from python_ops.errors import BadData
 from python_ops.video import headers
-from python_ops.video.clip import Clip, Picture
-from python_ops.video.container import describe
+from python_ops.video.clip import Clip
+from python_ops.video.keyframes import is_entry
 from python_ops.video.timeline import Timeline
 
 
@@ -45,34 +44,16 @@ def cut_clips(line: Timeline, chosen: Sequence[int]) -> list[Clip]:
 
 def _starts(line: Timeline, ranks: list[int], chosen: Sequence[int]) -> list[tuple[int, int]]:
     """For each clip its first packet, and the place in `chosen` of its first frame."""
-    all_marked = all(packet.is_keyframe for packet in line.packets)
     starts, reached, previous = {0: 0}, -1, -2
     for place, number in enumerate(chosen):
         index = line.shown[number]
         for key in range(index, reached + 1, -1) if number > previous + 1 else ():
             # A frame that is shown before its keyframe leans on the GOP before that.
-            if ranks[key] <= ranks[index] and is_entry(line.picture, line.packets[key], all_marked):
+            if ranks[key] <= ranks[index] and is_entry(line.picture, line.packets[key]):
                 starts[place] = key
                 break
         reached, previous = max(reached, index), number
     return [(key, place) for place, key in starts.items()]
-
-
-def is_entry(picture: Picture, packet: av.Packet, all_marked: bool) -> bool:
-    """Whether decoding can begin here. A keyframe of a gradual refresh shows nothing on its own,
-    and some files mark every frame as a keyframe."""
-    if not packet.is_keyframe:
-        return False
-    stream: Any = packet.stream
-    if picture.codec == "h264":
-        if headers.is_idr(picture, packet):
-            return True
-    elif not all_marked or stream.codec_context.codec.intra_only:
-        return True
-    try:
-        return describe(stream, packet, whole=True) is not None
-    except av.InvalidDataError:
-        return False
 
 
 def _witnesses(line: Timeline, ranks: list[int], wanted: list[int]) -> list[int]:

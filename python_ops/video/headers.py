@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import av
 
@@ -18,10 +19,72 @@ TELLS_B_FRAMES = {"h264", *_B_FRAMES}
 """The codecs that `is_b_frame` knows."""
 
 _H264_SLICE, _H264_IDR, _H264_SPS, _HEVC_SPS = 1, 5, 7, 33
-_HEVC_IDR = 19, 20
+_HEVC_IDR, _HEVC_KEYFRAMES = (19, 20), range(16, 22)
 _HEVC_SLICES = 32  # The types below this hold pixels.
 # A slice begins with two Exp-Golomb numbers: its first block, here 0, and its type, 1 or 6 for B.
 _H264_B_SLICE = {*range(0b1_010_0000, 0b1_011_0000), *range(0b1_00111_00, 0b1_01000_00)}
+_H264_I_SLICE = {*range(0b1_011_0000, 0b1_100_0000), 0b1_0001000, 0b1_0001010}  # 2, 7 or 9
+_MPEG_TYPE = re.compile(b"\0\0\1\0.(.)", re.S)
+_MPEG4_TYPE = re.compile(b"\0\0\1\xb6(.)", re.S)
+_AV1_FRAME_HEADERS = 3, 6
+_PLACEHOLDER_BYTES = 9
+
+
+class Codec(NamedTuple):
+    """As much of a `Picture` as is known before a frame has been decoded."""
+
+    codec: str
+    extradata: bytes | None
+
+
+def is_keyframe(stream: Codec | Picture, packet: av.Packet) -> bool | None:
+    """By the frame's own type, whatever its container says. None where only decoding tells."""
+    data = memoryview(packet)
+    match stream.codec:
+        case "h264":
+            return _is_h264_keyframe(stream, packet)
+        case "hevc":
+            kinds = (unit[0] >> 1 for unit in _units(stream, packet))
+            return next((kind in _HEVC_KEYFRAMES for kind in kinds if kind < _HEVC_SLICES), None)
+        case "vp8":
+            return not data[0] & 1
+        case "vp9":  # Two bits follow the profile: an old frame is shown; it is no keyframe.
+            return not data[0] & (0b0110 if data[0] & 0x30 == 0x30 else 0b1100)
+        case "av1":
+            return _is_av1_keyframe(data) or None
+        case "mpeg1video" | "mpeg2video":
+            found = _MPEG_TYPE.search(data)
+            return False if found and found[1][0] >> 3 & 7 != 1 else None
+        case "mpeg4":
+            found = _MPEG4_TYPE.search(data)
+            return False if found and found[1][0] >> 6 else None
+    return None
+
+
+def _is_h264_keyframe(stream: Codec | Picture, packet: av.Packet) -> bool | None:
+    """Frames after an I-frame that is no IDR may still refer to those before it."""
+    for unit in _units(stream, packet):
+        if unit[0] & 31 == _H264_IDR:
+            return True
+        if unit[0] & 31 == _H264_SLICE:
+            return None if unit[1] < 0x80 or unit[1] in _H264_I_SLICE else False
+    return None
+
+
+def _is_av1_keyframe(data: memoryview) -> bool:
+    """Whether the first frame among a packet's units is a new keyframe that is shown at once."""
+    place = 0
+    while place < len(data) and data[place] & 2:  # The unit's size follows its header.
+        kind, size = data[place] >> 3 & 15, 0
+        place += 2 if data[place] & 4 else 1
+        for count, byte in enumerate(data[place : place + 8]):
+            size, place = size | (byte & 127) << 7 * count, place + 1
+            if byte < 128:
+                break
+        if kind in _AV1_FRAME_HEADERS:
+            return place < len(data) and data[place] >> 4 == 1
+        place += size
+    return False
 
 
 def is_b_frame(picture: Picture, packet: av.Packet) -> bool:
@@ -47,6 +110,14 @@ def is_shown(picture: Picture, packet: av.Packet) -> bool:
         return bool(data[0] & 0x10)
     # Not an old frame shown again; and not several frames, which an index follows.
     return data[0] & 0b1010 == 0b0010 and data[-1] & 0xE0 != 0xC0
+
+
+def may_lack_frames(picture: Picture, packets: list[av.Packet]) -> bool:
+    """Whether some of these packets may give no frame. VP8 has frames that are never shown, and
+    DivX and Xvid write placeholders for frames that they drop or delay."""
+    if picture.codec == "vp8":
+        return not all(is_shown(picture, packet) for packet in packets)
+    return picture.codec == "mpeg4" and any(p.size <= _PLACEHOLDER_BYTES for p in packets)
 
 
 def is_reference(picture: Picture, packet: av.Packet) -> bool:
@@ -81,7 +152,7 @@ def _sequence_headers(picture: Picture, keyframe: av.Packet) -> Iterator[memoryv
     return (unit for unit in _units(picture, keyframe) if unit[0] & 31 == _H264_SPS)
 
 
-def _units(picture: Picture, packet: av.Packet) -> Iterator[memoryview]:
+def _units(picture: Codec | Picture, packet: av.Packet) -> Iterator[memoryview]:
     """Each NAL unit of an H.264 or HEVC packet, two bytes of it at least. Where start codes
     separate them, each runs on to the packet's end, which saves searching for its own."""
     data, header = memoryview(packet), picture.extradata or b""

@@ -11,6 +11,7 @@ from typing import Any
 import av
 
 from python_ops.errors import BadData
+from python_ops.video import headers
 
 REORDER = 17
 """No codec decodes this many frames before one that is shown earlier than all of them."""
@@ -66,13 +67,18 @@ class Packets:
         self._side_data: dict[str, Any] = {}
         self.changed = False
         """Whether the packets so far held a change that a seek past it would miss."""
+        self.false_keyframes = False
+        """Whether any of them was marked as a keyframe against its own header."""
 
     def __iter__(self) -> Iterator[av.Packet]:
         packets = self._with_side_data()
         return packets if self._indexed else self._on_one_clock(packets)
 
     def _with_side_data(self) -> Iterator[av.Packet]:
-        """Each keyframe gets the palette and the codec header that hold for it."""
+        """Each keyframe gets the palette and the codec header that hold for it. A frame whose
+        header says that it is none loses the flag."""
+        decoder = self._stream.codec_context
+        codec = headers.Codec(decoder.codec.canonical_name, decoder.extradata)
         lasting, lacks_rate = self._side_data, _lacks_rate(self._stream)
         for number, packet in enumerate(self._container.demux(self._stream)):
             if not packet.size:
@@ -85,6 +91,8 @@ class Packets:
                 for kind in filter(packet.has_sidedata, _LASTING):
                     lasting[kind] = packet.get_sidedata(kind)
                     self.changed = self.changed or number > 0
+            if packet.is_keyframe and headers.is_keyframe(codec, packet) is False:
+                packet.is_keyframe, self.false_keyframes = False, True
             if lasting and packet.is_keyframe:
                 for data in lasting.values():
                     packet.set_sidedata(data)

@@ -13,6 +13,7 @@ from python_ops.errors import BadData
 from python_ops.video import headers
 from python_ops.video.clip import Picture, numbered_copy, open_decoder
 from python_ops.video.container import declared_seconds, describe
+from python_ops.video.keyframes import entry_picture
 from python_ops.video.packets import REORDER, Packets, counted, frame_ticks
 from python_ops.video.timing import Segment
 
@@ -38,6 +39,8 @@ class Timeline(NamedTuple):
     origin: float
     joined: bool
     """Whether the timestamps had to be shifted, or a codec header or palette carried over."""
+    false_keyframes: bool
+    """Whether keyframe flags of the file had to be taken back."""
     incomplete: int | None = None
     """The index of the first packet of which a part is missing."""
 
@@ -99,10 +102,7 @@ class TimelineReader:
         if run is None or not self._stamped(run[0]):
             return None
         if run[0][0] is not head[0]:
-            # A keyframe of a gradual refresh shows nothing on its own, and some files mark every
-            # frame as a keyframe. The start can always be decoded from.
-            all_marked = all(packet.is_keyframe for packet in run[0])
-            picture = describe(self._stream, run[0][0], whole=all_marked)
+            picture = entry_picture(run[0][0])
         line = self._timeline(picture, run[0], origin, run[1]) if picture else None
         if line is None or line.times[0] > segment.first_by:
             return None
@@ -111,11 +111,12 @@ class TimelineReader:
     def _with_picture_at(self, line: Timeline, seconds: float) -> Timeline:
         """The packets may begin some GOPs early, where the frames had another size."""
         earlier = line.shown[: bisect.bisect_right(line.times, seconds)]
-        index = max((i for i in earlier if line.packets[i].is_keyframe), default=0)
-        if index and headers.may_change_picture(line.picture, line.packets[index]):
-            return line._replace(
-                picture=describe(self._stream, line.packets[index]) or line.picture
-            )
+        keys = (line.packets[i] for i in reversed(earlier) if i and line.packets[i].is_keyframe)
+        for key in keys:
+            if not headers.may_change_picture(line.picture, key):
+                break
+            if picture := entry_picture(key):
+                return line._replace(picture=picture)
         return line
 
     def _demux(self) -> Iterator[av.Packet]:
@@ -195,8 +196,7 @@ class TimelineReader:
             self._numbered or None not in [packet.pts for packet in packets]
         )
         regular = regular and len(set(stamps)) == len(stamps)
-        if picture.codec == "vp8" and not all(headers.is_shown(picture, p) for p in packets):
-            regular = False  # It keeps frames that are never shown in packets of their own.
+        regular = regular and not headers.may_lack_frames(picture, packets)
         trusted = regular and not self._doubtful and not self._in_decoding_order(picture, packets)
         if trusted and (origin is not None or min(stamps) == stamps[0]):
             order = sorted(range(len(packets)), key=stamps.__getitem__)
@@ -221,7 +221,7 @@ class TimelineReader:
         end = times[-1] + (packets[shown[-1]].duration or usual) * self._tick
         if complete:
             self._refuse_early_end(end + origin * self._tick)
-        facts = regular, origin, self._packets.changed
+        facts = regular, origin, self._packets.changed, self._packets.false_keyframes
         return Timeline(picture, packets, order, shown, times, end, complete, *facts)
 
     def _in_decoding_order(self, picture: Picture, packets: list[av.Packet]) -> bool:
