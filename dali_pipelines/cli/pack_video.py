@@ -12,6 +12,7 @@ from typing import Any
 from dali_pipelines.cli.encoded import encode_all, work_folder
 from dali_pipelines.cli.output import progress, say, show_json
 from dali_pipelines.cli.shard_writer import ShardWriter, read_row
+from dali_pipelines.cli.source_names import source_names
 from python_ops.errors import DataError, redact
 from python_ops.storage.files import default_storage
 from python_ops.storage.paths import expand
@@ -93,6 +94,7 @@ class _Packing:
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
                 video = self.part.entry(index).video
                 self._rows_of[video].append(index)
+        self._names = source_names(self._rows_of, paths if form_of(paths) == "manifests" else [])
 
     def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
         if workers is None:
@@ -115,7 +117,7 @@ class _Packing:
                 rows = []
                 for index in indices:
                     with self._leaving_out([index]):
-                        rows.append(read_row(self._storage, self.part, index))
+                        rows.append(read_row(self._storage, self.part, index, self._names[video]))
                 if rows:
                     writer.add(self._encoded.get(video, video), rows)
         if not writer.rows:

@@ -1,21 +1,26 @@
 """Videos, their rows and their sound files as WebDataset shards, with a manifest."""
 
 import json
-import math
 import os
+import sys
 import tarfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from python_ops.errors import blame
+from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import base_name
 from python_ops.storage.tars import Place
 from python_ops.video.catalog import VideoPart
 from python_ops.video.container import declared_seconds, open_video
+from python_ops.video.demux import open_timeline
 from python_ops.video.shards import VIDEO_SUFFIXES
+from python_ops.video.timing import Segment
+from python_ops.video.track_choice import held_for_sound
 
 FORMAT_VERSION = 1
 _REPLACED = ("video_filename", "text_filepath", "shard_id")
@@ -30,7 +35,7 @@ class PackedRow(NamedTuple):
     location: str
 
 
-def read_row(storage: Storage, part: VideoPart, index: int) -> PackedRow:
+def read_row(storage: Storage, part: VideoPart, index: int, source_name: str) -> PackedRow:
     """Raises `DataError` for a file that cannot be opened, before any of the sample is written."""
     fields, entry = part.fields(index), part.entry(index)
     if entry.text_file:
@@ -39,15 +44,19 @@ def read_row(storage: Storage, part: VideoPart, index: int) -> PackedRow:
         with blame(entry.audio.path, entry.location):
             entry.audio.open(storage).close()
     kept = {name: value for name, value in fields.items() if name not in _REPLACED}
-    kept["source_filename"] = _name(entry.video)
-    if entry.hearsay:  # It may have been rounded up, which the rows that we write never are.
-        with (
-            blame(entry.video.path, entry.location),
-            entry.video.open(storage) as extent,
-            open_video(extent) as opened,
-        ):
-            kept["duration"] = min(entry.row.duration or 0, declared_seconds(*opened) or math.inf)
+    kept.setdefault("source_filename", source_name)  # A row that was packed before has its own.
+    if entry.duration_from_sidecar:  # In a manifest it would cut the video.
+        with blame(entry.video.path, entry.location), entry.video.open(storage) as extent:
+            kept["duration"] = _whole_seconds(extent)
     return PackedRow(index, kept, entry.audio, entry.location)
+
+
+def _whole_seconds(extent: Extent) -> float | None:
+    """The duration of a row that has all of a video. None if that depends on `audio=True`."""
+    with open_video(extent) as opened:
+        tail = Segment(max(0.0, (declared_seconds(*opened) or 0) - 1))
+    with open_timeline(extent, tail, sys.maxsize) as line:
+        return line.end if held_for_sound(extent, line).end == line.end else None
 
 
 class ShardWriter:
@@ -57,13 +66,14 @@ class ShardWriter:
         import webdataset  # It imports torch, which takes seconds.
 
         self._storage, self._folder, self._lines = storage, folder, dict[int, str]()
+        self._file = ExitStack()
         self._writer = webdataset.ShardWriter(
             str(folder).replace("%", "%%") + "/shard-%06d.tar",
             maxcount=2**62,
             maxsize=shard_bytes,
             verbose=0,
             encoder=False,
-            opener=lambda name: open(name, "wb"),  # noqa: SIM115
+            opener=self._open,
         )
         self.videos = self.shards = 0
 
@@ -100,7 +110,13 @@ class ShardWriter:
             file.writelines(self._lines[index] for index in sorted(self._lines))
 
     def close(self) -> None:
-        self._writer.close()
+        with self._file:
+            self._writer.close()
+
+    def _open(self, name: str) -> BinaryIO:
+        """WebDataset does not close a shard's file, so a full disk could go unnoticed."""
+        self._file.close()
+        return self._file.enter_context(open(name, "wb"))
 
     def _copy(self, name: str, place: Place, location: str) -> None:
         """Into the current shard, a block at a time. WebDataset would want it all in memory."""
@@ -111,12 +127,9 @@ class ShardWriter:
             self._writer.size += extent.size
 
 
-def _name(place: Place) -> str:
-    return base_name(place.member.name if place.member else place.path)
-
-
 def _suffix(place: Place) -> str:
-    return os.path.splitext(_name(place))[1].lower()
+    name = base_name(place.member.name if place.member else place.path)
+    return os.path.splitext(name)[1].lower()
 
 
 def _video_suffix(place: Place) -> str:

@@ -87,7 +87,7 @@ class VideoKind(Kind):
         super().__init__(dataset, filters, padded)
         self._decoder, self._has_map, self._tuple_keys = decoder, has_map, tuple_keys
         self.in_order = decoder.startswith("dali")
-        self._budget, self._has_warned = budget, False
+        self._budget = budget
         self._dali: DaliRoutes | None = None
 
     def prepare(self, target: Target, draw: Draw) -> Route:
@@ -125,11 +125,6 @@ class VideoKind(Kind):
         for reason in {sample.notes.fallback_reason for sample in job.samples} - _NO_NEWS:
             text = f"decoding some clips with PyAV, and not with DALI: {reason}"
             job.pool.warn(text, UserWarning)
-        if not self._has_warned:
-            texts = (sample.notes.warning for sample in job.samples)
-            if first := next(filter(None, texts), None):
-                self._has_warned = True
-                job.pool.warn(first, UserWarning)
         if not batch:
             return None
         return tuple(batch[key] for key in self._tuple_keys) if self._tuple_keys else batch

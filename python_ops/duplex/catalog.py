@@ -84,7 +84,7 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
         if members:
             for row in (item.content for item in items()):
                 if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
-                    members.claim(row["audio_filepath"])
+                    members.claim(row["audio_filepath"], row.get("shard_id"), True)
         if members or any(shars) or has_function:
             join_blocks(table, maker.blocks(items(), members), maker.roles)
         else:  # Each line is all that its records depend on.

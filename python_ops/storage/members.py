@@ -3,6 +3,8 @@
 import posixpath
 import re
 from collections import defaultdict
+from contextlib import suppress
+from typing import NamedTuple
 
 from python_ops.errors import BadData
 from python_ops.storage.files import Storage, for_each_file
@@ -17,8 +19,26 @@ def _stem(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
 
 
+def _is_piece(path: str) -> bool:
+    """Whether it only says that a row is one more piece of a member, as "a-sub1.mp4" does."""
+    return "/" not in path and "\\" not in path and bool(_SUB.search(path))
+
+
+class _Claim(NamedTuple):
+    """The path that a member stands for."""
+
+    strength: tuple[bool, int, bool]
+    """Whether it is the member's name, how many parts both end in, and if it is a main file."""
+    name: str
+    rival: str | None = None
+    """Another path that fits it just as well."""
+
+
 class Members:
-    """By full name, else by unique base name, else by unique stem. "-subN" is ignored."""
+    """By full name, else by unique base name, else by unique stem. "-subN" is ignored.
+
+    A member stands for one path only: of those that have claimed it, the one most like its name.
+    """
 
     def __init__(self, storage: Storage, shards: list[str], extras: tuple[str, ...] = ()) -> None:
         """`extras` are the suffixes of members that, like texts, are never found by their stem."""
@@ -28,8 +48,7 @@ class Members:
             f"{s}: {i.damage}" for s, i in zip(shards, indexes, strict=True) if i.damage
         ]
         self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
-        self._claimed: dict[tuple[str, str], set[str]] = defaultdict(set)
-        """The folders that rows name, by their last part and the file's base name."""
+        self._claims: dict[Found, _Claim] = {}
         for shard, index in enumerate(indexes):
             for member in index.members:
                 found = (shard, member)
@@ -38,14 +57,45 @@ class Members:
                 if not member.name.lower().endswith((".txt", ".json", ".cls", *extras)):
                     self._tiers[2][_stem(member.name)].append(found)
 
-    def claim(self, path: str) -> None:
-        """Say that a row names `path`, so that a namesake in another folder is not given it."""
-        folder, base = posixpath.split(_SUB.sub("", clean_name(path)))
-        if folder:
-            self._claimed[posixpath.basename(folder), base].add(folder)
+    def claim(self, path: str, shard_id: int | None, is_main: bool) -> Found | None:
+        """Say that a row names `path`. All rows must have done so before any is found.
 
-    def find(self, path: str, shard_id: int | None, by_stem: bool) -> Found:
+        Only a row's main file is found by its stem. It also wins a tie with a text or a sound file.
+        """
+        with suppress(BadData):
+            found, name = self._match(path, shard_id, is_main)
+            if _is_piece(path):
+                return found
+            member = found[1].name
+            ending = posixpath.commonprefix([n.split("/")[::-1] for n in (name, member)])
+            claim = _Claim((name == member, len(ending), is_main), name)
+            held = self._claims.setdefault(found, claim)
+            if claim.strength > held.strength:
+                self._claims[found] = claim
+            elif claim.strength == held.strength and name != held.name:
+                self._claims[found] = held._replace(rival=name)
+            return found
+        return None
+
+    def find(self, path: str, shard_id: int | None, is_main: bool) -> Found:
+        found, name = self._match(path, shard_id, is_main)
+        if (claim := self._claims.get(found)) is None or _is_piece(path):
+            return found
+        member = f"{found[1].name} in {self._shards[found[0]]}"
+        if claim.rival:
+            raise BadData(
+                f"is ambiguous: {member} could be {claim.name} or {claim.rival}. Give the tar the "
+                "folders of the rows' paths, or the files distinct names"
+            )
+        if claim.name != name:
+            raise BadData(f"is in none of the tar shards: {member} is {claim.name}")
+        return found
+
+    def _match(self, path: str, shard_id: int | None, by_stem: bool) -> tuple[Found, str]:
+        """The member, and the path in its plainest spelling."""
         name = clean_name(path)
+        if name not in self._tiers[0]:
+            name = clean_name(posixpath.normpath(name.replace("\\", "/")))
         forms = (str, posixpath.basename, _stem)[: 2 + by_stem]
         for tier, form in zip(self._tiers, forms, strict=False):
             for variant in name, _SUB.sub("", name):
@@ -55,18 +105,6 @@ class Members:
                 if len(matches) > 1:
                     listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
                     raise BadData(f"is ambiguous: it could be any of {listed}")
-                if matches and not self._anothers(variant, matches[0][1].name):
-                    return matches[0]
+                if matches:
+                    return matches[0], variant
         raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
-
-    def _anothers(self, name: str, member: str) -> bool:
-        """Whether `member` is another row's file that shares only its base name with `name`."""
-        (ours, wanted), (theirs, found) = posixpath.split(name), posixpath.split(member)
-        if not (ours and theirs) or _related(ours, theirs):
-            return False
-        keys = [(posixpath.basename(theirs), _SUB.sub("", base)) for base in (wanted, found)]
-        return any(_related(other, theirs) for key in keys for other in self._claimed.get(key, ()))
-
-
-def _related(folder: str, other: str) -> bool:
-    return f"/{folder}".endswith(f"/{other}") or f"/{other}".endswith(f"/{folder}")

@@ -38,8 +38,13 @@ class Entry:
     location: str
     audio_file: Place | str | None = None
     """Or what is wrong with it, which matters only to a loader that wants sound."""
-    hearsay: bool = False
-    """Whether the duration is only what another tool's sidecar says of the whole video."""
+    duration_from_sidecar: bool = False
+    """Whether the row's duration is only what another tool has noted of the whole video."""
+
+    @property
+    def duration(self) -> float | None:
+        """The seconds to cut out of the video. None for all that follows the offset."""
+        return None if self.duration_from_sidecar else self.row.duration
 
     @property
     def audio(self) -> Place | None:

@@ -6,6 +6,8 @@ import av
 import msgspec
 from av.video.codeccontext import VideoCodecContext
 
+from python_ops.video.hdr import Hdr, Mastering, hdr_of
+
 UNTAGGED = 2
 """The colour matrix of a stream that names none, by its number in ITU-T H.273."""
 _PADDING = bytes(64)
@@ -28,6 +30,11 @@ class Picture(msgspec.Struct, frozen=True):
     pixel_format: str
     colorspace: int
     color_range: int
+    transfer: int
+    primaries: int
+    mastering: Mastering
+    pixel_aspect: float
+    """A pixel's width over its height, once the frame is upright."""
     interlaced: bool
     transposed: bool
     flip_x: bool
@@ -44,6 +51,10 @@ class Picture(msgspec.Struct, frozen=True):
         that takes its frames drive each other out of the instruction cache, which costs small
         frames up to a tenth of their time. But a run must still fit in the data cache."""
         return max(1, min(32, _RUN_PIXELS // (self.width * self.height)))
+
+    @property
+    def hdr(self) -> Hdr | None:
+        return hdr_of(self.transfer, self.primaries, self.mastering)
 
     @property
     def bt601(self) -> bool:
@@ -70,6 +81,8 @@ class Clip(msgspec.Struct):
     """The ranks of frames that need no decoding unless another refers to them."""
     regular: bool
     """Whether each packet is one frame, and the packets had timestamps of their own."""
+    false_keyframes: bool
+    """Whether the file marks more keyframes than `packets` do."""
 
 
 def numbered_copy(packet: av.Packet, number: int) -> av.Packet:
@@ -88,6 +101,7 @@ def open_decoder(picture: Picture) -> VideoCodecContext:
     decoder.width, decoder.height = picture.width, picture.height
     decoder.pix_fmt, decoder.bits_per_coded_sample = picture.pixel_format, picture.coded_bits
     decoder.colorspace, decoder.color_range = picture.colorspace, picture.color_range
+    decoder.color_trc, decoder.color_primaries = picture.transfer, picture.primaries
     if picture.codec_tag:
         decoder.codec_tag = picture.codec_tag
     if picture.codec == "hevc":  # The others mark a frame that they had to patch up.

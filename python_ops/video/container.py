@@ -15,6 +15,7 @@ from python_ops.storage.media import PYAV_MAJOR, ffmpeg_errors, open_media
 from python_ops.video import layout
 from python_ops.video.clip import Picture, numbered_copy
 from python_ops.video.colour import check_matrix
+from python_ops.video.hdr import mastering_of
 
 _INDEXED = ("mov,", "matroska,")
 _UNREADABLE = "cannot be read as video (is it cut off?)"
@@ -83,6 +84,7 @@ def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
     transposed = abs(b) > abs(a)
+    aspect = _pixel_aspect(stream)
     try:
         tag = decoder.codec_tag
     except UnicodeDecodeError:
@@ -99,8 +101,23 @@ def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False
         pixel_format=frame.format.name,
         colorspace=frame.colorspace,
         color_range=frame.color_range,
+        transfer=decoder.color_trc,
+        primaries=decoder.color_primaries,
+        mastering=mastering_of(frame),
+        pixel_aspect=1 / aspect if transposed else aspect,
         interlaced=frame.interlaced_frame,
         transposed=transposed,
         flip_x=(c if transposed else a) < 0,
         flip_y=(b if transposed else d) < 0,
     )
+
+
+def _pixel_aspect(stream: VideoStream) -> float:
+    """Of the frame just decoded. A container's word overrules the codec's, as in a player. MPEG
+    streams have none, and a broadcast changes its shape between programmes."""
+    own = stream.codec_context.sample_aspect_ratio
+    is_mpeg = stream.container.format.name in ("mpeg", "mpegts")
+    aspect = float((None if is_mpeg else stream.sample_aspect_ratio) or own or 1)
+    # Scaling to even sides leaves ratios such as 1280:1281, which are not worth scaling again.
+    is_square = abs(aspect - 1) < 0.01 or not 1 / 16 <= aspect <= 16
+    return 1.0 if is_square else aspect

@@ -9,10 +9,12 @@ import numpy as np
 from av.video.plane import VideoPlane
 from msgspec.structs import replace
 
+from python_ops.storage.cache import Cache
 from python_ops.video import swscale
 from python_ops.video.clip import Picture
 from python_ops.video.colour import PLANAR, Scaler, cut_frame
 from python_ops.video.framing import Crop, Framing, Size
+from python_ops.video.hdr import tone_map
 
 Frames = Iterator[av.VideoFrame]
 Images = Iterator[np.ndarray]
@@ -28,15 +30,17 @@ _LEAST_SAVED = 256 * 256  # pixels, for cutting to pay
 _SMALL = 224 * 224
 
 
-def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray) -> int:
+def convert(
+    frames: Frames, picture: Picture, framing: Framing, out: np.ndarray, cache: Cache
+) -> int:
     """Write frames that are all like `picture` to the start of `out`, and count them."""
     if _is_unchanged(picture, framing, out):
         count = sum(1 for _ in swscale.write_rgb(frames, picture, out))
         if count > len(out):
             raise IndexError(f"{count} frames were decoded into room for {len(out)}")
         return count
-    gray = out.shape[-1] == 1
-    luma = gray and picture.bt601 and picture.pixel_format in ("gray", *_EIGHT_BITS)
+    gray, hdr = out.shape[-1] == 1, picture.hdr
+    luma = gray and not hdr and picture.bt601 and picture.pixel_format in ("gray", *_EIGHT_BITS)
     if framing.scaled:
         region = framing.region.moved(framing.source, picture.upright_size)
         images = _scaled(frames, picture, region, framing.scaled, framing.crop, luma)
@@ -44,6 +48,8 @@ def convert(frames: Frames, picture: Picture, framing: Framing, out: np.ndarray)
         images = _views(frames, picture, framing.crop, 1)
     else:
         images = _cropped(frames, picture, framing.crop)
+    if hdr:
+        images = (tone_map(image, hdr, cache) for image in images)
     if gray and not luma:
         images = (np.rint(image @ _BT601)[..., None] for image in images)
     step, done = max(1, _CHUNK_BYTES // out[0].size), 0
@@ -65,7 +71,7 @@ def _is_unchanged(picture: Picture, framing: Framing, out: np.ndarray) -> bool:
     return (
         swscale.takes(picture)
         and out.shape[1:] == swscale.padded_shape(picture)
-        and not (is_turned or framing.scaled)
+        and not (is_turned or framing.scaled or picture.hdr)
         and framing.crop == whole
     )
 
@@ -91,6 +97,9 @@ def _scaled(
 
 def _cropped(frames: Frames, picture: Picture, crop: Crop) -> Images:
     """In RGB. Of a large frame, only the blocks that the crop touches are converted."""
+    if picture.hdr:  # The quick conversion is a level too dark, which tone-mapping would multiply.
+        scaler, size = Scaler(), (picture.height, picture.width)
+        return _views((scaler.scale_to_rgb(frame, *size) for frame in frames), picture, crop, 3)
     top, left, height, width, _ = _as_stored(picture, crop)
     bottom = min(picture.height, top + height + -(top + height) % _BLOCK)
     right = min(picture.width, left + width + -(left + width) % _BLOCK)

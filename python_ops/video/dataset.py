@@ -17,11 +17,12 @@ from python_ops.video import frame_cache
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoPart
 from python_ops.video.decoders import Decoding
+from python_ops.video.errors import Misfit
 from python_ops.video.reader_plan import ReaderRefusal
 from python_ops.video.reads import VideoReads
 from python_ops.video.route import DecoderName, Route, Video
 from python_ops.video.sampling import Sampling
-from python_ops.video.timing import OVERRUN_SECONDS, Segment
+from python_ops.video.timing import Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
 
@@ -30,8 +31,6 @@ if TYPE_CHECKING:  # A worker imports the audio libraries only if it needs them.
 
 FIELDS = ("video", "tokens", "sample_id", "text")
 _TOKENS = Array("int64", 1)
-_SHARE_DROPPED = 0.1
-"""Of a video, by a duration in a sidecar, from which there is a warning."""
 
 
 @dataclass(eq=False)
@@ -85,9 +84,11 @@ class VideoDataset(Dataset):
         with blame(entry.video.path, entry.location):
             added = pick_fields(self.fields, part.fields(index)) if self.fields else {}
             said = entry.transcript(self.storage)
-            tokens, unknown = self.text.encode(entry.row, said)
             try:
+                tokens, unknown = self.text.encode(entry.row, said)
                 pixels, video = decoding.run()
+            except Misfit as why:
+                raise Mismatch(entry.video.path, entry.location, str(why)) from None
             except ReaderRefusal as why:
                 cause = f"decoder='dali_reader' cannot take it ({why}): use decoder='auto'"
                 raise Mismatch(entry.video.path, entry.location, cause) from None
@@ -99,7 +100,6 @@ class VideoDataset(Dataset):
             **added,
         }
         augmented: list[str] = []
-        video.warning = _dropped(entry, video.declared)
         if self.sound:
             sample.fields["audio"], augmented = self.sound.load(entry, video.span, draw.rng, empty)
         sample.notes, sample.counts = (
@@ -138,10 +138,8 @@ class VideoDataset(Dataset):
         return any(self.storage.cache.has(frame_cache.KIND, key) for key in keys)
 
     def _segment(self, entry: Entry) -> Segment:
-        row = entry.row
-        is_rounded = entry.hearsay and (row.duration or 0) % 1 == 0  # perhaps up, to whole seconds
-        overrun = 1.0 if is_rounded else OVERRUN_SECONDS
-        return Segment(row.offset or 0.0, row.duration, self.include_end, overrun)
+        offset, with_sound = entry.row.offset or 0.0, self.sound is not None
+        return Segment(offset, entry.duration, self.include_end, with_sound)
 
     def complete(self, sample: Sample) -> None:
         if not self.takes_fields and (added := sample.fields.keys() - FIELDS):
@@ -160,18 +158,3 @@ class VideoDataset(Dataset):
             video.masks["frames_kept"] = frames_kept(video.frames, video.seconds, sample.draw.rng)
         if self.transform.space_masks:
             video.masks["pixels_kept"] = pixels_kept(height, width, sample.draw.rng)
-
-
-def _dropped(entry: Entry, declared: float | None) -> str | None:
-    """A warning, if the duration that another tool noted leaves out much of the video."""
-    duration = entry.row.duration
-    if not (entry.hearsay and declared) or duration is None:
-        return None
-    if declared - duration < _SHARE_DROPPED * declared - 1e-6:
-        return None
-    cause = (
-        f"its JSON gives a duration of {duration:g} s, so the rest of its {declared:g} s is left "
-        "out. Other samples may be cut short too, and are not warned of. To load them whole, "
-        "give a manifest without durations"
-    )
-    return str(DataError(entry.video.path, entry.location, cause))

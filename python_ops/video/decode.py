@@ -10,46 +10,65 @@ import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
 from python_ops.errors import BadData
-from python_ops.storage.media import ffmpeg_errors
+from python_ops.storage.cache import Cache
+from python_ops.storage.media import PYAV_MAJOR, ffmpeg_errors
 from python_ops.video.clip import Clip, Picture, open_decoder
 from python_ops.video.colour import check_matrix
 from python_ops.video.convert import convert
+from python_ops.video.errors import Misfit
 from python_ops.video.framing import Framing
 
-_KIND = "height", "width", "pixel_format", "colorspace", "color_range", "interlaced"
-"""What may change within a stream, by its names in a `Picture`. `_kind` gives it of a frame."""
-_kind = attrgetter(
-    "height", "width", "format.name", "colorspace", "color_range", "interlaced_frame"
-)
+_TAGS = {
+    "height": "height",
+    "width": "width",
+    "pixel_format": "format.name",
+    "colorspace": "colorspace",
+    "color_range": "color_range",
+    "interlaced": "interlaced_frame",
+} | ({"transfer": "color_trc", "primaries": "color_primaries"} if PYAV_MAJOR >= 17 else {})
+"""What may change within a stream, by its names in a `Picture` and in a frame."""
+_tags_of = attrgetter(*_TAGS.values())
 
 
 class Misordered(BadData):
     """The decoder gave frames in another order than their timestamps do."""
 
 
-def decode_into(clips: Iterable[Clip], first: Picture, framing: Framing, out: np.ndarray) -> None:
+def decode_into(
+    clips: Iterable[Clip], first: Picture, framing: Framing, out: np.ndarray, cache: Cache
+) -> None:
     """Fill `out`, (T, H, W, 1 or 3), with the wanted frames. `first` is the row's first picture."""
     size, done = (first.height, first.width), 0
     with ffmpeg_errors("is damaged", first.codec):
-        for kind, frames in itertools.groupby(_in_runs(clips, first.run, len(out)), _kind):
-            picture = msgspec.structs.replace(first, **dict(zip(_KIND, kind, strict=True)))
-            check_matrix(picture.colorspace)
+        for tags, frames in itertools.groupby(_in_runs(clips, first.run, len(out)), _tags_of):
+            picture = _retagged(first, tags)
             if not framing.scaled and (picture.height, picture.width) != size:
-                raise BadData(
-                    "changes size from {}x{} to {}x{} within the segment: ".format(*size, *kind)
+                raise Misfit(
+                    "changes size from {}x{} to {}x{} within the segment: ".format(*size, *tags)
                     + "give a VideoTransform with resize"
                 )
-            done += convert(frames, picture, framing, out[done:])
+            done += convert(frames, picture, framing, out[done:], cache)
+
+
+def picture_of(frame: av.VideoFrame, earlier: Picture) -> Picture:
+    """The picture of a frame, given that of an earlier one in its stream."""
+    return _retagged(earlier, _tags_of(frame))
+
+
+def _retagged(picture: Picture, tags: tuple) -> Picture:
+    picture = msgspec.structs.replace(picture, **dict(zip(_TAGS, tags, strict=True)))
+    check_matrix(picture.colorspace)
+    return picture
 
 
 def _in_runs(clips: Iterable[Clip], length: int, total: int) -> Iterator[av.VideoFrame]:
-    frames = _frames(clips, total)
+    frames = wanted_frames(clips, total)
     if length == 1:
         return frames
     return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(frames, length)), []))
 
 
-def _frames(clips: Iterable[Clip], total: int) -> Iterator[av.VideoFrame]:
+def wanted_frames(clips: Iterable[Clip], total: int) -> Iterator[av.VideoFrame]:
     """Exactly the wanted frames, each whole."""
     picture, before = None, 0
     for clip in clips:

@@ -21,10 +21,11 @@ from python_ops.video.clip import Clip, Picture
 from python_ops.video.decode import Misordered, decode_into
 from python_ops.video.demux import check_size, is_seekable
 from python_ops.video.fragment import fragments_of
-from python_ops.video.framing import Framing, Size, draw_framing, framing_to_keep
+from python_ops.video.framing import Framing, draw_framing, framing_to_keep
 from python_ops.video.obstacles import DAMAGED, clip_obstacle
 from python_ops.video.parts import decoder_cost
 from python_ops.video.reader_plan import ReaderRefusal, can_open, plan_for_reader
+from python_ops.video.recheck import recheck
 from python_ops.video.route import SMALL, Route, Video
 from python_ops.video.sampling import Sampling
 from python_ops.video.selection import Row, Selection, Selector, sample_row
@@ -84,18 +85,24 @@ class Decoding:
             selector = Selector(
                 extent, self.segment, self.max_bytes, seekable, doubtful, self.route.probe
             )
-            if self.sampling and (end := selector.long_end()):
-                selection = selector.in_pieces(end, self.sampling, self.rng)
-                return self._decode(selection, None if self._picks_anew else key)
-            with selector.all_frames() as row:
-                if key and self._picks_anew and self._fits_whole(row):
-                    return self._from_kept(*self._keep(row.select(None, None), key))
-                selection = row.select(self.sampling, self.rng)
-                return self._decode(selection, None if self._picks_anew else key)
+            loaded = self._from_selector(selector, key)
+            if self.thorough:
+                recheck(selector)
+            return loaded
+
+    def _from_selector(self, selector: Selector, key: Any) -> tuple[np.ndarray, Video]:
+        if self.sampling and (end := selector.long_end()):
+            selection = selector.in_pieces(end, self.sampling, self.rng)
+            return self._decode(selection, None if self._picks_anew else key)
+        with selector.all_frames() as row:
+            if key and self._picks_anew and self._fits_whole(row):
+                return self._from_kept(*self._keep(row.select(None, None), key))
+            selection = row.select(self.sampling, self.rng)
+            return self._decode(selection, None if self._picks_anew else key)
 
     def _decode(self, selection: Selection, key: Any) -> tuple[Any, Video]:
-        video = self._video(selection.picture.upright_size, selection.count, selection.span)
-        video.codec, video.declared = selection.picture.codec, selection.declared
+        video = self._video(self._framing(selection.picture), selection.count, selection.span)
+        video.codec = selection.picture.codec
         if self.thorough:
             video.nvdec_obstacle = _obstacle(selection, gpu=True)
         encoded = self._for_dali(selection, video)
@@ -111,7 +118,9 @@ class Decoding:
             frame_cache.finish(frames, None, kept, video.framing, out)
         else:
             frames = out
-            decode_into(_noting(selection, video), selection.picture, video.framing, out)
+            decode_into(
+                _noting(selection, video), selection.picture, video.framing, out, self.storage.cache
+            )
         if key:
             frame_cache.store(self.storage.cache, key, frames, video.facts())
         return out, video
@@ -172,15 +181,15 @@ class Decoding:
         return framing_to_keep(drawn, self.transform, self.rng is not None)
 
     def _fits_whole(self, row: Row) -> bool:
-        drawn = draw_framing(row.line.picture.upright_size, self.transform, self.rng)
+        drawn = self._framing(row.line.picture)
         height, width = self._kept_framing(drawn).crop.size
         return len(row.times) * height * width * self.transform.channels <= self.max_bytes
 
     def _keep(self, every: Selection, key: Any) -> tuple[np.ndarray, frame_cache.Facts]:
         """Decode all of a row's frames, and offer them to the cache."""
         self.demuxed()
-        framing = draw_framing(every.picture.upright_size, self.transform, self.rng)
-        video = Video("pyav", None, every.count, every.span, framing, declared=every.declared)
+        framing = self._framing(every.picture)
+        video = Video("pyav", None, every.count, every.span, framing)
         if self.route.decoder != "pyav":
             video.fallback_reason = self._kept_from_dali(every.picture)
         frames = self._decode_to_keep(every, video)
@@ -190,7 +199,7 @@ class Decoding:
     def _decode_to_keep(self, selection: Selection, video: Video) -> np.ndarray:
         kept = self._kept_framing(video.framing)
         frames = np.empty((selection.count, *kept.crop.size, self.transform.channels), np.uint8)
-        decode_into(_noting(selection, video), selection.picture, kept, frames)
+        decode_into(_noting(selection, video), selection.picture, kept, frames, self.storage.cache)
         return frames
 
     def _from_kept(self, frames: np.ndarray, facts: frame_cache.Facts) -> tuple[np.ndarray, Video]:
@@ -198,9 +207,10 @@ class Decoding:
         if self.sampling and self._picks_anew:
             picked, span = sample_row(times, span, self.segment, self.sampling, self.rng)
             times = [times[number] for number in picked]
-        video = self._video(facts.size, len(times), span)
+        framing = draw_framing(facts.size, facts.pixel_aspect, self.transform, self.rng)
+        video = self._video(framing, len(times), span)
         video.decoder, video.fallback_reason = facts.decoder, facts.fallback_reason
-        video.times, video.declared, out = times, facts.declared, self._empty(video)
+        video.times, out = times, self._empty(video)
         frame_cache.finish(frames, picked, self._kept_framing(video.framing), video.framing, out)
         return out, video
 
@@ -213,8 +223,10 @@ class Decoding:
         source, rules = self.place.identity(self.storage), (frame_cache.RULES, av.__version__)
         return "video", rules, source, frames, shrinking, bool(train and crop), decoder
 
-    def _video(self, size: Size, frames: int, span: Span) -> Video:
-        framing = draw_framing(size, self.transform, self.rng)
+    def _framing(self, picture: Picture) -> Framing:
+        return draw_framing(picture.upright_size, picture.pixel_aspect, self.transform, self.rng)
+
+    def _video(self, framing: Framing, frames: int, span: Span) -> Video:
         check_size(frames, *framing.crop.size, self.max_bytes, self.transform.pixel_bytes)
         return Video("pyav", self.route.reason, frames, span, framing)
 

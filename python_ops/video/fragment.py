@@ -26,14 +26,15 @@ def fragments_of(clip: Clip, usual: int, most: int) -> Iterator[tuple[Part, byte
         av.FFmpegError: The packets cannot be repacked.
     """
     index_of = {rank: index for index, rank in enumerate(clip.ranks)}
-    keys = [clip.ranks[index] for index in _entries(clip)]
+    entries = set(_entries(clip))
+    keys = sorted(clip.ranks[index] for index in entries)
     for part in in_parts(clip.wanted, keys, usual, most):
         key = keys[bisect.bisect_right(keys, part.frames[0]) - 1]
         stop = max(index_of[rank] for rank in part.frames) + 1
         kept = [index for index in range(index_of[key], stop) if clip.ranks[index] >= key]
         # A fragment's frames are numbered without the gaps that ranks leave for other packets.
         numbers = {rank: n for n, rank in enumerate(sorted(clip.ranks[index] for index in kept))}
-        data = _matroska([(clip.packets[index], numbers[clip.ranks[index]]) for index in kept])
+        data = _matroska([(clip.packets[i], numbers[clip.ranks[i]], i in entries) for i in kept])
         yield Part([numbers[rank] for rank in part.frames], part.repeats), data
 
 
@@ -52,14 +53,15 @@ def _entries(clip: Clip) -> Iterator[int]:
             yield index
 
 
-def _matroska(numbered: list[tuple[av.Packet, int]]) -> bytes:
-    delay = max(place - number for place, (_, number) in enumerate(numbered))
+def _matroska(numbered: list[tuple[av.Packet, int, bool]]) -> bytes:
+    """Of packets, each with its frame's number and whether decoding can begin at it."""
+    delay = max(place - number for place, (_, number, _) in enumerate(numbered))
     file, options = io.BytesIO(), {"avoid_negative_ts": "disabled", "fflags": "+bitexact"}
     with av.open(file, "w", "matroska", container_options=options) as container:
         stream = container.add_stream_from_template(numbered[0][0].stream, opaque=True)
-        for place, (original, number) in enumerate(numbered):
+        for place, (original, number, is_key) in enumerate(numbered):
             packet = numbered_copy(original, number)
-            packet.stream, packet.time_base = stream, _TICK
+            packet.stream, packet.time_base, packet.is_keyframe = stream, _TICK, is_key
             packet.dts, packet.duration = place - delay, 1
             container.mux_one(packet)
     return file.getvalue()

@@ -14,7 +14,7 @@ from python_ops.video.framing import Crop, Framing
 from python_ops.video.timing import Span
 
 KIND = "decoded"
-RULES = 4
+RULES = 5
 """Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
 
@@ -24,9 +24,9 @@ class Facts(msgspec.Struct, array_like=True):
     decoder: str
     fallback_reason: str | None
     size: tuple[int, int]
+    pixel_aspect: float
     times: list[float]
     span: Span
-    declared: float | None
 
 
 def store(cache: Cache, key: object, frames: np.ndarray, facts: Facts) -> None:

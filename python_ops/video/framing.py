@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.errors import BadData
 from python_ops.plan.randomness import KeyedRandom
+from python_ops.video.errors import Misfit
 from python_ops.video.transform import FrameTransform
 
 Size = tuple[int, int]
@@ -49,13 +49,24 @@ class Framing(NamedTuple):
     region: Crop
     scaled: Size | None
     crop: Crop
+    pixel_aspect: float = 1.0
+    """Of `source`: a pixel's width over its height."""
 
 
-def draw_framing(size: Size, transform: FrameTransform, rng: KeyedRandom | None) -> Framing:
+def shown_size(size: Size, pixel_aspect: float) -> Size:
+    """(576, 720) with pixels of 64:45 is shown as (576, 1024)."""
+    height, width = size
+    return max(height, round(height / pixel_aspect)), max(width, round(width * pixel_aspect))
+
+
+def draw_framing(
+    size: Size, pixel_aspect: float, transform: FrameTransform, rng: KeyedRandom | None
+) -> Framing:
     """Without `rng`, the centre and no flip."""
-    scaled, region = _scaled_size(size, transform), Crop(0, 0, *size)
+    shown = shown_size(size, pixel_aspect)
+    scaled, region = _scaled_size(shown, transform), Crop(0, 0, *size)
     if transform.area and transform.crop and (rng or not scaled):
-        region = _draw_region(scaled or size, transform, rng).moved(scaled or size, size)
+        region = _draw_region(scaled or shown, transform, rng).moved(scaled or shown, size)
         # On even pixels, where those of subsampled colour planes begin too.
         region = region._replace(top=region.top & ~1, left=region.left & ~1)
         scaled = transform.crop
@@ -63,22 +74,26 @@ def draw_framing(size: Size, transform: FrameTransform, rng: KeyedRandom | None)
     height, width = transform.crop or (rows, columns)
     if height > rows or width > columns:
         state = "are scaled to" if scaled else "are"
-        raise BadData(f"its frames {state} {rows}x{columns}, smaller than crop={height}x{width}")
+        raise Misfit(
+            f"its frames {state} {rows}x{columns}, smaller than crop={height}x{width}: "
+            "scale them up with resize or short_side, or crop less"
+        )
     crop = Crop((rows - height) // 2, (columns - width) // 2, height, width)
     if rng:
         top, left = rng.up_to("top", rows - height), rng.up_to("left", columns - width)
         crop = Crop(top, left, height, width, transform.flip and rng.coin("flip", 0.5))
-    return Framing(size, region, scaled, crop)
+    return Framing(size, region, scaled, crop, pixel_aspect)
 
 
 def framing_to_keep(drawn: Framing, transform: FrameTransform, train: bool) -> Framing:
     """The smallest frames from which every draw can still be made, for the decoded cache."""
     if not train:
         return drawn
-    size, scaled = drawn.source, _scaled_size(drawn.source, transform)
+    size, shown = drawn.source, shown_size(drawn.source, drawn.pixel_aspect)
+    scaled = _scaled_size(shown, transform)
     if transform.area and transform.crop:
         # The shortest and the narrowest region are still to have as many pixels as the output.
-        base = scaled or size
+        base = scaled or shown
         low, high = _shapes(base, transform.crop, transform.area[0])
         pixels = transform.area[0] * base[0] * base[1]
         least = math.sqrt(pixels / high), math.sqrt(pixels * low)
@@ -87,7 +102,9 @@ def framing_to_keep(drawn: Framing, transform: FrameTransform, train: bool) -> F
             for axis in (0, 1)
         )
         scaled = height, width
-    return Framing(size, Crop(0, 0, *size), scaled, Crop(0, 0, *(scaled or size)))
+    return Framing(
+        size, Crop(0, 0, *size), scaled, Crop(0, 0, *(scaled or size)), drawn.pixel_aspect
+    )
 
 
 def _scaled_size(size: Size, transform: FrameTransform) -> Size | None:

@@ -37,6 +37,7 @@ def cut_clips(line: Timeline, chosen: Sequence[int]) -> list[Clip]:
                 times=[line.times[number] for number in chosen[first:after]],
                 spare={ranks[i] for i in range(start, stop) if i not in needed} if spare else set(),
                 regular=line.regular,
+                false_keyframes=line.false_keyframes,
             )
         )
     return clips

@@ -1,14 +1,13 @@
 """What DALI's decoders would refuse, get wrong without a word, or hang on."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import av
 
 from python_ops.video import headers
 from python_ops.video.bitstream import is_well_framed
 from python_ops.video.clip import Clip, Picture
-from python_ops.video.container import describe
+from python_ops.video.keyframes import entry_picture
 
 _NVDEC_LEAST = {  # (height, width)
     "h264": (64, 48),
@@ -43,6 +42,7 @@ def picture_obstacle(picture: Picture, gpu: bool) -> str | None:
     faults = {
         f"pixel format {picture.pixel_format}": picture.pixel_format != "yuv420p"
         and not plain_jpeg,
+        "HDR": picture.hdr,
         "odd size": height % 2 or width % 2,
         "full colour range": picture.full_range and not plain_jpeg,
         "rotated": picture.transposed or picture.flip_x or picture.flip_y,
@@ -84,9 +84,8 @@ def _changes(picture: Picture, packets: Sequence[av.Packet]) -> bool:
     keyframes = [packet for packet in packets if packet.is_keyframe]
     if any(packet.has_sidedata("new_extradata") for packet in keyframes):
         return True
-    stream: Any = packets[0].stream
     doubted = (key for key in keyframes[1:] if headers.may_change_picture(picture, key))
-    return any(describe(stream, key) not in (picture, None) for key in doubted)
+    return any(entry_picture(key) not in (picture, None) for key in doubted)
 
 
 def _hidden_frames(picture: Picture, packets: Sequence[av.Packet]) -> str | None:

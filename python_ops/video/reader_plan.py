@@ -17,13 +17,14 @@ from python_ops.storage.tars import Place
 from python_ops.video import headers, obstacles
 from python_ops.video.clip import Clip, Picture
 from python_ops.video.container import declared_seconds
-from python_ops.video.gops import is_entry
+from python_ops.video.keyframes import is_entry
 from python_ops.video.parts import Part, in_parts, reader_cost
 from python_ops.video.route import SPARSE, ReaderFile, ReaderFormat, Route, Video
 from python_ops.video.selection import Selection
 
 _FEWEST_FRAMES = 8
 """NVDEC's parser holds some frames back, and the reader fails if a file ends before the first."""
+_FALSE_KEYFRAMES = "keyframes that need other frames"
 
 
 class ReaderRefusal(BadData):
@@ -54,7 +55,11 @@ def plan_for_reader(selection: Selection, place: Place, route: Route, video: Vid
             raise ReaderRefusal(obstacle)
         rate, shift = _numbering(clip, route.gpu)
         wanted, keys = ([rank + shift for rank in ranks] for ranks in (clip.wanted, keys))
-        parts += in_parts(wanted, keys, usual, most)
+        own_parts = in_parts(wanted, keys, usual, most)
+        starts = (part.frames[0] - shift for part in own_parts)
+        if clip.false_keyframes or not all(_seeks_to_keyframe(clip, rank) for rank in starts):
+            raise ReaderRefusal(_FALSE_KEYFRAMES)
+        parts += own_parts
         times += clip.times
         own_headers |= {_own_headers(picture, key) for key in keyframes}
         if clip.picture != picture or len(own_headers) > 1:
@@ -79,12 +84,21 @@ def _obstacle(clip: Clip, keyframes: list[av.Packet], gpu: bool) -> str | None:
     if picture.codec in ("h264", "hevc"):
         if not (keyframes and all(headers.is_idr(picture, key) for key in keyframes)):
             return "keyframes that are not IDR"
-    elif not (keyframes and all(is_entry(picture, key, True) for key in keyframes)):
-        return "keyframes that need other frames"
+    elif not (keyframes and all(is_entry(picture, key) for key in keyframes)):
+        return _FALSE_KEYFRAMES
     starts = (n for n, packet in enumerate(clip.packets) if packet.is_keyframe)
     if any(min(clip.ranks[start:]) < clip.ranks[start] for start in starts):
         return "open GOP"
     return None
+
+
+def _seeks_to_keyframe(clip: Clip, rank: int) -> bool:
+    """The reader seeks by the file's index. That may list false keyframes even where FFmpeg has put
+    the packets' own flags right."""
+    stream = _stream(clip)
+    stream.container.seek(clip.packets[clip.ranks.index(rank)].pts, stream=stream)
+    landed = next(stream.container.demux(stream))
+    return bool(landed.size) and is_entry(clip.picture, landed)
 
 
 def _numbering(clip: Clip, gpu: bool) -> tuple[float, int]:

@@ -25,7 +25,7 @@ class VideoReads(Reads):
     def of(self, draw: Draw) -> Iterator[Read]:
         part, index = self.catalog.locate(draw.row)
         entry = part.entry(index)
-        seconds = min(entry.row.duration or math.inf, self.window or math.inf)
+        seconds = min(entry.duration or math.inf, self.window or math.inf)
         whole_up_to = 0 if entry.row.offset else seconds * _BYTES_A_SECOND
         own_track = self.sound and entry.audio is None  # The cache keeps no sound.
         is_cached = None if own_track else self.is_cached and partial(self.is_cached, entry, draw)

@@ -26,7 +26,7 @@ from python_ops.video.soundtrack import sound_packets
 from python_ops.video.straight import Shown, shown_frames
 from python_ops.video.yuv420 import Yuv420
 
-RULES = 1
+RULES = 2
 """Raise it when the same file and settings give another result, so that none is reused."""
 
 # The loader passes over frames that nothing refers to, so most are made such: fixed runs of
@@ -51,8 +51,6 @@ class _Source(NamedTuple):
     clock: int
     """Timestamps to a second."""
     rate: Fraction
-    primaries: int
-    transfer: int
 
 
 def reencode(
@@ -78,7 +76,9 @@ def reencode(
                 av.open(file, "w", "mp4", container_options=options) as output,
             ):
                 first = next(frames)
-                video = _encode(output, first, frames, source, encoding)
+                converter = Yuv420(first.frame, first.picture, encoding.short_side, storage.cache)
+                shown = itertools.chain([first], frames)
+                video = _encode(output, shown, converter, source, encoding.gop)
                 with closing(sound_packets(output, extent, first.origin, seekable)) as sound:
                     # Both add their streams when first asked, which is before anything is written.
                     for packet in heapq.merge(video, sound, key=_decoded_at):
@@ -100,15 +100,13 @@ def _describe(stream: Any) -> _Source:
     that a long frame would overflow the 32 bits that MP4 has for its duration."""
     clock = stream.time_base.denominator if stream.time_base else _FINE_CLOCK
     clock = clock * math.ceil(90_000 / clock) if clock <= _FINEST_CLOCK else _FINE_CLOCK
-    codec = stream.codec_context
-    return _Source(clock, frame_rate(stream), codec.color_primaries, codec.color_trc)
+    return _Source(clock, frame_rate(stream))
 
 
 def _encode(
-    output: Any, first: Shown, frames: Iterator[Shown], source: _Source, encoding: Encoding
+    output: Any, frames: Iterator[Shown], converter: Yuv420, source: _Source, gop: int
 ) -> Iterator[Any]:
-    converter = Yuv420(first.frame, first.picture, encoding.short_side)
-    stream = _add_stream(output, converter, source, encoding.gop)
+    stream = _add_stream(output, converter, source, gop)
     durations: dict[int, int] = {}
 
     def packets(frame: av.VideoFrame | None) -> Iterator[av.Packet]:
@@ -117,7 +115,7 @@ def _encode(
             yield packet
 
     stamp = -1
-    for shown in itertools.chain([first], frames):
+    for shown in frames:
         frame = converter.convert(shown.frame)
         stamp = max(stamp + 1, round(shown.start * source.clock))  # MP4 allows no two alike.
         frame.pts, frame.time_base = stamp, Fraction(1, source.clock)
@@ -137,6 +135,7 @@ def _add_stream(output: Any, converter: Yuv420, source: _Source, gop: int) -> An
     codec.thread_count = 1  # A threaded codec left as garbage deadlocks a forked child.
     codec.width, codec.height, codec.pix_fmt = converter.width, converter.height, "yuv420p"
     codec.colorspace, codec.color_range = converter.matrix, converter.range
-    codec.color_primaries, codec.color_trc = source.primaries, source.transfer
+    codec.color_primaries, codec.color_trc = converter.primaries, converter.transfer
+    codec.sample_aspect_ratio = converter.pixel_aspect
     stream.time_base = codec.time_base = Fraction(1, source.clock)
     return stream

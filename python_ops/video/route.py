@@ -66,8 +66,6 @@ class Video(msgspec.Struct, array_like=True):
     framing: Framing
     times: list[float] = []
     """When each frame starts."""
-    declared: float | None = None
-    """The seconds that the file says it lasts."""
     decoded: int = 0
     """The packets that the decoder was given."""
     codec: str = ""
@@ -82,7 +80,6 @@ class Video(msgspec.Struct, array_like=True):
     masks: dict[str, np.ndarray] = {}
     nvdec_obstacle: str | None = None
     """Only for `check`."""
-    warning: str | None = None
 
     @property
     def size(self) -> Size:
@@ -100,5 +97,10 @@ class Video(msgspec.Struct, array_like=True):
 
     def facts(self) -> frame_cache.Facts:
         return frame_cache.Facts(
-            self.decoder, self.fallback_reason, self.size, self.times, self.span, self.declared
+            self.decoder,
+            self.fallback_reason,
+            self.size,
+            self.framing.pixel_aspect,
+            self.times,
+            self.span,
         )

@@ -36,7 +36,7 @@ class Sampling(msgspec.Struct, frozen=True):
 def row_seconds(segment: Segment, last_start: float, last_end: float) -> float:
     """How long a row lasts, given when its last frame is shown. That is its duration, unless the
     video ends first, or `include_end` has added a frame."""
-    end = math.inf if segment.duration is None else segment.offset + segment.duration
+    end = segment.end
     is_added = segment.include_end and last_start >= end - REACH
     return (last_end if is_added or last_end < end - REACH else end) - segment.offset
 

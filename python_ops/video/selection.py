@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from python_ops.video.demux import open_timeline
 from python_ops.video.gops import cut_clips
 from python_ops.video.sampling import Sampling, on_screen, row_seconds
 from python_ops.video.timeline import Timeline
-from python_ops.video.timing import REACH, Segment, Span, frames_of, select_frames
+from python_ops.video.timing import OVERHANG_SECONDS, REACH, Segment, Span, frames_of, select_frames
+from python_ops.video.track_choice import held_for_sound
 
 LONG_SECONDS = 60.0
 """A sampled row that is longer is read in pieces of at most this length, with a seek for each."""
@@ -30,8 +31,6 @@ class Selection(NamedTuple):
     span: Span
     clips: Callable[[], Iterator[Clip]]
     """Each clip's file is open until the next clip is taken."""
-    declared: float | None
-    """The seconds that the file says it lasts."""
 
 
 def sample_row(
@@ -39,8 +38,9 @@ def sample_row(
 ) -> tuple[list[int], Span]:
     """Indices into `times`, the starts of all of a row's frames, and the time that those span."""
     seconds = row_seconds(segment, times[-1], whole.start + whole.seconds)
-    picked = on_screen(times, sampling.instants(segment.offset, seconds, rng), segment)
-    return picked, _spanned(whole, sampling, times[picked[0]], len(picked))
+    instants = sampling.instants(segment.offset, seconds, rng)
+    picked = on_screen(times, instants, segment)
+    return picked, _spanned(whole, sampling, times[picked[0]], instants)
 
 
 def probed(count: int) -> list[int]:
@@ -52,9 +52,14 @@ def _moved(line: Timeline, chosen: list[int], by: int | None) -> list[int]:
     return [min(max(n + by, 0), len(line.times) - 1) for n in chosen] if by else chosen
 
 
-def _spanned(whole: Span, sampling: Sampling, first: float, count: int) -> Span:
-    """With `fps` each frame stands for 1 / fps seconds, and else for its share of the row."""
-    return Span(first, count / sampling.fps, whole.origin) if sampling.fps else whole
+def _spanned(whole: Span, sampling: Sampling, first: float, instants: np.ndarray) -> Span:
+    """With `fps` each frame stands for 1 / fps seconds, and else for its share of the row. `first`
+    is when the first frame came on screen, which may be long before it was sampled."""
+    if not sampling.fps:
+        return whole
+    start = first if first >= instants[0] - OVERHANG_SECONDS else float(instants[0])
+    span = Span(start, len(instants) / sampling.fps, whole.origin)
+    return span.within(start, whole.start + whole.seconds)
 
 
 @dataclass
@@ -70,7 +75,7 @@ class Selector:
 
     @contextmanager
     def all_frames(self) -> Iterator["Row"]:
-        with self._timeline(self.segment) as line:
+        with self.timeline(self.segment) as line:
             yield Row(line, self.segment, self.probe)
 
     def long_end(self) -> float | None:
@@ -90,31 +95,37 @@ class Selector:
         """Memory and time then follow the frames that are wanted, and not the row's length."""
         segment = self.segment
         tail = Segment(end - 1, None if segment.duration is None else 1 + 2 * REACH, True)
-        with self._timeline(tail) as line:
+        with self.timeline(tail) as line:
             last = select_frames(line.times, line.end if line.complete else None, segment)[-1]
             last_start, last_end = line.times[last], line.end_of(last)
         seconds = row_seconds(segment, last_start, last_end)
         instants = sampling.instants(segment.offset, seconds, rng)
         opening = Segment(float(instants[0]) if sampling.fps else segment.offset, 0)
-        with self._timeline(opening) as line:
+        with self.timeline(opening) as line:
             start = min(line.times[frames_of(line.times, opening).start], last_start)
-            whole, declared = Span(start, last_end - start, line.origin_seconds), line.declared()
+            whole = Span(start, last_end - start, line.origin_seconds)
 
-        span = _spanned(whole, sampling, start, len(instants))
+        span = _spanned(whole, sampling, start, instants)
         if self.probe is not None:
             instants = instants[probed(len(instants))]
 
         def clips() -> Iterator[Clip]:
             for piece in _pieces(instants):
                 stretch = Segment(min(piece[0], last_start), piece[-1] - piece[0] + 3 * REACH)
-                with self._timeline(stretch) as line:
+                with self.timeline(stretch) as line:
                     chosen = on_screen(line.times, piece, segment)
                     yield from cut_clips(line, _moved(line, chosen, self.probe))
 
-        return Selection(line.picture, len(instants), span, clips, declared)
+        return Selection(line.picture, len(instants), span, clips)
 
-    def _timeline(self, segment: Segment) -> AbstractContextManager[Timeline]:
-        return open_timeline(self.extent, segment, self.max_bytes, self.seekable, self.doubtful)
+    @contextmanager
+    def timeline(self, stretch: Segment) -> Iterator[Timeline]:
+        row = self.segment
+        with open_timeline(
+            self.extent, stretch, self.max_bytes, self.seekable, self.doubtful
+        ) as line:
+            may_last = row.with_sound and row.end > line.end + REACH
+            yield held_for_sound(self.extent, line) if may_last else line
 
 
 class Row:
@@ -135,7 +146,7 @@ class Row:
         if self._probe is not None:
             chosen = _moved(line, [chosen[n] for n in probed(len(chosen))], self._probe)
         clips = cut_clips(line, chosen)
-        return Selection(line.picture, len(chosen), span, clips.__iter__, line.declared())
+        return Selection(line.picture, len(chosen), span, clips.__iter__)
 
 
 def _pieces(instants: np.ndarray) -> Iterator[np.ndarray]:

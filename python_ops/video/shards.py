@@ -22,6 +22,8 @@ VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
 )  # fmt: skip
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
+_RULES = 2
+"""Raise it when the same files give other placings, so that cached ones are not trusted."""
 
 
 class Placing(msgspec.Struct, array_like=True):
@@ -36,7 +38,7 @@ class Placing(msgspec.Struct, array_like=True):
     audio: Found | str | None = None
     """The member that holds the row's sound, or why none was found."""
     foreign: bool = False
-    """Whether the sample comes from another tool than `pack video`."""
+    """Whether the JSON is another tool's notes on the video, and not rows from a manifest."""
 
 
 def match_members(
@@ -47,15 +49,15 @@ def match_members(
     def fill(table: TableWriter) -> None:
         members = Members(storage, shards, AUDIO_SUFFIXES)
         for row, audio in _rows(rows, text_field):
-            paths = (row.video_filepath, row.text_filepath, audio) if row else ()
-            for path in filter(None, paths):
-                members.claim(path)
+            if row and (video := members.claim(row.video_filepath, row.shard_id, True)):
+                for path in filter(None, (row.text_filepath, audio)):
+                    members.claim(path, video[0], False)
         for row, audio in _rows(rows, text_field):
             placing = Placing(0) if row is None else _place(row, audio, members)
             table.add([msgspec.msgpack.encode(placing)])
             table.column("shard", "i").append(placing.shard)
 
-    key = None if rows_key is None else (rows_key, storage.versions(shards))
+    key = None if rows_key is None else (_RULES, rows_key, storage.versions(shards))
     return cached_table(storage.cache, "video-members", key, fill)
 
 
@@ -84,8 +86,6 @@ def _place(row: Row, audio: str | None, members: Members) -> Placing:
             placing.audio = members.find(audio, placing.shard, False)
         except BadData as error:
             placing.audio = str(error)  # It may be a loose file too.
-        if placing.audio == (placing.shard, placing.member) and audio != row.video_filepath:
-            placing.audio = None  # raw/1.mp4 is not the member that stands for lips/1.mp4.
     return placing
 
 
@@ -114,7 +114,9 @@ def index_samples(storage: Storage, shards: list[str], measure: bool, text_field
                 digest.add([row])
         table.notes.update(digest=str(digest), has_text=has_text)
 
-    return cached_table(storage.cache, "video-samples", (versions, measure, text_field), fill)
+    return cached_table(
+        storage.cache, "video-samples", (_RULES, versions, measure, text_field), fill
+    )
 
 
 def _samples(
@@ -223,4 +225,4 @@ def _sidecar_rows(
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise BadData("manifest_rows in its JSON must be a list of objects")
     rows = [{**row, "video_filepath": video.name} for row in rows]
-    return rows, tuple(read), "pack_version" not in fields
+    return rows, tuple(read), fields.keys().isdisjoint({"pack_version", "manifest_rows"})

@@ -1,7 +1,11 @@
 """The sound that goes with a sample's frames."""
 
+import itertools
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
+import av
 import numpy as np
 
 from python_ops.audio.compressed import CompressedReader
@@ -14,11 +18,14 @@ from python_ops.audio.timing import sample_count
 from python_ops.errors import BadData, blame
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
+from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
+from python_ops.storage.media import open_media
 from python_ops.storage.tars import Place
 from python_ops.video.catalog import Entry
 from python_ops.video.demux import is_seekable
-from python_ops.video.timing import Span
+from python_ops.video.downmix import channel_weights, mix
+from python_ops.video.timing import Segment, Span
 from python_ops.video.track import read_track
 
 
@@ -36,6 +43,8 @@ class Sound:
         self, entry: Entry, span: Span, rng: KeyedRandom, empty: Empty
     ) -> tuple[np.ndarray, list[str]]:
         """(S,) float32, and the names of the augmentations that ran."""
+        row = Segment(entry.row.offset or 0.0, entry.duration)
+        span = span.within(row.offset, row.end)
         count = sample_count(span.seconds, self.rate)
         start, stop = span.start - MARGIN_SECONDS, span.start + span.seconds + MARGIN_SECONDS
         with blame((entry.audio or entry.video).path, entry.location):
@@ -55,6 +64,8 @@ class Sound:
         identity = partial(place.identity, self._storage)
         with place.open(self._storage) as extent:
             samples, rate, seconds = decode(extent, stretch, self._compressed, identity)
+            if samples.shape[1] > 2:
+                samples = mix(samples, _file_weights(extent, samples.shape[1]))
         if seconds == 0:
             raise BadData("holds no samples")
         run = Run(stretch.span(rate)[0] / rate, rate, to_float(samples))
@@ -64,6 +75,18 @@ class Sound:
         seekable = partial(is_seekable, self._storage, place)
         with place.open(self._storage) as extent:
             return read_track(extent, start, stop, origin, self._max_bytes, seekable)
+
+
+def _file_weights(extent: Extent, channels: int) -> np.ndarray:
+    """Only FFmpeg tells which speaker each channel of a file is for."""
+    with suppress(av.FFmpegError), open_media(extent) as container:
+        track: Any = container.streams.best("audio")
+        if track:
+            track.codec_context.thread_count = 1
+            for frame in itertools.islice(container.decode(track), 1):
+                if frame.layout.nb_channels == channels:
+                    return channel_weights(frame.layout, frame)
+    return np.full(channels, 1 / channels, np.float32)
 
 
 def _check_covered(excerpt: Excerpt, span: Span) -> None:

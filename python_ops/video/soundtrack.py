@@ -16,7 +16,8 @@ from python_ops.storage.extents import Extent
 from python_ops.storage.media import PYAV_MAJOR
 from python_ops.video.container import has_one_index, open_video
 from python_ops.video.straight import Seekable
-from python_ops.video.track import audio_stream, read_track
+from python_ops.video.track import read_track
+from python_ops.video.track_choice import audio_stream
 from python_ops.video.track_clock import demux
 
 WINDOW_SECONDS = 120
@@ -45,8 +46,8 @@ def sound_packets(output: Any, extent: Extent, origin: float, seekable: Seekable
 
 def _track(extent: Extent, container: Any, video: Any) -> Any:
     audio = audio_stream(extent, container, video)
-    if PYAV_MAJOR >= 17:  # `open_video` has turned off every stream but the video.
-        audio.discard, video.discard = av.stream.Discard.default, av.stream.Discard.all
+    if PYAV_MAJOR >= 17:
+        video.discard = av.stream.Discard.all
     return audio
 
 

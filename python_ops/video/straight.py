@@ -50,7 +50,7 @@ def shown_frames(
     for line, places, origin in _windows(extent, seekable, doubtful):
         stops = [*line.times[1:], line.end]
         with ffmpeg_errors("is damaged", line.picture.codec):
-            for place, frame in _decode(line, places):
+            for place, frame in decode_straight(line, places):
                 following = len(line.times) - 1 - place if line.complete else None
                 yield Shown(frame, line.times[place], stops[place], following, line.picture, origin)
 
@@ -77,7 +77,8 @@ def _windows(
             start, seconds = line.times[stop], min(WINDOW_BYTES / rate, 8 * (seconds or 0))
 
 
-def _decode(line: Timeline, places: range) -> Iterator[tuple[int, av.VideoFrame]]:
+def decode_straight(line: Timeline, places: range) -> Iterator[tuple[int, av.VideoFrame]]:
+    """The frames at `places` in `line.times`, from decoding every packet from the first on."""
     place_of = {index: place for place, index in enumerate(line.shown)}
     if line.incomplete is not None and line.incomplete <= max(line.shown[: places.stop]):
         raise BadData("is cut off or damaged: a frame is incomplete")

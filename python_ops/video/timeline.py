@@ -8,11 +8,12 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import av
+from msgspec.structs import replace
 
 from python_ops.errors import BadData
 from python_ops.video import headers
 from python_ops.video.clip import Picture, numbered_copy, open_decoder
-from python_ops.video.container import declared_seconds, describe
+from python_ops.video.container import describe
 from python_ops.video.keyframes import entry_picture
 from python_ops.video.packets import REORDER, Packets, counted, frame_ticks
 from python_ops.video.timing import Segment
@@ -51,11 +52,6 @@ class Timeline(NamedTuple):
     def end_of(self, frame: int) -> float:
         """When the frame that starts at `times[frame]` ends."""
         return self.times[frame + 1] if frame + 1 < len(self.times) else self.end
-
-    def declared(self) -> float | None:
-        """The seconds that the file says it lasts."""
-        stream: Any = self.packets[0].stream
-        return declared_seconds(stream.container, stream)
 
 
 class Approach(Enum):
@@ -106,9 +102,11 @@ class TimelineReader:
         line = self._timeline(picture, run[0], origin, run[1]) if picture else None
         if line is None or line.times[0] > segment.first_by:
             return None
-        return self._with_picture_at(line, segment.first_by)
+        # Often only the first frame tells how HDR was mastered, and all rows are to look alike.
+        picture = self._picture_at(line, segment.first_by)
+        return line._replace(picture=replace(picture, mastering=opening.picture.mastering))
 
-    def _with_picture_at(self, line: Timeline, seconds: float) -> Timeline:
+    def _picture_at(self, line: Timeline, seconds: float) -> Picture:
         """The packets may begin some GOPs early, where the frames had another size."""
         earlier = line.shown[: bisect.bisect_right(line.times, seconds)]
         keys = (line.packets[i] for i in reversed(earlier) if i and line.packets[i].is_keyframe)
@@ -116,8 +114,8 @@ class TimelineReader:
             if not headers.may_change_picture(line.picture, key):
                 break
             if picture := entry_picture(key):
-                return line._replace(picture=picture)
-        return line
+                return picture
+        return line.picture
 
     def _demux(self) -> Iterator[av.Packet]:
         packets = iter(self._packets)

@@ -1,6 +1,7 @@
 """Which frames a row gets. Seconds become frames here and nowhere else."""
 
 import bisect
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -10,6 +11,9 @@ from python_ops.errors import BadData
 SLACK_SECONDS = 0.001
 """Manifests round their times, so a frame this close to a boundary counts as on it."""
 OVERRUN_SECONDS = 0.5
+"""How far a row may go past the end of its video."""
+OVERHANG_SECONDS = 0.1 + SLACK_SECONDS
+"""How far a frame, and with it the sound, may reach out of its row: one frame at 10 fps."""
 _ROUNDING = 1e-9
 REACH = SLACK_SECONDS + _ROUNDING
 
@@ -20,8 +24,12 @@ class Segment(msgspec.Struct, frozen=True):
     offset: float = 0.0
     duration: float | None = None
     include_end: bool = False
-    overrun: float = OVERRUN_SECONDS
-    """How far it may go past the end of the stream."""
+    with_sound: bool = False
+    """Whether the video lasts as long as its sound does."""
+
+    @property
+    def end(self) -> float:
+        return math.inf if self.duration is None else self.offset + self.duration
 
     @property
     def first_by(self) -> float:
@@ -31,10 +39,7 @@ class Segment(msgspec.Struct, frozen=True):
     @property
     def last_before(self) -> float:
         """The last frame is the last one that starts before this."""
-        if self.duration is None:
-            return float("inf")
-        end = self.offset + self.duration
-        return max(end + REACH if self.include_end else end - REACH, self.first_by)
+        return max(self.end + (REACH if self.include_end else -REACH), self.first_by)
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -45,6 +50,18 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     seconds: float
     origin: float
     """The `Timeline.origin` of the video, in seconds."""
+
+    def within(self, start: float, end: float) -> "Span":
+        """Cut to these times, where it overhangs them by more than `OVERHANG_SECONDS`.
+
+        Less is left, so that at usual rates the sound stays a whole number of frames long.
+        """
+        first, stop = self.start, self.start + self.seconds
+        if first >= start - OVERHANG_SECONDS and stop <= end + OVERHANG_SECONDS:
+            return self
+        first = first if first >= start - OVERHANG_SECONDS else start
+        stop = stop if stop <= end + OVERHANG_SECONDS else end
+        return Span(first, stop - first, self.origin)
 
 
 def select_frames(times: Sequence[float], stream_end: float | None, segment: Segment) -> range:
@@ -59,7 +76,7 @@ def select_frames(times: Sequence[float], stream_end: float | None, segment: Seg
                 f"the offset is {segment.offset:g} s, but the video ends at {stream_end:g} s"
             )
         end = segment.offset + (segment.duration or 0)
-        if end > stream_end + segment.overrun + _ROUNDING:
+        if end > stream_end + OVERRUN_SECONDS + _ROUNDING:
             raise BadData(
                 f"the row ends at {end:g} s, but the video ends at {stream_end:g} s: "
                 "the file is cut off or the duration is wrong"

@@ -10,17 +10,16 @@ import av
 
 from python_ops.audio.runs import SLIP_SECONDS, Excerpt, Stamping, join_frames
 from python_ops.audio.stretch import check_size
-from python_ops.audio.unsupported import codec_name
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
-from python_ops.storage.media import PYAV_MAJOR
 from python_ops.video.container import has_one_index, open_video
+from python_ops.video.track_choice import audio_stream
 from python_ops.video.track_clock import (
     Part,
     Timed,
-    across_joins,
     first_frame_seconds,
     on_one_clock,
+    timed_packets,
 )
 from python_ops.video.track_decoder import TrackDecoder
 
@@ -68,19 +67,14 @@ class _Track:
         self._extent, self._container, self._video, self._origin = extent, container, video, origin
         self._audio = audio_stream(extent, container, video)
         self._indexed = has_one_index(extent, container, video)
-        if PYAV_MAJOR >= 17:
-            self._audio.discard = av.stream.Discard.default
-            if self._indexed:
-                video.discard = av.stream.Discard.all
 
     def read(
         self, start: float, stop: float, max_bytes: int, seekable: Callable[[Extent], bool] | None
     ) -> Excerpt:
         """Without `seekable` it never seeks."""
-        if self._indexed:
-            packets = on_one_clock(self._container, self._audio, Part(-self._origin))
-        else:
-            packets = across_joins(self._container, self._video, self._audio, self._origin)
+        packets = timed_packets(
+            self._container, self._video, self._audio, self._origin, self._indexed
+        )
         decoder = TrackDecoder(self._audio, start, stop)
         decoded = decoder.frames(packets)
         opening = list(itertools.islice(decoded, 1))
@@ -140,17 +134,3 @@ def _from(packets: Iterator[Timed], time: float) -> Iterator[Timed]:
         if min(timed.start, timed.part.end) >= time:
             break
     return itertools.chain(before, packets)
-
-
-def audio_stream(extent: Extent, container: Any, video: Any) -> Any:
-    """FFmpeg's choice among the tracks that go with this video."""
-    streams = container.streams
-    audio = streams.best("audio", video) or next(iter(streams.audio), None)
-    if audio is None:
-        raise BadData("has no audio track: give the row an audio_filepath, or leave it out")
-    if audio.codec_context is None:
-        name = codec_name(extent) or "an unknown codec"
-        raise BadData(
-            f"has its sound in {name}, which is unsupported: FFmpeg has no decoder for it"
-        )
-    return audio

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import av
 
 from python_ops.errors import BadData
+from python_ops.storage.media import PYAV_MAJOR
 from python_ops.video.packets import REORDER, Packets, counted, frame_ticks
 
 _APART_SECONDS = 1.0
@@ -57,6 +58,17 @@ def first_frame_seconds(container: Any, video: Any) -> float:
     raise BadData("has no timestamps on its first frames, so its sound cannot be placed")
 
 
+def timed_packets(
+    container: Any, video: Any, audio: Any, origin: float, indexed: bool
+) -> Iterator[Timed]:
+    """From the start of a file. An `indexed` one is known to have one clock."""
+    if not indexed:
+        return _across_joins(container, video, audio, origin)
+    if PYAV_MAJOR >= 17:
+        video.discard = av.stream.Discard.all
+    return on_one_clock(container, audio, Part(-origin))
+
+
 def on_one_clock(container: Any, audio: Any, part: Part) -> Iterator[Timed]:
     """For a file that is known to be one part."""
     tick, time = float(audio.time_base), 0.0
@@ -66,7 +78,7 @@ def on_one_clock(container: Any, audio: Any, part: Part) -> Iterator[Timed]:
         time += (packet.duration or 0) * tick
 
 
-def across_joins(container: Any, video: Any, audio: Any, origin: float) -> Iterator[Timed]:
+def _across_joins(container: Any, video: Any, audio: Any, origin: float) -> Iterator[Timed]:
     """From the start of a file whose clock may start afresh. Each part's sound moves with its
     frames. `origin` is the timestamp of the first frame, in seconds."""
     part, coming = Part(-origin), deque[Part]()

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import av
+import numpy as np
 
 from python_ops.audio.mono import TOLERANCE_SECONDS, planar, to_float
 from python_ops.audio.runs import SLIP_SECONDS, Run
 from python_ops.errors import BadData
+from python_ops.video.downmix import channel_weights, mix
 from python_ops.video.track_clock import JUMP_SECONDS, Part, Timed
 
 
@@ -24,6 +26,7 @@ class TrackDecoder:
         if self.codec == "flac":
             self._decoder.options = {"err_detect": "crccheck+explode"}
         self._part: Part | None = None
+        self._weights: dict[str, np.ndarray] = {}
         self._forget(math.inf)
 
     @property
@@ -91,7 +94,15 @@ class TrackDecoder:
             time = frames[0].pts * self._tick + part.shift
         runs = []
         for frame in frames:
-            runs.append(Run(time, frame.sample_rate, to_float(planar(frame).T)))
+            runs.append(Run(time, frame.sample_rate, self._mono(frame)))
             time = self._end = runs[-1].end
             self._has_begun = True
         return ((run, part) for run in runs)
+
+    def _mono(self, frame: av.AudioFrame) -> np.ndarray:
+        samples = planar(frame).T
+        if samples.shape[1] > 2:
+            if (name := frame.layout.name) not in self._weights:
+                self._weights[name] = channel_weights(frame.layout, frame)
+            samples = mix(samples, self._weights[name])
+        return to_float(samples)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from python_ops.errors import BadData
 from python_ops.text.characters import CharacterParser
 from python_ops.text.tokenizers import Tokenizer
+from python_ops.video.errors import Misfit
 from python_ops.video.manifest import Row, TextSpan
 
 
 @dataclass(frozen=True)
 class TranscriptEncoder:
-    """With no `encoder`, a row that has text and no ready ids is bad, unless it is `raw`."""
+    """With no `encoder`, a row that has text and no ready ids is an error, unless it is `raw`."""
 
     encoder: Tokenizer | CharacterParser | None
     start: tuple[int, ...] = ()
@@ -35,7 +35,7 @@ class TranscriptEncoder:
         if not any(span.text for span in spans):
             return [], 0
         if self.encoder is None:
-            raise BadData("has text, but the loader was given neither a tokenizer nor labels")
+            raise Misfit("has text, but the loader was given neither a tokenizer nor labels")
         if isinstance(self.encoder, Tokenizer) and self.encoder.by_language:
             encode = self.encoder.encode
             return [id_ for span in spans for id_ in encode(span.text, span.lang or row.lang)], 0

@@ -60,11 +60,11 @@ def write_video(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     if rotation is not None:
-        _rotate(path, rotation, mirror)
+        rotate(path, rotation, mirror)
     return path
 
 
-def _rotate(path, degrees, mirror):
+def rotate(path, degrees, mirror):
     """Have an MP4 shown turned anticlockwise, and then mirrored."""
     cos, sin = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
     sign, content = -1 if mirror else 1, bytearray(path.read_bytes())

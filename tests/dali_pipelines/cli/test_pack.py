@@ -181,7 +181,7 @@ def test_webdataset_shards_are_encoded_again(tmp_path):
     (batch,) = VIDEO.open(made["tar_filepaths"], train=False, batch_size=2, transform=None)
     assert (batch["video"].shape, batch["text"]) == ((2, 27, 32, 32, 3), ["a", "b"])
     got = [numbers(clip[:n]) for clip, n in zip(batch["video"], batch["video_lens"], strict=True)]
-    assert got == [list(range(27)), list(range(100, 125))]
+    assert got == [list(range(27)), list(range(100, 127))]
 
 
 def test_packed_clips_keep_every_member_and_give_the_same_batches(tmp_path):

@@ -8,8 +8,28 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from python_ops.video import headers
-from tests.support.video import clips, loader_of, paint, row, sampled, straight_frames, write_video
+from dali_pipelines import DataError
+from python_ops.storage.extents import MemoryExtent
+from python_ops.storage.tars import Place
+from python_ops.video import gops, headers, timeline
+from python_ops.video.container import describe
+from python_ops.video.demux import open_timeline
+from python_ops.video.framing import Crop, Framing
+from python_ops.video.reader_plan import ReaderRefusal, plan_for_reader
+from python_ops.video.route import Route, Video
+from python_ops.video.selection import Row
+from python_ops.video.timing import Segment
+from tests.support.cli import command
+from tests.support.video import (
+    clips,
+    loader_of,
+    paint,
+    row,
+    sampled,
+    straight_frames,
+    write_manifest,
+    write_video,
+)
 
 COUNT = 90
 X264 = "keyint=30:scenecut=0:"
@@ -19,7 +39,7 @@ STREAMS = {
     "h264 gradual.mkv": {"options": {"x264-params": X264 + "intra-refresh=1"}},
     "h264 with I-frames.mp4": {"options": {"x264-params": "keyint=80:min-keyint=40:scenecut=100"}},
     "hevc.mp4": {"codec": "libx265"},
-    "vp8.webm": {"codec": "libvpx"},
+    "vp8.mkv": {"codec": "libvpx"},
     "vp9.mp4": {"codec": "libvpx-vp9"},
     "av1.mkv": {"codec": "libsvtav1", "options": {"preset": "12"}},
     "mpeg2.mov": {"codec": "mpeg2video", "options": {"bf": "2"}},
@@ -76,8 +96,56 @@ def test_sampled_frames_and_late_rows(tmp_path, name):
 
 
 def test_a_file_that_begins_before_its_first_true_keyframe(tmp_path):
-    source = tidy_file(tmp_path, "vp8.webm")
+    source = tidy_file(tmp_path, "vp8.mkv")
     assert_straight(tmp_path, [falsely_marked(source, 1, skip=7)], straight_frames(source)[30:])
+
+
+@pytest.mark.filterwarnings("ignore:decoding some clips")
+def test_dali_is_not_led_to_a_false_keyframe(tmp_path):
+    path = falsely_marked(source := tidy_file(tmp_path, "vp9.mp4"), 1)
+    rows = [row(path, 0.2, 3)]
+    for decoder in "dali_decoder", "auto":
+        (clip,) = clips(loader_of(tmp_path, rows, decoder=decoder, rehearse=True))
+        assert abs(clip.astype(int) - straight_frames(source)[75:80]).mean() < 3
+    with pytest.raises(DataError, match="dali_reader.*keyframes that need other frames"):
+        clips(loader_of(tmp_path, rows, decoder="dali_reader"))
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv"])
+def test_the_gpus_reader_is_not_sent_to_a_false_keyframe_of_the_index(tmp_path, name):
+    def plan(path):
+        segment, whole = Segment(3, 0.2), Crop(0, 0, 64, 64)
+        with open_timeline(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
+            chosen = Row(line, segment).select(None, None)
+            video = Video("pyav", None, 5, chosen.span, Framing(whole.size, whole, None, whole))
+            plan_for_reader(
+                chosen, Place(str(path)), Route("dali_reader", True, None, 2**31), video
+            )
+        return video.parts[0].frames
+
+    source = write_video(
+        tmp_path / name, images=moving(COUNT), count=COUNT, options={"g": "30", "bf": "0"}
+    )
+    assert plan(source) == list(range(75, 80))
+    with pytest.raises(ReaderRefusal, match="keyframes that need other frames"):
+        plan(falsely_marked(source, 1))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "credulous", "how"),
+    [
+        (gops, "is_entry", lambda _, packet: packet.is_keyframe, "sampled"),
+        (timeline, "entry_picture", lambda p: describe(p.stream, p), "read from that offset"),
+    ],
+)
+def test_check_tries_sampled_and_late_reads(tmp_path, monkeypatch, module, name, credulous, how):
+    path = falsely_marked(tidy_file(tmp_path, "msmpeg4.avi"), 1)
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"video_filepath": path}])
+    check = "check", manifest, "--json", "--set", "worker_type=thread"
+    assert not command(*check)["problems"]
+    monkeypatch.setattr(module, name, credulous)  # The whole row still loads as it should.
+    (problem,) = command(*check, status=1)["problems"]
+    assert f"when {how} than" in problem["cause"]
 
 
 def divx(folder, b_frames):

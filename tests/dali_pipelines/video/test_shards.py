@@ -4,15 +4,20 @@ import io
 import json
 import resource
 import tarfile
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
 import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
+from dali_pipelines.cli.source_names import source_names
+from python_ops.storage.tars import Place
+from tests.support.cli import command
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, write_tar
-from tests.support.video import LABELS, clips, loader_of, numbers, row, write_video
+from tests.support.video import LABELS, clips, loader_of, numbers, row, write_manifest, write_video
 
 
 @pytest.fixture(scope="module")
@@ -179,22 +184,60 @@ def test_webvid_shards_load_as_a_bare_tar_or_a_pattern(tmp_path, videos):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_sidecars_duration_may_be_rounded_and_is_warned_of_if_it_drops_much(tmp_path):
-    def frames(count, *durations):
-        video, members = write_video(tmp_path / "a.mp4", count).read_bytes(), {}
-        for key, duration in enumerate(durations):
-            members |= {f"{key}.mp4": video, f"{key}.json": json.dumps(duration).encode()}
-        shard = str(write_tar(tmp_path / "v.tar", members))
-        loader = VideoTextLoader(shard, train=False, batch_size=2, device="cpu")
-        return [len(clip) for clip in clips(loader)]
+def test_a_sidecars_duration_cuts_the_video_only_beside_an_offset(tmp_path, videos):
+    notes = [{"duration": 1}, {"duration": "PT00H00M09S"}, {"duration": 1, "offset": 0}]
+    notes += [{"duration": 1, "pack_version": 1}, {"manifest_rows": [{"duration": 1}]}]
+    members = {f"{n}.mp4": videos[0] for n in range(5)}
+    members |= {f"{n}.json": json.dumps(fields).encode() for n, fields in enumerate(notes)}
+    shard = write_tar(tmp_path / "v.tar", members)
+    made = command("pack", "video", shard, tmp_path / "out", "--json")
+    for data, tars in (shard, None), (made["manifest"], made["tar_filepaths"]):
+        loader = VideoTextLoader(
+            data, tar_filepaths=tars, train=False, max_duration=9, device="cpu"
+        )
+        assert [len(clip) for clip in clips(loader)] == [75, 75, 25, 25, 25]
 
-    assert frames(80, {"duration": "PT00H00M03S"}, {"duration": "PT00H00M04S"}) == [75, 80]
-    assert frames(80, {"duration": 1, "offset": 1}, {"duration": 1, "pack_version": 1}) == [25, 25]
-    with pytest.warns(UserWarning, match=r"v.tar \(0.mp4\).*of 3 s.*its 3.4 s") as warned:
-        assert frames(85, {"duration": "PT00H00M03S"}, {"duration": 2}) == [75, 50]
-    assert len(warned) == 1
-    with pytest.raises(DataError, match="row ends at 5 s, but the video ends at 3.2 s"):
-        frames(80, {"duration": "PT00H00M05S"})
+
+@pytest.mark.parametrize(
+    ("member", "paths", "owners"),
+    [
+        ("1.mp4", ["cat/1.mp4", "dog/1.mp4"], []),
+        ("top/1.mp4", ["/a/cat/1.mp4", "/b/cat/1.mp4"], []),
+        ("1.mkv", ["1.mp4", "1.avi"], []),
+        ("1.mp4", ["cat/1.mp4", "1.mp4", "1.avi"], [1]),
+        ("a/cat/1.mp4", ["/a/cat/1.mp4", "/b/cat/1.mp4", "1.mp4"], [0]),
+        ("1.mp4", ["a/1.mp4", "./a/1.mp4", "a/1-sub1.mp4", "b/../a/1.mp4", "a\\1.mp4"], range(5)),
+    ],
+)
+def test_two_paths_never_share_a_member(tmp_path, videos, member, paths, owners):
+    shard = write_tar(tmp_path / "v.tar", {member: videos[0], "other.mp4": videos[1]})
+    rows = [row(path, 0.04) for path in [*paths, "other.mp4"]]
+    options = {"tar_filepaths": shard, "on_error": "skip", "return_sample_id": True}
+    with loader_of(tmp_path, rows, **options) as loader:
+        assert [batch[4].item() for batch in loader] == [*owners, len(paths)]
+    assert all(f"{member} in {shard}" in error.cause for error in loader.stats.skipped)
+
+
+def test_packed_rows_keep_the_folders_of_their_sources(tmp_path, videos):
+    def names(data):
+        made = command("pack", "video", data, tempfile.mkdtemp(dir=tmp_path), "--json")
+        lines = Path(made["manifest"]).read_text().splitlines()
+        return [json.loads(line)["source_filename"] for line in lines], made["tar_filepaths"]
+
+    labelled = ["archery/a.mp4", "bowling/a.mp4"]
+    for name in labelled:
+        (tmp_path / "set" / name).parent.mkdir(parents=True)
+        (tmp_path / "set" / name).write_bytes(videos[0])
+    (tmp_path / "lists").mkdir()
+    beside = write_manifest(tmp_path / "m.jsonl", [row(f"set/{name}", 1) for name in labelled])
+    apart = write_manifest(tmp_path / "lists/m.jsonl", [row(f"../set/{labelled[0]}", 1)])
+    found, shards = names(f"{tmp_path}/set/*/*.mp4")
+    assert found == names(shards)[0] == labelled
+    assert names(beside)[0] == [f"set/{name}" for name in labelled]
+    assert names(apart)[0] == labelled[:1]
+    assert names(write_tar(tmp_path / "v.tar", dict.fromkeys(labelled, videos[0])))[0] == labelled
+    signed = Place("https://me:secret@host/set/table%20tennis/a.mp4?token=secret")
+    assert source_names([signed], []) == {signed: "table tennis/a.mp4"}
 
 
 def test_a_stem_finds_the_video_and_not_its_sound(tmp_path, videos):

@@ -334,8 +334,9 @@ def test_grid_alone_and_joined(real_data, tmp_path):
 
 def test_a_real_mp4_with_two_tracks(real_data, tmp_path):
     path = real_data / "video" / "nasa_13013.mp4"
-    with av.open(str(path)) as file:  # The second has the larger picture's sound, at 16 kHz.
-        whole = np.concatenate([frame.to_ndarray().mean(0) for frame in file.decode(audio=1)])
+    with av.open(str(path)) as file:  # Both are marked as default. The first is at 8 kHz.
+        whole = np.concatenate([frame.to_ndarray().mean(0) for frame in file.decode(audio=0)])
+    whole = soxr.resample(whole, 8000, RATE)
     (audio,) = sounds(tmp_path, [row(path, 0.2, 8.008)])
     wanted = whole[round(8.008 * RATE) :][: len(audio)]
     assert np.square(audio - wanted).sum() < 0.01 * np.square(wanted).sum()
