@@ -1,6 +1,5 @@
 """The video loader's options for text, checked."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -74,13 +73,7 @@ def _ends(tokenizer: Any, adapted: Tokenizer, start_end: bool | str) -> Ends:
     start, end = _given_id("bos_id", adapted.bos), _given_id("eos_id", adapted.eos)
     if not has_template(tokenizer):
         return start, end
-    if start_end == "tokenizer":
-        return template_ends(tokenizer)
-    if missing := [id_ for id_ in special_ids(tokenizer) if id_ not in start + end]:
-        warnings.warn(
-            f"the tokenizer's own template adds the special tokens {missing}, such as BERT's CLS "
-            "and SEP, but use_start_end_token=True adds only BOS and EOS: pass "
-            "use_start_end_token='tokenizer' to get them, or False to get none",
-            stacklevel=5,
-        )
+    # BOS and EOS are enough for GPT-2 or Llama, but not for BERT's CLS or Whisper's task tokens.
+    if start_end == "tokenizer" or not set(special_ids(tokenizer)) <= {*start, *end}:
+        return template_ends(tokenizer, start_end)
     return start, end

@@ -15,30 +15,30 @@ def has_template(tokenizer: Any) -> bool:
 
 def special_ids(tokenizer: Any) -> tuple[int, ...]:
     """The template's tokens: all that an empty text gives."""
-    return _ids(tokenizer, "", True)
+    return encoded_ids(tokenizer, "", True)
 
 
-def template_ends(tokenizer: Any) -> Ends:
+def template_ends(tokenizer: Any, asked: bool | str) -> Ends:
     """The template in two parts, which also fit around ready ids and around a text that is cut."""
-    for setting, instead in ("padding", "batches are padded"), ("truncation", "give max_tokens"):
-        if isinstance(getattr(tokenizer, setting, None), dict):
-            allowed = f"True or False until the tokenizer's no_{setting}() is called: {instead}"
-            arguments.refuse("use_start_end_token", "tokenizer", allowed)
+    if isinstance(getattr(tokenizer, "truncation", None), dict):
+        allowed = "False until the tokenizer's no_truncation() is called: give max_tokens"
+        arguments.refuse("use_start_end_token", asked, allowed)
     special = special_ids(tokenizer)
     # A word of its own vocabulary shows where the text goes. Any other word may give no token.
     for word in tokenizer.get_vocab():
-        plain = _ids(tokenizer, word, False)
+        plain = encoded_ids(tokenizer, word, False)
         if plain and set(plain).isdisjoint(special):
-            whole = _ids(tokenizer, word, True)
+            whole = encoded_ids(tokenizer, word, True)
             for cut in range(len(special) + 1):
                 if whole == special[:cut] + plain + special[cut:]:
                     return special[:cut], special[cut:]
             break
-    allowed = "True or False for a tokenizer whose template does more than surround the text"
-    return arguments.refuse("use_start_end_token", "tokenizer", allowed)
+    allowed = "False for a tokenizer whose template does more than surround the text"
+    return arguments.refuse("use_start_end_token", asked, allowed)
 
 
-def _ids(tokenizer: Any, text: str, special: bool) -> tuple[int, ...]:
+def encoded_ids(tokenizer: Any, text: str, special: bool) -> tuple[int, ...]:
+    """Without the padding that a tokenizer of `tokenizers` may be set to add."""
     encoded = tokenizer.encode(text, add_special_tokens=special)
     if not hasattr(encoded, "ids"):
         return tuple(encoded)

@@ -11,6 +11,7 @@ import sentencepiece
 from python_ops import arguments
 from python_ops.errors import BadData
 from python_ops.text.loading import load_tokenizer
+from python_ops.text.templates import encoded_ids
 from python_ops.workers.pickling import TextFunction
 
 _KINDS = (
@@ -73,12 +74,7 @@ def adapt(tokenizer: Any) -> Tokenizer:
         return Tokenizer(lambda text, _: tokenizer.encode(text, out_type=int), *ids)
     if isinstance(tokenizer, bytes) or not hasattr(tokenizer, "encode"):
         arguments.refuse("tokenizer", tokenizer, _KINDS)
-
-    def encode(text: str, _: str | None) -> list[int]:
-        encoded = tokenizer.encode(text, add_special_tokens=False)
-        return getattr(encoded, "ids", encoded)
-
-    return Tokenizer(encode, *ids)
+    return Tokenizer(lambda text, _: encoded_ids(tokenizer, text, False), *ids)
 
 
 def loaded(tokenizer: Any) -> Any:

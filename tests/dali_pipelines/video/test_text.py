@@ -1,7 +1,6 @@
 """Raw text, and Hugging Face's tokenizers with their templates."""
 
 import sys
-import warnings
 
 import pytest
 import sentencepiece
@@ -50,7 +49,7 @@ def test_without_a_tokenizer_a_dict_has_the_raw_text(batch_of):
     assert not batch.keys() & {"tokens", "token_lens"}
     assert unpadded(batch_of([{"text": "a", "token_labels": [7, 8]}])) == [[7, 8]]
     with pytest.raises(DataError, match="neither a tokenizer nor labels"):
-        batch_of(["a"], return_dict=False)
+        batch_of(["a"], return_dict=False, on_error="skip")
 
 
 @pytest.mark.parametrize("template", ["[CLS] $A [SEP]", "$A [SEP] en", "[CLS] en $A", "$A"])
@@ -66,23 +65,25 @@ def test_the_template_gives_what_the_tokenizer_itself_gives(batch_of, template, 
 
 
 def test_a_template_that_cannot_be_followed_is_refused(batch_of):
-    (padding := core()).enable_padding(length=9)
-    for tokenizer, cause in (padding, "no_padding"), (core("$A [SEP] $A"), "more than surround"):
+    (cutting := core()).enable_truncation(9)
+    for tokenizer, cause in (cutting, "no_truncation"), (core("$A [SEP] $A"), "more than surround"):
         with pytest.raises(ValueError, match=cause):
             batch_of(TEXTS, tokenizer=tokenizer, use_start_end_token="tokenizer")
     with pytest.raises(ValueError, match="or 'tokenizer'"):
         batch_of(TEXTS, tokenizer=core(), use_start_end_token="template")
 
 
-def test_special_tokens_that_would_be_missing_are_warned_of(batch_of):
-    for tokenizer in core(), wrapped():
-        with pytest.warns(UserWarning, match=r"\[0, 2\].*use_start_end_token='tokenizer'") as seen:
-            assert unpadded(batch_of(["cat", "a"], tokenizer=tokenizer)) == [[6], [5]]
-        assert [warning.filename for warning in seen] == [__file__]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        batch_of(["cat"], tokenizer=wrapped(), use_start_end_token=False)
-        batch_of(["cat"], tokenizer=wrapped(bos_token="[CLS]", eos_token="[SEP]"))
+@pytest.mark.filterwarnings("error")
+def test_a_template_is_applied_where_bos_and_eos_do_not_cover_it(batch_of):
+    def ids(tokenizer, **options):
+        return unpadded(batch_of(["cat"], tokenizer=tokenizer, **options))[0]
+
+    ends = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
+    (padding := core()).enable_padding(length=9)
+    assert ids(core()) == ids(wrapped()) == ids(padding) == [0, 6, 2]  # as BERT's
+    assert ids(wrapped("[CLS] en $A [SEP]", **ends)) == [0, 4, 6, 2]  # as Whisper's
+    assert ids(wrapped("[CLS] $A", **ends)) == ids(wrapped("$A", **ends)) == [0, 6, 2]
+    assert ids(padding, use_start_end_token=False) == [6]
 
 
 def test_max_tokens_keeps_the_start_and_the_end(batch_of, bpe):
