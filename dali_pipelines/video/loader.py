@@ -76,8 +76,8 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         gpu_decode_bytes: The GPU memory that NVDEC's frames may take on their way into the batch.
             More than that is decoded in parts.
         include_end_frame: Add a frame that starts exactly at a row's end, as NeMo does.
-        use_start_end_token: Add the tokenizer's BOS and EOS. "tokenizer" applies a Hugging Face
-            tokenizer's own template, such as BERT's CLS and SEP.
+        use_start_end_token: Add the tokenizer's BOS and EOS, or apply its template if that has
+            other tokens, such as BERT's CLS and SEP. "tokenizer" applies any template.
         parser: With `labels`: how text is normalised, by language or by a function.
         normalize: With `labels`: False leaves the text as it is.
         unk_index: With `labels`: what an unknown character becomes.
