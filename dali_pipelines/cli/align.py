@@ -1,10 +1,12 @@
 """`dali-pipelines align`."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from dali_pipelines.cli.clean import refuse_overwriting, write_manifest
 from dali_pipelines.cli.output import progress, say, show_facts, show_json
@@ -13,10 +15,12 @@ from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.cuts import parse_cut, supervisions
+from python_ops.duplex.conversation import Conversation, Roles
+from python_ops.duplex.cuts import MARK_UNIT_FIELD, checking_fields, parse_cut, supervisions
 from python_ops.duplex.inputs import Item, manifest_items, shar_items, shar_shards
-from python_ops.duplex.recordings import with_absolute_paths
-from python_ops.errors import BadData, DataError, blame
+from python_ops.duplex.recordings import Shar, channels_of, plain_cuts, with_absolute_paths
+from python_ops.duplex.sides import available_channels, side_audio
+from python_ops.errors import BadData, DataError, Mismatch, blame
 from python_ops.storage.paths import absolute, is_remote
 
 
@@ -26,35 +30,43 @@ def run(
     roles: tuple[str, ...],
     model: str,
     frame_length: float,
+    allow_commands: bool,
     device: str,
     as_json: bool,
 ) -> bool:
     options, source = Options(device=device), absolute(cuts)
     storage, chosen = options.storage(), str(resolve_device(options.device))
-    reader = AudioReader(storage, None, options.max_sample_bytes)
+    reader = AudioReader(storage, None, options.max_sample_bytes, allow_commands)
     aligner = Aligner(model, arguments.positive("--frame-length", frame_length), reader)
     refuse_overwriting(output, [source])
     counts = Counter(cuts=0, turns_aligned=0, turns_not_aligned=0)
     problems: list[str] = []
     speakers: set[str | None] = set()
+    wanted = Roles(roles, ())
 
     def aligned(items: Iterable[Item]) -> Iterator[dict[str, Any]]:
         for item in items:
             if isinstance(item.content, BadData):  # It could not be carried into the new manifest.
                 raise DataError(item.file, f"line {item.line}", str(item.content))
             try:
-                with blame(item.file, f"line {item.line}"):
+                with blame(item.file, f"line {item.line}"), checking_fields():
                     talk = parse_cut(item.content, item.file, item.shar, {}).conversation
+                    sides = list(_sides(talk, item.content, item.shar, wanted))
                 speakers.update(turn.speaker for turn in talk.turns)
-                for number, text in aligner.marked_texts(talk, roles, chosen).items():
-                    counts["turns_aligned" if text else "turns_not_aligned"] += 1
-                    if text:
-                        supervisions(item.content)[number]["text"] = text
+                for side, numbers in sides:
+                    for number, text in aligner.marked_texts(side, numbers, chosen).items():
+                        counts["turns_aligned" if text else "turns_not_aligned"] += 1
+                        if text:
+                            turn = supervisions(item.content)[number]
+                            custom = (turn.get("custom") or {}) | {MARK_UNIT_FIELD: frame_length}
+                            turn.update(text=text, custom=custom)
+            except Mismatch:
+                raise
             except DataError as error:
                 problems.append(str(error))
             counts["cuts"] += 1
             yield with_absolute_paths(item.content, item.file)
-        if speakers and speakers.isdisjoint(roles):
+        if speakers and not any(map(wanted.of_speaker, speakers)):
             raise ValueError(
                 f"--role {list(roles)} matches none of the speakers {sorted(speakers, key=str)}"
             )
@@ -84,3 +96,22 @@ def run(
             say(f"left as it was: {problem}", "red")
         say(f"Wrote {output}.")
     return not problems
+
+
+def _sides(
+    talk: Conversation, raw: dict[str, Any], shar: Shar, wanted: Roles
+) -> Iterator[tuple[Conversation, set[int]]]:
+    """The numbers of the wanted turns, by the audio to hear them in: that of their own channels."""
+    by_channels: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for number, (turn, own) in enumerate(zip(talk.turns, supervisions(raw), strict=True)):
+        if wanted.of(turn):
+            by_channels[tuple(channels_of(own))].add(number)
+    is_shared = len({tuple(channels_of(own)) for own in supervisions(raw)}) < 2
+    available = set(available_channels(raw, shar))
+    for channels, numbers in by_channels.items():
+        if is_shared or not set(channels) < available:
+            yield talk, numbers
+        else:
+            choice = {id(cut): list(channels) for _, cut in plain_cuts(raw) if supervisions(cut)}
+            turns = [talk.turns[number] for number in numbers]
+            yield replace(talk, audio=side_audio(raw, choice, talk, shar, turns)), numbers

@@ -132,6 +132,9 @@ def align(
         str, typer.Option(help="A CTC model's hub name or folder.")
     ] = "facebook/wav2vec2-base-960h",
     frame_length: Annotated[float, typer.Option(help="The seconds that a mark counts.")] = 0.08,
+    allow_commands: Annotated[
+        bool, typer.Option("--allow-commands", help="Let the cuts run their shell commands.")
+    ] = False,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -139,7 +142,8 @@ def align(
     with reporting(as_json):
         from dali_pipelines.cli.align import run
 
-        if not run(cuts, output, tuple(role or ["user"]), model, frame_length, device, as_json):
+        roles = tuple(role or ["user"])
+        if not run(cuts, output, roles, model, frame_length, allow_commands, device, as_json):
             raise typer.Exit(1)
 
 

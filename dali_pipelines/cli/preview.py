@@ -52,12 +52,12 @@ def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     loader, cards = _open(data)
     shown = None
-    if both_sides := _with_agent(data, loader):
-        try:
+    try:
+        if both_sides := _with_agent(data, loader):
             shown = _shown(both_sides, _duplex_cards(data, both_sides), batches)
             loader = both_sides
-        except DataError as error:  # Nobody has asked for the agent's audio.
-            parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
+    except DataError as error:  # Nobody has asked for the agent's audio.
+        parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
     parts += shown or _shown(loader, cards, batches)
     with write_atomically(output) as file:
         file.write("\n".join(parts).encode())

@@ -1,9 +1,13 @@
 """What `check` says about texts that load without an error and would still teach nothing."""
 
+import heapq
 from collections import Counter
 from typing import Any
 
+from dali_pipelines.duplex.kind import KEEPING_WORDS
+from python_ops.duplex.conversation import Conversation
 from python_ops.duplex.dataset import DuplexDataset
+from python_ops.duplex.excerpts import LeftOut
 from python_ops.duplex.marks import strip_marks
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.text.tokenizers import Tokenizer
@@ -11,6 +15,7 @@ from python_ops.video.dataset import VideoDataset
 from python_ops.video.records import KNOWN_FIELDS
 
 _KNOWN_FIELDS = {*KNOWN_FIELDS, "source_filename"}
+_STRETCHES_SHOWN = 5
 
 
 class Transcripts:
@@ -19,6 +24,9 @@ class Transcripts:
         self._texts = self._empty = self._ready = self._tokens = self._unknown = 0
         self._other_fields: Counter[str] = Counter()
         """Fields with text in them, in the rows that have no transcript."""
+        self._left_out: dict[LeftOut, None] = {}
+        self._untranscribed: list[tuple[float, str]] = []
+        """The seconds and the place of each stretch of speech that has no turn."""
 
     def add(self, sample: Sample) -> None:
         if isinstance(self._dataset, VideoDataset):
@@ -28,13 +36,17 @@ class Transcripts:
             text = strip_marks("{source_texts} {target_texts}".format(**sample.fields))
             ids = rules.encode(text)
             self._add_text(text, len(ids), sum(token == rules.unk for token in ids))
+            self._add_gaps(sample, sample.notes)
 
     def result(self) -> dict[str, Any]:
         if not self._texts:
             return {}
-        facts = {"empty_transcripts": self._empty, "unknown_tokens": self._unknown}
+        facts: dict[str, Any] = {"empty_transcripts": self._empty, "unknown_tokens": self._unknown}
         if isinstance(self._dataset, VideoDataset):
             facts["rows_with_token_labels"] = self._ready
+        else:
+            facts["words_left_out"] = sum(turn.words for turn in self._left_out)
+            facts["seconds_without_turn"] = round(sum(s for s, _ in self._untranscribed), 2)
         return facts
 
     def warnings(self) -> list[str]:
@@ -53,7 +65,27 @@ class Transcripts:
                 f"{self._unknown / self._tokens:.0%} of the tokens are unknown. Do the texts have "
                 "the letter case and the alphabet of the tokenizer or the labels?"
             )
+        if self._left_out:
+            found.append(
+                f"{sum(turn.words for turn in self._left_out)} words are left out and silenced, "
+                f"first those of {next(iter(self._left_out)).name}. {KEEPING_WORDS}."
+            )
+        if self._untranscribed:
+            longest = heapq.nlargest(_STRETCHES_SHOWN, self._untranscribed)
+            found.append(
+                f"{len(self._untranscribed)} long stretches sound like speech but have no turn, so "
+                "a model would learn to ignore them. The longest: "
+                + "; ".join(place for _, place in longest)
+                + "."
+            )
         return found
+
+    def _add_gaps(self, sample: Sample, talk: Conversation) -> None:
+        left_out: Any = sample.counts.get("left_out", ())
+        self._left_out |= dict.fromkeys(left_out)
+        for role, start, end in talk.untranscribed:
+            times = f"{talk.window_start + start:.1f} to {talk.window_start + end:.1f} s"
+            self._untranscribed.append((end - start, f"cut {talk.id}, {role}'s audio, {times}"))
 
     def _add_row(self, dataset: VideoDataset, sample: Sample) -> None:
         part, index = dataset.catalog.locate(sample.draw.row)

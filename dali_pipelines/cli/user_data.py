@@ -20,10 +20,7 @@ from python_ops import arguments
 from python_ops.text.loading import load_tokenizer
 from python_ops.video.dataset import VideoDataset
 
-_USUAL_ROLES: dict[str, Any] = {
-    "input_roles": ("user", "User"),
-    "output_roles": ("agent", "Agent", "assistant", "Assistant"),
-}
+_USUAL_ROLES: dict[str, Any] = {"output_roles": ("agent", "assistant")}
 
 
 class Words:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from dali_pipelines.config.block import Block, lookup, unquoted
@@ -10,7 +11,12 @@ from dali_pipelines.config.nemo_inputs import HARMLESS, mix_of
 from dali_pipelines.config.nemo_loader import NemoDuplexLoader
 from dali_pipelines.duplex.loader import DuplexLoader
 from python_ops import arguments
-from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS
+from python_ops.duplex.config import (
+    DATA_DEFAULTS,
+    MODEL_DEFAULTS,
+    refuse_other_datasets,
+    unsupported_dataset,
+)
 
 _DATASET_NUMBERS = (
     "frame_length",
@@ -46,6 +52,7 @@ class MissingTokenizer(ValueError):
 
 def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoader:
     """`data` and `model` are the sections of those names, if the whole config was given."""
+    _refuse_other_models(block, data, model)
     if block.overrides.get("tokenizer") is None:
         raise MissingTokenizer(
             "a duplex config needs the model's tokenizer: from_config(config, tokenizer=...)"
@@ -59,7 +66,7 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
     )  # fmt: skip
     if options.get("min_duration") == -1:
         del options["min_duration"]
-    by_field = isinstance(options.get("channel"), str) and options["channel"] != "average"
+    by_field = isinstance(given := options.get("channel"), str) and given not in ("auto", "average")
     channel_field = options.pop("channel") if by_field else None
     options |= {key: unquoted(value) for key, value in _present(data, _DATASET_NUMBERS).items()}
     options |= _present(data, _ROLES) | block.take_all(*_ROLES)
@@ -88,6 +95,14 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
         _HARMLESS, _NEUTRAL | {"token_equivalent_duration": options.get("frame_length", 0.08)}
     )
     return NemoDuplexLoader(mix, finite, batching, options | block.overrides)
+
+
+def _refuse_other_models(block: Block, data: Any, model: Any) -> None:
+    refuse_other_datasets([*block.keys, *(data or ()), *(model or ())])
+    # A duplex model has its preprocessor within `perception`.
+    front = model.get("preprocessor") if model else None
+    if isinstance(front, Mapping) and "nemo.collections.asr." in str(lookup(front, "_target_")):
+        raise unsupported_dataset("model.preprocessor", "speech recognition")
 
 
 def _speech_to_speech(block: Block, data: Any) -> dict[str, Any]:

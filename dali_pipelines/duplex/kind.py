@@ -1,5 +1,6 @@
 """From conversations and texts to NeMo's duplex batch."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -14,11 +15,16 @@ from dali_pipelines.engine.placement import resolve_device
 from dali_pipelines.engine.stats import Stats
 from python_ops.duplex.conversation import Conversation
 from python_ops.duplex.dataset import CHANNELS, DuplexDataset
+from python_ops.duplex.excerpts import LeftOut
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 
 _TEXT_KEYS = ("text_tokens", "text_token_lens")
 _NOT_IN_S2S = ("sample_id", "prompt_tokens", "source_texts", "task")
+KEEPING_WORDS = (
+    "A turn without timed words must lie whole in one window or cut: give whole recordings with a "
+    "longer window=, or first time the words with `dali-pipelines align`"
+)
 
 
 @dataclass
@@ -29,11 +35,32 @@ class DuplexStats(Stats):
     """Text tokens that did not fit into their turn or between their marks."""
     turns_not_aligned: int = 0
     turns_left_out: int = 0
-    """Turns without time marks that crossed a window's edge."""
+    """Turns without timed words that no window or cut holds whole. Their sound is silenced."""
     words_left_out: int = 0
-    """Timed words that did."""
+    """The words of those turns."""
+    left_out: Counter[LeftOut] = field(default_factory=Counter)
+    """Their names. Two cuts may each have a part of one turn, which still counts once."""
     augmented: Counter[str] = field(default_factory=Counter)
     """Samples by stage: "noise", "room", "mic", "codec" and "interruption"."""
+
+    def add(self, batch: Stats) -> None:
+        """It warns of the epoch's first loss of each kind."""
+        assert isinstance(batch, DuplexStats)
+        new = [turn for turn in batch.left_out if turn not in self.left_out]
+        batch.turns_left_out, batch.words_left_out = len(new), sum(turn.words for turn in new)
+        super().add(batch)
+        if new and self.turns_left_out == len(new):
+            warnings.warn(
+                f"{new[0].words} words of {new[0].name} are left out and silenced, and "
+                f"stats.words_left_out counts all such words. {KEEPING_WORDS}",
+                stacklevel=2,
+            )
+        if batch.tokens_lost and self.tokens_lost == batch.tokens_lost:
+            warnings.warn(
+                "some turns have more tokens than frames, or than their time marks allow. As in "
+                "NeMo the rest are dropped, and stats.tokens_lost counts them",
+                stacklevel=2,
+            )
 
 
 class DuplexBatch(TypedDict, total=False):
@@ -77,7 +104,9 @@ class DuplexKind(Kind):
         if not isinstance(talk, Conversation):
             return None
         device = target.device if asked == "auto" else resolve_device(asked)
-        return aligner.marked_texts(talk, self.dataset.rules.roles.user, str(device))
+        roles = self.dataset.rules.roles
+        users = {number for number, turn in enumerate(talk.turns) if roles.of(turn) == "user"}
+        return aligner.marked_texts(talk, users, str(device))
 
     def batch(self, job: Job) -> dict[str, Any]:
         if self.flat:

@@ -53,8 +53,9 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         target_sample_rate: Add the agent's audio at this rate, from each cut's `target_audio`.
         batch_format: "s2s" gives the flat batch of NeMo's `DuplexS2SDataset`.
         input_roles: The speakers who are the user, or a function of a Lhotse cut that names them.
+            Names match in any letter case.
         output_roles: The same for the agent.
-        user_channel: With one speaker a channel, the user's. Roles and audio then go by channel.
+        user_channel: The channel that the user is always on. Roles then go by channel, not name.
         agent_channel: The agent's.
         window: Split longer cuts into samples of at most this many seconds, between turns.
         aug_by_swap_role: In training, also yield each long conversation with its roles exchanged.
@@ -62,7 +63,9 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         model_cfg: NeMo's model keys: `predict_user_text` and forced alignment.
         min_duration: The shortest cut to keep, in seconds, inclusive.
         max_duration: The longest, likewise.
-        channel: "average", or the index of one of a cut's channels.
+        channel: The user's audio in a cut with several channels. "auto" takes the channels of the
+            user's turns, or the average if the agent shares them. Or "average", or an index.
+        allow_commands: Let the data run shell commands, as Lhotse's `command` sources do.
     """
 
     def __init__(
@@ -84,7 +87,8 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         model_cfg: Mapping[str, Any] | None = None,
         min_duration: float | None = None,
         max_duration: float | None = None,
-        channel: Literal["average"] | int = "average",
+        channel: Literal["auto", "average"] | int = "auto",
+        allow_commands: bool = False,
         batch_size: int | None = None,
         max_batch_duration: float | None = None,
         train: bool = True,
@@ -129,9 +133,10 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         data_keys = settings_of("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
         model_keys = settings_of("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
         storage, limit = settings.storage(), settings.max_sample_bytes
-        reader = AudioReader(storage, column, limit)
+        allow_commands = arguments.flag("allow_commands", allow_commands)
+        reader = AudioReader(storage, column, limit, allow_commands)
         rules = rules_of(tokenizer, grid, who.roles, data_keys, model_keys, settings.train, s2s)
-        windowing = windowing_of(window, grid, data_keys, bounds)
+        windowing = windowing_of(window, rules, bounds)
         alignment = alignment_of(rules, model_keys, reader)
         bank = Bank(storage, limit)
         degradation = Degradation.of(data_keys, bank, rate) if settings.train else Degradation(bank)
@@ -140,13 +145,13 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
         maker = RecordMaker(
             who.roles, swap, settings.fields, who.assignment, bool(target_sample_rate),
-            data_keys.flag("use_word_alignments"), windowing,
+            data_keys.flag("use_word_alignments"), windowing, channel == "auto", allow_commands,
         )  # fmt: skip
         self._start_workers(settings, DuplexDataset)
         cores = indexing_cores(settings)
         tables = {id(source): index_source(source, storage, maker, cores) for source in sources}
         who.check(list(tables.values()), sources[0].label)
-        check_contents([(source, tables[id(source)]) for source in sources], maker, rules, column)
+        check_contents([(source, tables[id(source)]) for source in sources], maker, rules)
 
         def text_seconds(example: TextExample) -> float:
             return len(rules.text_tokens(example)) * grid.frame_length
@@ -167,8 +172,8 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
 
 
 def _column(channel: Any, user_channel: int | None) -> int | None:
-    if channel == "average":
+    if channel in ("auto", "average"):
         return None
     if isinstance(channel, str) or user_channel is not None:
-        arguments.refuse("channel", channel, "'average', or without user_channel an index")
+        arguments.refuse("channel", channel, "'auto', 'average', or without user_channel an index")
     return arguments.integer("channel", channel)

@@ -42,12 +42,14 @@ class RoleOptions:
         if not any(table.notes.get("has_cuts") for table in tables):
             return
         speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)
-        wanted = self.roles.user, self.roles.agent
-        for label, names in zip(self.labels, wanted, strict=True):
-            if set(names).isdisjoint(speakers):
+        roles = self.roles
+        for label, role, names in zip(
+            self.labels, ("user", "agent"), (roles.user, roles.agent), strict=True
+        ):
+            if not any(name in names or roles.of_speaker(name) == role for name in speakers):
                 cause = f"{label} matches no speaker; the speakers found are {speakers}"
                 raise Mismatch(first, "", cause)
-        if others := [name for name in speakers if name not in wanted[0] + wanted[1]]:
+        if others := [name for name in speakers if not roles.of_speaker(name)]:
             warnings.warn(
                 f"the turns of the speakers {others[:10]} are left out, as they are in neither "
                 + " nor ".join(self.labels),

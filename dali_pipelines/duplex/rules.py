@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_pipelines.engine.options import checked_device
 from python_ops import arguments
-from python_ops.audio.timing import Grid, exact_frames
+from python_ops.audio.timing import Grid
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation import Roles
@@ -47,7 +47,7 @@ def rules_of(
     overlap = "early_interruption_overlap_tokens"
     if s2s and model_cfg.flag("predict_user_text"):
         warnings.warn("predict_user_text has no effect with batch_format='s2s'", stacklevel=4)
-    frames = exact_frames(_mark_seconds(cfg, grid), grid.frame_length)
+    unit = grid.frame_length if cfg["timestamp_unit"] is None else cfg["timestamp_unit"]
     return Rules(
         encode=adapted.encode,
         bos=adapted.bos,
@@ -58,7 +58,8 @@ def rules_of(
         right_aligned=side == "right",
         prepend_space=cfg.flag("prepend_word_space"),
         roles=roles,
-        mark_unit=frames if model_cfg.flag("predict_user_text") and not s2s else None,
+        mark_seconds=arguments.positive("timestamp_unit", unit),
+        places_words=model_cfg.flag("predict_user_text") and not s2s,
         interruption_probability=cfg.probability("early_interruption_prob") * train,
         overlap=arguments.integer(overlap, cfg[overlap]),
         default_prompt=MCQ_PROMPT if cfg.flag("add_mcq_val_prompt") else None,
@@ -67,27 +68,22 @@ def rules_of(
 
 
 def windowing_of(
-    window: Any, grid: Grid, cfg: Settings, bounds: tuple[float | None, float | None]
+    window: Any, rules: Rules, bounds: tuple[float | None, float | None]
 ) -> Windowing | None:
     if window is None:
         return None
     seconds = arguments.number("window", window, 1, MOST_SECONDS)
-    seconds = math.floor(round(seconds * grid.rate, 6)) / grid.rate
+    seconds = math.floor(round(seconds * rules.grid.rate, 6)) / rules.grid.rate
     if not within(np.array(seconds), bounds):
         arguments.refuse("window", window, f"within min_duration and max_duration, {bounds}")
-    return Windowing(seconds, grid.rate, _mark_seconds(cfg, grid))
-
-
-def _mark_seconds(cfg: Settings, grid: Grid) -> float:
-    unit = cfg["timestamp_unit"]
-    return grid.frame_length if unit is None else arguments.positive("timestamp_unit", unit)
+    return Windowing(seconds, rules.grid.rate, rules.mark_seconds)
 
 
 def alignment_of(rules: Rules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:
     device = checked_device("force_align_device", model_cfg["force_align_device"] or "auto")
     if not model_cfg.flag("force_align_user_text"):
         return None
-    if rules.mark_unit is None:
+    if not rules.places_words:
         warnings.warn("force_align_user_text has no effect without predict_user_text", stacklevel=4)
         return None
     model = arguments.path("force_align_model", model_cfg["force_align_model"])

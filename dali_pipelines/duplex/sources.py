@@ -14,7 +14,6 @@ from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.inputs import is_endless
 from python_ops.duplex.records import RecordMaker
 from python_ops.duplex.script import Rules
-from python_ops.duplex.speakers import ByChannel
 from python_ops.errors import Mismatch
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
@@ -67,26 +66,16 @@ def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:
     return [dict(zip(files, shard, strict=True)) for shard in zip(*files.values(), strict=True)]
 
 
-def check_contents(
-    indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: Rules, channel: int | None
-) -> None:
+def check_contents(indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: Rules) -> None:
     """Say where the data and the options do not go together."""
     for source, table in indexed:
         if rules.s2s and table.columns["is_text"].any():
             raise Mismatch(source.label, "", "has texts, for which batch_format='s2s' has no place")
-        chosen = channel is not None or getattr(source, "channel_field", None)
-        if "mixes_roles" in table.notes and not (chosen or isinstance(maker.assignment, ByChannel)):
-            warnings.warn(
-                f"in cut {table.notes['mixes_roles']!r} the user and the agent are on different "
-                "channels, which are averaged, so the agent's speech leaks into source_audio: give "
-                "user_channel and agent_channel, or channel",
-                stacklevel=4,
-            )
     if not maker.word_alignments:
         return
     if not any(table.notes.get("has_alignments") for _, table in indexed):
         warnings.warn("use_word_alignments is set, but no turn has a word alignment", stacklevel=4)
-    elif rules.mark_unit is None and not maker.windowing:
+    elif not rules.places_words and not maker.windowing:
         warnings.warn(
             "use_word_alignments places no word without predict_user_text or window", stacklevel=4
         )

@@ -1,6 +1,7 @@
 """Time marks for the user's words, from a CTC model."""
 
 import math
+from collections.abc import Container
 from typing import Any, BinaryIO
 
 import msgspec
@@ -9,7 +10,7 @@ import numpy as np
 from python_ops.audio.mono import resample
 from python_ops.audio.timing import sample_count
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation import Conversation, Turn
+from python_ops.duplex.conversation import GRACE_SECONDS, Conversation, Turn
 from python_ops.duplex.ctc import best_path
 from python_ops.duplex.marks import Marked, format_marks, has_marks
 from python_ops.errors import blame
@@ -37,13 +38,13 @@ class Aligner:
         return Aligner, (self._name, self._frame_length, self._reader)  # without the loaded model
 
     def marked_texts(
-        self, talk: Conversation, roles: tuple[str, ...], device: str
+        self, talk: Conversation, wanted: Container[int], device: str
     ) -> dict[int, str | None]:
-        """By turn number, each unmarked turn of these roles with marks; None where that fails."""
+        """By number, each `wanted` turn that lacked marks, with them; None where that fails."""
         turns = {
             number: turn
             for number, turn in enumerate(talk.turns)
-            if turn.speaker in roles and turn.text.strip() and not has_marks(turn.text)
+            if number in wanted and turn.text.strip() and not has_marks(turn.text)
         }
         if not turns:
             return {}
@@ -83,6 +84,8 @@ class Aligner:
         self._model = model.to(device).eval()
 
     def _align(self, audio: np.ndarray, turn: Turn) -> str | None:
+        if turn.overhang and max(turn.overhang.before, turn.overhang.after) > GRACE_SECONDS:
+            return None  # Some of its words are not in this audio.
         begin = max(0.0, turn.start)
         speech = audio[sample_count(begin, _RATE) : max(0, sample_count(turn.end, _RATE))]
         labels: list[int] = []

@@ -23,8 +23,11 @@ _MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
 
 
 class AudioReader:
-    def __init__(self, storage: Storage, channel: int | None, max_bytes: int) -> None:
-        """`channel` None averages the channels."""
+    def __init__(
+        self, storage: Storage, channel: int | None, max_bytes: int, allow_commands: bool
+    ) -> None:
+        """`channel` None averages those that a conversation's audio has."""
+        self._allow_commands = allow_commands
         self.storage, self.channel, self.max_bytes = storage, channel, max_bytes
         self._compressed = CompressedReader(storage.cache)
 
@@ -54,10 +57,12 @@ class AudioReader:
                 with blame(track.path, where):
                     parts.append(self._decode(track, audio, {} if decoded is None else decoded))
             with blame(audio.tracks[0].path if parts else talk.file, where):
-                samples, own_rate = _side_by_side(parts) if parts else self._through_lhotse(talk)
-                samples = self._wanted_channels(samples, audio)
+                parts = parts or [self._through_lhotse(talk)]
                 needed = heard if audio.needed is None else sample_count(audio.needed, rate)
-                check_length(len(samples), own_rate, min(heard, needed), rate)
+                for samples, own_rate in parts:
+                    check_length(len(samples), own_rate, min(heard, needed), rate)
+                samples, own_rate = _side_by_side(parts)
+                samples = self._wanted_channels(samples, audio)
                 out = empty((length,), np.float32)
                 render(samples, own_rate, out[:heard], rate)
         else:
@@ -69,6 +74,8 @@ class AudioReader:
                 out[quiet_from : max(0, sample_count(start, rate))] = 0
                 quiet_from = max(quiet_from, sample_count(end, rate))
             out[quiet_from:] = 0
+        for start, end in audio.muted or ():
+            out[max(0, sample_count(start, rate)) : max(0, sample_count(end, rate))] = 0
         return out
 
     def _decode_file(self, track: Track, stretch: Stretch) -> Decoded:
@@ -113,7 +120,7 @@ class AudioReader:
         from python_ops.duplex.lhotse_audio import LhotseCut
 
         inherit.adopt("lhotse")
-        return LhotseCut(talk, self._decode_file, self.max_bytes).load()
+        return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()
 
 
 def check_declared(audio: Audio) -> None:
@@ -147,6 +154,8 @@ def _side_by_side(parts: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]
         return parts[0]
     if len({rate for _, rate in parts}) > 1:
         raise BadData("its channels are in files of different rates")
-    length = min(len(samples) for samples, _ in parts)
-    columns = [to_float(column[:length, None]) for samples, _ in parts for column in samples.T]
-    return np.stack(columns, axis=1), parts[0][1]
+    columns = [to_float(column[:, None]) for samples, _ in parts for column in samples.T]
+    joined = np.zeros((max(map(len, columns)), len(columns)), np.float32)
+    for number, column in enumerate(columns):
+        joined[: len(column), number] = column
+    return joined, parts[0][1]

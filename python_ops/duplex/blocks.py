@@ -10,14 +10,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from python_ops.duplex.conversation import Conversation, Record, Roles, TextExample, Window
+from python_ops.duplex.conversation import (
+    Broken,
+    Conversation,
+    Record,
+    Roles,
+    TextExample,
+    Window,
+)
 from python_ops.storage.tables import TableWriter
 
 _MOST_SPEAKERS = 50
 _COLUMNS = {"duration": "d", "parent_duration": "d", "asr": "b", "is_text": "b", "is_row": "b"}
 
-Stored = tuple[Record, bytes]
-"""A record, and what `encode` gives for it."""
+Stored = tuple[Record, bytes, object]
+"""A record, what `encode` gives for it, and what stands for it in the digest."""
 
 
 def _storable_value(value: Any) -> Any:
@@ -45,7 +52,7 @@ class Speakers:
 
     def note(self, speakers: set[str | None]) -> None:
         if len(self.found) >= _MOST_SPEAKERS:
-            speakers = speakers.intersection(self.roles.user + self.roles.agent)
+            speakers = set(filter(self.roles.of_speaker, speakers))
         if not speakers <= self.found:
             self.found |= speakers
             self.steps.append(speakers)
@@ -59,7 +66,7 @@ class Block:
     longest: float
     """The seconds of the longest window, or infinity."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """The keys "has_cuts", "lacks_target", "has_alignments", and "mixes_roles" with a cut."""
+    """The keys "has_cuts", "lacks_target" and "has_alignments"."""
     records: list[bytes] = field(default_factory=list)
     size: int = 0
     """Of the records, in bytes."""
@@ -72,7 +79,7 @@ class Block:
         """The records of one item. The duration bounds apply to each, and to `cut_seconds`."""
         longest = self.longest
         parent = longest if cut_seconds > longest else cut_seconds
-        for record, encoded in stored:
+        for record, encoded, essence in stored:
             if type(record) is Conversation:
                 seconds, is_asr = record.duration, record.task == "asr"
                 is_row = seconds <= longest
@@ -83,7 +90,11 @@ class Block:
                 self.values += math.nan, parent, False, type(record) is TextExample, True
             self.records.append(encoded)
             self.size += len(encoded)
-            self.essences += encode(_essence(record))
+            self.essences += encode(essence)
+
+
+def storable(record: Conversation | TextExample | Broken) -> Stored:
+    return record, encode(record), _essence(record)
 
 
 def _essence(record: Record) -> object:
@@ -91,8 +102,6 @@ def _essence(record: Record) -> object:
     if isinstance(record, Conversation):
         turns = [(turn.speaker, turn.start, turn.end, turn.text) for turn in record.turns]
         return record.id, record.duration, turns, record.task, record.prompt
-    if isinstance(record, Window):
-        return record
     return record.content if isinstance(record, TextExample) else None
 
 

@@ -30,6 +30,9 @@ from python_ops.storage.files import Storage
 from python_ops.storage.members import Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 
+_LAYOUT = 2
+"""Raise it when the same cuts give other records, so that cached ones are not trusted."""
+
 
 @dataclass(kw_only=True)
 class DuplexPart(Part):
@@ -93,7 +96,7 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 join_blocks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
-    key = (data, storage.versions(files + maker.tars), maker, os.getcwd())
+    key = (_LAYOUT, data, storage.versions(files + maker.tars), maker, os.getcwd())
     return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from python_ops.audio.degradation import DEGRADATION_DEFAULTS
@@ -25,11 +25,36 @@ MODEL_DEFAULTS = {
     "force_align_model": "facebook/wav2vec2-base-960h",
     "force_align_device": None,
 }
+_OTHER_DATASETS = {
+    "EAR-TTS (DuplexEARTTSDataset)": (
+        "audio_prompt_duration", "add_audio_prompt", "add_audio_prompt_after_description",
+        "add_text_bos_and_eos_in_each_turn", "p_drop_description", "ignore_data_system_prompt",
+        "num_delay_speech_tokens", "tts_config",
+    ),
+    "SALM (SALMDataset)": ("audio_locator_tag",),
+}  # fmt: skip
+"""NeMo's data sets that read the same cuts and make other batches, with keys that only they use."""
+
+
+def refuse_other_datasets(keys: Iterable[Any]) -> None:
+    present = set(keys)
+    for dataset, telling in _OTHER_DATASETS.items():
+        if found := [key for key in telling if key in present]:
+            raise unsupported_dataset(", ".join(found), dataset)
+
+
+def unsupported_dataset(evidence: str, dataset: str) -> ValueError:
+    return ValueError(
+        f"the config has {evidence}, so it is for NeMo's {dataset}, whose batches are not made "
+        "here: only those of DuplexSTTDataset and DuplexS2SDataset are. To load with another "
+        "data set, give it to dali_pipelines.Loader"
+    )
 
 
 def settings_of(name: str, given: Any, defaults: dict[str, Any], elsewhere: Mapping) -> Settings:
     """The known keys of one mapping. Users pass whole configs, so other keys are allowed."""
     settings = Settings(name, given, defaults)
+    refuse_other_datasets(settings.others)
     for key in settings.others:
         if key in DATA_DEFAULTS | MODEL_DEFAULTS:
             if key not in elsewhere:

@@ -1,24 +1,59 @@
 """What the loader keeps of a cut: its turns, and where its audio is."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from python_ops.storage.tars import Member
 
+Span = tuple[float, float]
 
-class Turn(msgspec.Struct, array_like=True, frozen=True, gc=False):
+GRACE_SECONDS = 0.5
+"""By how much a turn may reach past its cut and still count as whole."""
+ALIGNMENT_UNIT = 0.001
+"""The seconds that a time mark counts if it comes from a word alignment."""
+
+
+class Overhang(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The seconds of a turn that lie before and after the audio of its cut."""
+
+    before: float
+    after: float
+    has_neighbour: bool
+    """Whether the recording goes on there, so that another cut may hold them."""
+    name: str
+    """The same in every cut that has a part of the turn."""
+
+
+class Turn(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     speaker: str | None
     start: float
     end: float
     text: str
     unit: float | None = None
-    """The seconds that one of its time marks counts, if they come from a word alignment."""
+    """The seconds that one of its time marks counts, if we have made them."""
+    aligned: str | None = None
+    """The text with marks from its word alignment, for use in windows and at a cut's ends."""
+    overhang: Overhang | None = None
+    spills: bool = False
+    """Whether tokens that do not fit go into free frames. NeMo's rule cuts them off."""
+
+    @property
+    def audible(self) -> Span:
+        if not self.overhang:
+            return self.start, self.end
+        return self.start + self.overhang.before, self.end - self.overhang.after
 
     def shifted(self, seconds: float) -> "Turn":
         start, end = round(self.start + seconds, 8), round(self.end + seconds, 8)
         return replace(self, start=start, end=end)
+
+    def with_alignment(self) -> "Turn":
+        if self.aligned is None:
+            return self
+        return replace(self, text=self.aligned, unit=ALIGNMENT_UNIT, aligned=None)
 
 
 class Track(msgspec.Struct, array_like=True):
@@ -43,7 +78,7 @@ class Audio(msgspec.Struct, array_like=True):
     cut: dict[str, Any] | None = None
     """In place of tracks: a cut for Lhotse to load."""
     is_target: bool = False
-    only: list[tuple[float, float]] | None = None
+    only: list[Span] | None = None
     """The times to keep, where the rest is to be silent."""
     channel: int | None = None
     """Which of its channels to take, whatever the loader's `channel`."""
@@ -51,12 +86,24 @@ class Audio(msgspec.Struct, array_like=True):
     """Whether Lhotse loads only the wanted part of `cut`."""
     needed: float | None = None
     """How many of the seconds the file must hold, if not all."""
+    muted: list[Span] | None = None
+    """The times of speech whose text the sample does not have."""
 
     def part(self, start: float, seconds: float) -> "Audio":
         heard = max(0.0, min(seconds, round(self.seconds - start, 8)))
         only = self.only and [(a - start, b - start) for a, b in self.only if b > start]
         needed = self.needed and max(0.0, self.needed - start)
-        return replace(self, offset=self.offset + start, seconds=heard, only=only, needed=needed)
+        muted = self.muted and [(a - start, b - start) for a, b in self.muted]
+        offset = self.offset + start
+        return replace(self, offset=offset, seconds=heard, only=only, needed=needed, muted=muted)
+
+
+class Untranscribed(NamedTuple):
+    """A stretch of one role's audio that sounds like speech and has no turn."""
+
+    role: str
+    start: float
+    end: float
 
 
 class Conversation(msgspec.Struct, array_like=True, tag=True):
@@ -71,8 +118,12 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
     custom: dict[str, Any] = {}
     """Those of the cut's custom fields that the loader was asked for."""
     target: Audio | None = None
-    """The agent's audio, if the loader was asked for it."""
+    """The agent's audio, if the loader was asked for it or it is a channel of the recording."""
     window_start: float = 0.0
+    hears_agent: bool = True
+    """Whether the agent's voice may be in `audio`, as it has no recording or channel of its own."""
+    untranscribed: list[Untranscribed] = []
+    """Only `check` looks for these."""
 
 
 class Window(msgspec.Struct, array_like=True, tag=True):
@@ -104,3 +155,27 @@ Record = Conversation | Window | TextExample | Broken
 class Roles(msgspec.Struct, frozen=True):
     user: tuple[str, ...]
     agent: tuple[str, ...]
+
+    def of(self, turn: Turn) -> str | None:
+        return self.of_speaker(turn.speaker)
+
+    def of_speaker(self, name: str | None) -> str | None:
+        """ "user", "agent" or None. Letter case counts only where it tells the two apart."""
+        if name in self.user:
+            return "user"
+        if name in self.agent:
+            return "agent"
+        for role, names in ("user", self.user), ("agent", self.agent):
+            if name and name.casefold() in map(str.casefold, names):
+                return role
+        return None
+
+    def user_turns(self, turns: Iterable[Turn]) -> list[Turn]:
+        return [turn for turn in turns if self.of_speaker(turn.speaker) == "user"]
+
+    def agent_turns(self, turns: Iterable[Turn]) -> list[Turn]:
+        return [
+            turn
+            for turn in turns
+            if turn.speaker in self.agent or self.of_speaker(turn.speaker) == "agent"
+        ]  # A speaker who is listed in both roles is in both channels.

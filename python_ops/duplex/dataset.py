@@ -1,8 +1,10 @@
 """A conversation as a sample: its audio and both token channels. Or a text's tokens."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,9 +14,11 @@ from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import DuplexPart
 from python_ops.duplex.conversation import Conversation, TextExample
 from python_ops.duplex.edges import Windowing
+from python_ops.duplex.excerpts import LeftOut, without_overhang
 from python_ops.duplex.interruption import Interruption, interrupt_audio
 from python_ops.duplex.reads import DuplexReads
 from python_ops.duplex.script import Rules, write_script
+from python_ops.duplex.untranscribed import find_untranscribed
 from python_ops.duplex.windows import cut_out
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Catalog
@@ -47,13 +51,16 @@ class DuplexDataset(Dataset):
             "sample_id", "source_texts", "target_texts", "task", "text_tokens",
         )  # fmt: skip
 
-    def record(self, draw: Draw) -> tuple[Conversation | TextExample, Mapping[str, int]]:
-        """What a draw stands for, and the counts of what its window leaves out."""
+    def record(self, draw: Draw) -> tuple[Conversation | TextExample, list[LeftOut]]:
+        """What a draw stands for, and the text that is lost at its edges."""
         part, index = self.catalog.locate(draw.row)
-        talk, window = part.record(index)
-        if window and self.windowing and isinstance(talk, Conversation):
-            return cut_out(talk, window, self.windowing, draw.lap if self.train else None)
-        return talk, {}
+        (talk, window), rules = part.record(index), self.rules
+        if isinstance(talk, TextExample):
+            return talk, []
+        if window and self.windowing:
+            lap = draw.lap if self.train else None
+            return cut_out(talk, window, self.windowing, rules.roles, lap)
+        return without_overhang(talk, rules.roles, rules.mark_seconds)
 
     def origin(self, row: int) -> tuple[str, str]:
         part, index = self.catalog.locate(row)
@@ -67,7 +74,8 @@ class DuplexDataset(Dataset):
         return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
 
     def reads(self) -> DuplexReads:
-        return DuplexReads(self.reader.storage, self.catalog, self.windowing, self.train)
+        rows = self.catalog, self.windowing, self.rules.roles
+        return DuplexReads(self.reader.storage, *rows, self.train, bool(self.target_rate))
 
     def load(self, draw: Draw, given: dict[int, str | None] | None, empty: Empty) -> Sample:
         """`given` has the texts that forced alignment has marked, by the number of their turn."""
@@ -96,14 +104,25 @@ class DuplexDataset(Dataset):
         }
         if self.windowing:
             fields["window_start"] = talk.window_start
-        counts: dict[str, int | list[str]] = {
+        counts: dict[str, Any] = {
             "tokens_lost": script.tokens_lost,
             "turns_not_aligned": list(aligned.values()).count(None),
             "augmented": augmented,
-            **left_out,
+            "left_out": left_out,
         }
-        notes = talk if self.thorough else None
+        notes = self._inspected(talk) if self.thorough else None
         return Sample(draw, added | fields, counts=counts, notes=notes, seconds=seconds)
+
+    def _inspected(self, talk: Conversation) -> Conversation:
+        """It reads the audio again, as the sample's own may be augmented."""
+        rate, decoded = self.rules.grid.rate, dict[tuple, Any]()
+        length, sides = self.reader.length(talk, rate), {}
+        for role, audio in ("user", talk.audio), ("agent", talk.target):
+            if audio:
+                with suppress(DataError):  # The sample has loaded, so it does not need this side.
+                    side = replace(talk, audio=audio)
+                    sides[role] = self.reader.read(side, length, rate, decoded=decoded)
+        return replace(talk, untranscribed=find_untranscribed(talk, self.rules.roles, sides, rate))
 
     def _audio(
         self, talk: Conversation, length: int, cut: Interruption | None, empty: Empty

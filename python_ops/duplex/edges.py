@@ -5,21 +5,21 @@ looking only at the turns and edges near it, so a window costs the same in a cut
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from python_ops.duplex.conversation import Turn
-from python_ops.duplex.marks import timed_words
+from python_ops.duplex.conversation import Span, Turn
+from python_ops.duplex.excerpts import gaps_between
+from python_ops.duplex.marks import Piece, pieces_of
 from python_ops.plan.randomness import KeyedRandom
-
-Span = tuple[float, float]
 
 MOST_MOVE = 0.4
 """Of the way to the next usual edge, so that two edges never meet."""
 _USUAL_SHARE, _LEAST_SHARE = 0.8, 0.1  # of the longest window. The rest is room to move in.
-_CLEARANCE = 0.1  # seconds between a turn and an edge, so that the turn's EOS has a frame
+CLEARANCE = 0.1
+"""The seconds between a turn and an edge, so that the turn's EOS has a frame."""
+_SMALL_OVERLAP = 1.0  # seconds
 _GRID = 50  # a second. Those times are whole samples at every common rate.
-_DUST = 1e-7
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,36 @@ class Windowing:
             count = max(2, math.ceil(left / (_USUAL_SHARE * self.seconds) - 0.25))
             goal = edges[-1] + left / count
             low, high = edges[-1] + least, min(edges[-1] + self.seconds, duration - least)
-            places = self._places(near(low, high), low, high)
-            times = [self._time(place, goal) for place in places]
-            edges.append(min((abs(time - goal), time) for time in times)[1])
+            edges.append(self.nearest_edge(near(low, high), low, high, goal))
         return [*edges, duration]
+
+    def nearest_edge(self, turns: Sequence[Turn], low: float, high: float, goal: float) -> float:
+        """In a pause if there is one; else where a turn starts or ends; else anywhere."""
+        ends = [(t, t) for turn in turns for t in (turn.start, turn.end) if low <= t <= high]
+        places = self._pauses(turns, low, high) or ends or [(low, high)]
+        times = [self._time(place, goal) for place in places]
+        return min((abs(time - goal), time) for time in times)[1]
+
+    def phrases(self, turn: Turn) -> list[Piece]:
+        """Those of its pieces that a window must hold whole, and can."""
+        pieces = pieces_of(turn, self.mark_seconds)
+        longest = self.seconds + 1 / self.rate
+        return [p for p in pieces if p.is_phrase and p.end - max(0, p.start) <= longest]
+
+    def overrun(self, turns: Sequence[Turn], edge: float) -> float:
+        """How far the window before an edge must go past it, to finish its phrases."""
+        low, high = edge - 1 / self.rate, edge + 1 / self.rate
+        crossing = (turn for turn in turns if turn.start < low and turn.end > high)
+        phrases = (phrase for turn in crossing for phrase in self.phrases(turn))
+        return max((p.end - edge for p in phrases if p.start < low and p.end > high), default=0.0)
 
     def moved(
         self, number: int, usual: Mapping[int, float], turns: Sequence[Turn], rng: KeyedRandom
     ) -> float:
-        """Odd edges move as far as their neighbours' usual places allow, and then the even ones."""
+        """Odd edges move as far as their neighbours' usual places allow, and then the even ones.
+
+        No move makes a window too short for a phrase that it would else have held.
+        """
         edge = usual[number]
         if number - 1 not in usual or number + 1 not in usual:  # The cut's own ends stay.
             return edge
@@ -54,38 +75,32 @@ class Windowing:
         low, high = edge - MOST_MOVE * (edge - before), edge + MOST_MOVE * (after - edge)
         if not number % 2:
             before, after = (self.moved(number + side, usual, turns, rng) for side in (-1, 1))
-        low, high = max(low, after - self.seconds), min(high, before + self.seconds)
-        place = rng.pick(f"place {number}", self._places(turns, min(low, edge), max(high, edge)))
-        return self._time(place, rng.uniform(f"time {number}", *place))
-
-    def _places(self, turns: Sequence[Turn], low: float, high: float) -> list[Span]:
-        """The best that there are: between turns, between words, at a turn's end, or anywhere."""
-        turns = [turn for turn in turns if turn.start <= high and turn.end >= low]
-        if gaps := _gaps(((turn.start, turn.end) for turn in turns), low, high):
-            return gaps
-        spoken = []
-        for turn in turns:
-            words = timed_words(turn, self.mark_seconds)
-            spoken += [(start, end) for start, end, _ in words] or [(turn.start, turn.end)]
-        ends = [
-            (end, end) for turn in turns for end in (turn.start, turn.end) if low <= end <= high
+        latest, earliest = before + self.seconds, after + self.overrun(turns, after) - self.seconds
+        low, high = min(edge, max(low, earliest)), max(edge, min(high, latest))
+        if pauses := self._pauses(turns, low, high):
+            place = rng.pick(f"place {number}", pauses)
+            return self._time(place, rng.uniform(f"time {number}", *place))
+        most = max(_SMALL_OVERLAP, self.overrun(turns, edge))
+        starts = (round(turn.start * self.rate) / self.rate for turn in turns)
+        times = [
+            time
+            for time in starts
+            if low <= time <= high and self.overrun(turns, time) <= min(most, latest - time)
         ]
-        return _gaps(spoken, low, high) or ends or [(low, high)]
+        return rng.pick(f"place {number}", sorted({edge, *times}))
+
+    def _pauses(self, turns: Sequence[Turn], low: float, high: float) -> list[Span]:
+        """Those between turns, or if there are none, those between timed words."""
+        turns = [turn for turn in turns if turn.start <= high and turn.end >= low]
+        if gaps := gaps_between([(turn.start, turn.end) for turn in turns], low, high):
+            return gaps
+        pieces = (piece for turn in turns for piece in pieces_of(turn, self.mark_seconds))
+        return gaps_between([(piece.start, piece.end) for piece in pieces], low, high)
 
     def _time(self, place: Span, wanted: float) -> float:
         """The time in a place that is nearest to `wanted`, clear of its ends, and on a sample."""
-        clearance = min(_CLEARANCE, (place[1] - place[0]) / 4)
+        clearance = min(CLEARANCE, (place[1] - place[0]) / 4)
         time = min(max(wanted, place[0] + clearance), place[1] - clearance)
         if place[0] <= (on_grid := round(time * _GRID) / _GRID) <= place[1]:
             time = on_grid
         return round(time * self.rate) / self.rate
-
-
-def _gaps(spans: Iterable[Span], low: float, high: float) -> list[Span]:
-    """What the spans leave of `low` to `high`. Where two touch, that is a single time."""
-    gaps = []
-    for start, end in [*sorted(spans), (high, math.inf)]:
-        if (stop := min(start, high)) > low - _DUST:
-            gaps.append((low, max(low, stop)))
-        low = max(low, end)
-    return gaps

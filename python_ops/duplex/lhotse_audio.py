@@ -18,6 +18,7 @@ from python_ops.audio.mono import resample, to_float
 from python_ops.audio.stretch import Decoded, Stretch, check_size
 from python_ops.audio.timing import sample_count
 from python_ops.audio.unsupported import Unsupported
+from python_ops.duplex.commands import has_command, is_command, name_reaches_shell, refusal
 from python_ops.duplex.conversation import Conversation, Track
 from python_ops.errors import BadData, blame
 
@@ -27,20 +28,24 @@ class LhotseCut:
     talk: Conversation
     decode: Callable[[Track, Stretch], Decoded]
     max_bytes: int
+    allow_commands: bool
     _failures: list[Exception] = field(default_factory=list)
     """Ours, kept whole: Lhotse rebuilds each error that passes through it from its text alone."""
 
     def load(self) -> tuple[np.ndarray, int]:
         """(time, channels) samples, and their rate."""
         audio, offset = self.talk.audio, self.talk.audio.offset
+        # Any other backend is the user's choice, perhaps for a format of their own.
+        we_decode = type(get_current_audio_backend()) is CompositeAudioBackend
+        if has_command(audio.cut, lhotse_opens_files=not we_decode):
+            self.require_permission()
         try:
             cut = deserialize_cut(copy.deepcopy(audio.cut))
             if audio.truncate:
                 cut, offset = cut.truncate(offset=offset, duration=audio.seconds), 0
             rate = cut.sampling_rate
             check_size(sample_count(cut.duration, rate), self.max_bytes)
-            # Any other backend is the user's choice, perhaps for a format of their own.
-            if type(get_current_audio_backend()) is CompositeAudioBackend:
+            if we_decode:
                 for recording in _recordings(cut):
                     own_rate = _stored_rate(recording)
                     recording.sources = [_Source(s, own_rate, self) for s in recording.sources]
@@ -54,6 +59,12 @@ class LhotseCut:
             raise BadData(f"Lhotse cannot load it: {type(error).__name__}: {reason}") from None
         start, count = sample_count(offset, rate), sample_count(audio.seconds, rate)
         return samples.T[start : start + count], rate
+
+    def require_permission(self) -> None:
+        """Call this before Lhotse runs a command."""
+        if not self.allow_commands:
+            self._failures.append(refusal(self.talk.file, f"cut {self.talk.id}"))
+            raise self._failures[-1]
 
     def read(
         self, file: str | bytes, offset: float, seconds: float | None, rate: int
@@ -81,10 +92,13 @@ class _Source(AudioSource):
     def load_audio(
         self, offset: float = 0.0, duration: float | None = None, **options: Any
     ) -> np.ndarray:
-        samples = None
-        if self.type in ("file", "url", "memory"):
+        if self.type in ("file", "url", "memory") and not is_command(self.type, self.source):
             samples = self._cut.read(self.source, offset, duration, self._rate)
-        return super().load_audio(offset, duration, **options) if samples is None else samples
+            if samples is not None:
+                return samples
+            if name_reaches_shell(self.source):
+                self._cut.require_permission()
+        return super().load_audio(offset, duration, **options)
 
 
 def _recordings(cut: Any) -> Iterator[Recording]:

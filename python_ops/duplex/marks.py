@@ -1,11 +1,14 @@
 """Time marks in a turn's text: `<|0|> hey <|3|> <|4|> there <|7|>`."""
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from python_ops.duplex.conversation import Turn
 
 _MARK = re.compile(r"<\|([0-9]{1,18})\|>")
+_LONGEST_WORD = 1.0  # seconds. Several words that share marks no further apart count as one.
 
 
 class Marked(NamedTuple):
@@ -13,6 +16,29 @@ class Marked(NamedTuple):
     end: int | None
     """None if the text ends before the closing mark."""
     words: list[str]
+
+    def earlier(self, count: int) -> "Marked":
+        end = None if self.end is None else max(0, self.end - count)
+        return Marked(max(0, self.start - count), end, self.words)
+
+
+class Piece(NamedTuple):
+    """A part of a turn that cannot be divided, with its times in the conversation."""
+
+    start: float
+    end: float
+    words: int
+    marks: Marked | None
+    """None for the whole of a turn that has no marks."""
+
+    @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
+    def is_phrase(self) -> bool:
+        """As opposed to a timed word."""
+        return self.marks is None or (self.words > 1 and self.end - self.start > _LONGEST_WORD)
 
 
 def has_marks(text: str) -> bool:
@@ -42,10 +68,11 @@ def format_marks(pairs: list[Marked]) -> str:
     )
 
 
-def timed_words(turn: Turn, mark_seconds: float) -> list[tuple[float, float, Marked]]:
-    """Each pair of marks with its start and end in the conversation, within the turn's own."""
-    unit, timed = turn.unit or mark_seconds, []
+@lru_cache(64)  # A window asks for those of the same few turns again and again.
+def pieces_of(turn: Turn, mark_seconds: float) -> Sequence[Piece]:
+    """One for each pair of marks, within the turn's own times; or else the whole turn."""
+    unit, pieces = turn.unit or mark_seconds, []
     for pair in parse_marks(turn.text):
         end = turn.end if pair.end is None else min(turn.end, turn.start + pair.end * unit)
-        timed.append((min(end, turn.start + pair.start * unit), end, pair))
-    return timed
+        pieces.append(Piece(min(end, turn.start + pair.start * unit), end, len(pair.words), pair))
+    return pieces or [Piece(turn.start, turn.end, len(turn.text.split()), None)]

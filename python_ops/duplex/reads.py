@@ -8,7 +8,8 @@ from typing import Any
 
 from python_ops.audio.wav import wav_header
 from python_ops.duplex.catalog import DuplexPart
-from python_ops.duplex.conversation import Audio, Conversation
+from python_ops.duplex.commands import is_command
+from python_ops.duplex.conversation import Audio, Conversation, Roles
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.windows import cut_out
 from python_ops.plan.catalog import Catalog
@@ -25,7 +26,9 @@ _HEAD_BYTES = 4096
 class DuplexReads(Reads):
     catalog: Catalog[DuplexPart]
     windowing: Windowing | None
+    roles: Roles
     train: bool
+    with_target: bool
 
     def of(self, draw: Draw) -> Iterator[Read]:
         part, index = self.catalog.locate(draw.row)
@@ -34,8 +37,9 @@ class DuplexReads(Reads):
             return
         talk = whole
         if window and self.windowing:
-            talk, _ = cut_out(whole, window, self.windowing, draw.lap if self.train else None)
-        for audio in filter(None, (talk.audio, talk.target)):
+            lap = draw.lap if self.train else None
+            talk, _ = cut_out(whole, window, self.windowing, self.roles, lap)
+        for audio in filter(None, (talk.audio, talk.target if self.with_target else None)):
             stored = audio.declared_seconds or whole.audio.offset + whole.audio.seconds
             is_whole = audio.seconds >= _MOST_OF_IT * stored
             for track in audio.tracks:
@@ -58,5 +62,5 @@ def _files_of(cut: dict[str, Any]) -> Iterator[str]:
     for track in cut.get("tracks", ()):
         yield from _files_of(track["cut"])
     for source in (cut.get("recording") or {}).get("sources", ()):
-        if source["type"] in ("file", "url"):
+        if source["type"] in ("file", "url") and not is_command(source["type"], source["source"]):
             yield str(source["source"])

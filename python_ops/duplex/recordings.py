@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
-from python_ops.duplex.conversation import Audio, Conversation, Track
+from python_ops.duplex.commands import is_command
+from python_ops.duplex.conversation import Audio, Track
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.paths import is_remote, resolve
@@ -55,8 +56,10 @@ def refuse_shar(recording: dict[str, Any]) -> None:
 
 def is_direct(recording: dict[str, Any]) -> bool:
     """Whether it can be read without Lhotse."""
-    kinds = {source["type"] for source in recording["sources"]}
-    return bool(kinds) and kinds <= _DIRECT_SOURCES and not recording.get("transforms")
+    for source in recording["sources"]:
+        if source["type"] not in _DIRECT_SOURCES or is_command(source["type"], source["source"]):
+            return False
+    return bool(recording["sources"]) and not recording.get("transforms")
 
 
 def chosen_channels(sources: list[dict[str, Any]], channels: Any) -> list[int]:
@@ -107,21 +110,3 @@ def channels_of(raw: dict[str, Any]) -> list[int]:
     channels = raw.get("channel", 0)
     channels = channels if isinstance(channels, list) else [channels]
     return [int(channel) for channel in channels if isinstance(channel, Integral)]
-
-
-def channel_audio(raw: dict[str, Any], channel: int, talk: Conversation, shar: Shar) -> Audio:
-    """One channel of a cut's recording."""
-    if not isinstance(place := shar.get("recording"), Place):
-        return audio_of(_on_channel(raw, channel), talk.duration, talk.file, shar)
-    if channel not in (stored := sorted(channels_of(raw))):
-        raise BadData(f"has only the channels {stored}, but channel {channel} is wanted")
-    return Audio(0, talk.duration, [Track(*place, columns=[stored.index(channel)])])
-
-
-def _on_channel(raw: dict[str, Any], channel: int) -> dict[str, Any]:
-    if "tracks" not in raw:
-        own = {"MultiCut": [channel], "PaddingCut": None}.get(raw["type"], channel)
-        return raw if own is None else raw | {"channel": own}
-    if any(len(channels_of(t["cut"])) < 2 and "recording" in t["cut"] for t in raw["tracks"]):
-        raise BadData("is mixed from single channels, so the user's and the agent's are not known")
-    return raw | {"tracks": [t | {"cut": _on_channel(t["cut"], channel)} for t in raw["tracks"]]}

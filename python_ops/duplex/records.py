@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from python_ops.duplex.audio import check_declared
-from python_ops.duplex.blocks import Block, Speakers, Stored, encode
-from python_ops.duplex.conversation import Broken, Conversation, Roles, TextExample
+from python_ops.duplex.blocks import Block, Speakers, Stored, encode, storable
+from python_ops.duplex.commands import has_command, refusal
+from python_ops.duplex.conversation import Audio, Broken, Conversation, Roles, TextExample
 from python_ops.duplex.conversions import Conversion, SpeechRows
 from python_ops.duplex.cuts import Cut, agent_audio, parse_cut
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.inputs import Item, Lines
 from python_ops.duplex.marks import strip_marks
-from python_ops.duplex.recordings import locate
-from python_ops.duplex.speakers import ByChannel, ByFunction, mixes_roles
+from python_ops.duplex.recordings import channels_of, locate
+from python_ops.duplex.sides import separate_roles
+from python_ops.duplex.speakers import ByChannel, ByFunction
 from python_ops.duplex.swap import swapped
-from python_ops.duplex.windows import split
-from python_ops.duplex.word_alignments import mark_words
+from python_ops.duplex.windows import split, without_turns
+from python_ops.duplex.word_alignments import attach_alignments, mark_words
 from python_ops.errors import BadData
 from python_ops.storage.members import Members
 from python_ops.storage.tars import Place
@@ -37,6 +39,9 @@ class RecordMaker:
     with_target: bool = False
     word_alignments: bool = False
     windowing: Windowing | None = None
+    own_channels: bool = True
+    """Whether the user's audio is their own channels, where the roles are on different ones."""
+    allow_commands: bool = False
     tags: Mapping[str, Any] = field(default_factory=dict)
     conversion: Conversion | None = None
     tars: list[str] = field(default_factory=list)
@@ -66,7 +71,7 @@ class RecordMaker:
                 cut = self._speech_row(self.conversion, raw, item.file, members)
             elif raw.keys().isdisjoint(_CUT_KEYS):
                 text = TextExample(item.file, item.line, _text_content(raw))
-                return block.add([(text, encode(text))], seconds)
+                return block.add([storable(text)], seconds)
             else:
                 name = f"cut {raw['id']}, " if "id" in raw else ""
                 cut = self._parsed(raw, item, block.facts)
@@ -83,17 +88,26 @@ class RecordMaker:
             stored, seconds, cause = [], math.nan, f"holds a value that cannot be stored: {error}"
         location = _storable(f"{name}line {item.line}")
         broken = Broken(_storable(item.file), item.line, location, _storable(cause))
-        return block.add([*stored, (broken, encode(broken))], seconds)
+        return block.add([*stored, storable(broken)], seconds)
 
     def _parsed(self, raw: dict[str, Any], item: Item, facts: dict[str, Any]) -> Cut:
         cut = parse_cut(raw, item.file, item.shar, self.tags)
         talk = cut.conversation
+        talk.line = item.line
         if self.word_alignments and mark_words(raw, talk.turns):
             facts["has_alignments"] = True
+        is_long = self.windowing is not None and talk.duration > self.windowing.seconds
+        if not self.word_alignments and (is_long or any(turn.overhang for turn in talk.turns)):
+            attach_alignments(raw, talk.turns, is_long)
+        if isinstance(self.assignment, ByFunction):  # The function may load the cut's audio.
+            self._refuse_commands(raw, talk)
         if self.assignment:
             self.assignment.apply(cut, raw, item.shar)
-        if "mixes_roles" not in facts and mixes_roles(raw, talk.turns, self.roles):
-            facts["mixes_roles"] = _storable(talk.id)
+        if not isinstance(self.assignment, ByChannel):
+            choose = self.own_channels and not self.channel_field
+            separate_roles(cut, raw, item.shar, self.roles, choose)
+        if not (talk.turns or cut.has_own_target or self.conversion) and len(channels_of(raw)) > 1:
+            cut.target = Audio(0, 0)  # A pause in a call does not say whose channel is which.
         if isinstance(cut.target, str):
             facts["lacks_target"] = True
         return cut
@@ -105,21 +119,31 @@ class RecordMaker:
             _select_channel(cut, self.channel_field)
         if self.with_target:
             talk.target = agent_audio(cut, self.roles)
+        elif cut.target_is_channel and isinstance(cut.target, Audio) and cut.target.tracks:
+            talk.target = cut.target  # for `check`, which listens to both sides
         talk.custom = {name: cut.custom[name] for name in self.fields if name in cut.custom}
         return talk
 
     def _planned(self, talk: Conversation, block: Block) -> list[Stored]:
-        encoded, roles = encode(talk), self.roles  # First, as it refuses what cannot be stored.
+        stored, roles = storable(talk), self.roles  # First, as it refuses what cannot be stored.
+        for audio in talk.audio, talk.target:
+            if audio and audio.cut:
+                self._refuse_commands(audio.cut, talk)
         block.speakers.note({turn.speaker for turn in talk.turns})
         block.facts["has_cuts"] = True
         if talk.task == "asr" and not any(
-            strip_marks(turn.text) for turn in talk.turns if turn.speaker in roles.user
+            strip_marks(turn.text) for turn in roles.user_turns(talk.turns)
         ):
             return []
         if not self.windowing or talk.duration <= self.windowing.seconds:
-            return [(talk, encoded)]
+            return [stored]
         check_declared(talk.audio)  # A duration in milliseconds would make a million windows.
-        return [(record, encode(record)) for record in split(talk, self.windowing, roles)]
+        windows = split(talk, self.windowing, roles)
+        return [storable(without_turns(talk)), *((w, encode(w), facts) for w, facts in windows)]
+
+    def _refuse_commands(self, raw: dict[str, Any], talk: Conversation) -> None:
+        if not self.allow_commands and has_command(raw):
+            raise refusal(talk.file, f"cut {talk.id}, line {talk.line}")
 
     def _speech_row(
         self, conversion: SpeechRows, row: dict[str, Any], file: str, members: Members | None

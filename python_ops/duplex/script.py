@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from operator import attrgetter
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from python_ops.audio.timing import Grid, exact_frames
 from python_ops.duplex.channels import ChannelWriter
@@ -27,8 +29,10 @@ class Rules:
     right_aligned: bool
     prepend_space: bool
     roles: Roles
-    mark_unit: Fraction | None
-    """The frames that one of the user's time marks counts. None strips the marks."""
+    mark_seconds: float
+    """What a time mark counts, unless its turn has a unit of its own."""
+    places_words: bool
+    """Whether the user's words go by their marks. Else those are stripped."""
     interruption_probability: float
     overlap: int
     default_prompt: str | None
@@ -46,10 +50,10 @@ class Rules:
         return ChannelWriter(self.encode, *ids, self.grid, *layout)
 
     def unit_of(self, turn: Turn) -> Fraction | None:
-        """`mark_unit` for one of the user's turns."""
-        if self.mark_unit is None or turn.unit is None:
-            return self.mark_unit
-        return exact_frames(turn.unit, self.grid.frame_length)
+        """The frames that a mark counts in one of the user's turns. None strips the marks."""
+        if not self.places_words:
+            return None
+        return exact_frames(turn.unit or self.mark_seconds, self.grid.frame_length)
 
 
 class Script(msgspec.Struct):
@@ -68,15 +72,15 @@ def write_script(
     """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
     writer = rules.writer
     turns, duration, prompt = talk.turns, talk.duration, talk.prompt or rules.default_prompt
-    user_turns = [
-        (msgspec.structs.replace(turn, text=text), Fraction(1))
-        if (text := aligned.get(number))
-        else (turn, rules.unit_of(turn))
-        for number, turn in enumerate(turns)
-        if turn.speaker in rules.roles.user
-    ]
-    agent_turns = [turn for turn in turns if turn.speaker in rules.roles.agent]
-    user = writer.write(user_turns, duration)
+    if aligned:
+        frame = rules.grid.frame_length
+        turns = [
+            replace(turn, text=text, unit=frame) if (text := aligned.get(number)) else turn
+            for number, turn in enumerate(turns)
+        ]
+    turns = sorted(turns, key=attrgetter("start", "end"))
+    user_turns, agent_turns = rules.roles.user_turns(turns), rules.roles.agent_turns(turns)
+    user = writer.write([(turn, rules.unit_of(turn)) for turn in user_turns], duration)
     agent = writer.write([(turn, None) for turn in agent_turns], duration)
     prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
     tokens, cut = (user.tokens, agent.tokens), None
@@ -85,7 +89,7 @@ def write_script(
         tokens = interrupt(user, agent, cut, rules.overlap, rules.eos, rules.pad)
     return Script(
         *tokens,
-        source_text=" ".join(strip_marks(turn.text) for turn, _ in user_turns),
+        source_text=" ".join(strip_marks(turn.text) for turn in user_turns),
         target_text=" ".join(
             strip_marks(turn.text) if rules.s2s or turn.unit else turn.text for turn in agent_turns
         ),

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation import Roles, Turn
+from python_ops.duplex.conversation import Audio, Roles
 from python_ops.duplex.cuts import Cut, supervisions
-from python_ops.duplex.recordings import Shar, channel_audio, channels_of
+from python_ops.duplex.recordings import Shar, channels_of, plain_cuts
+from python_ops.duplex.sides import side_audio
 from python_ops.errors import BadData, DataError, summary
 
 ASSIGNED = Roles(("user",), ("agent",))
@@ -31,8 +32,18 @@ class ByChannel:
                 raise BadData(f"its turn {turn.get('id')} is on both channels, so it has no role")
             speaker = found[0] if found else f"channel {channels}"
             talk.turns[number] = replace(talk.turns[number], speaker=speaker)
-        talk.audio, cut.target = (channel_audio(raw, n, talk, shar) for n in names)
-        cut.raw = None
+        cuts = [plain for _, plain in plain_cuts(raw)]
+        if "tracks" in raw and any("recording" in c and len(channels_of(c)) < 2 for c in cuts):
+            raise BadData(
+                "is mixed from single channels, so the user's and the agent's are not known"
+            )
+
+        def audio(channel: int) -> Audio:
+            turns = [turn for turn in talk.turns if turn.speaker == names[channel]]
+            return side_audio(raw, {id(plain): [channel] for plain in cuts}, talk, shar, turns)
+
+        talk.audio, talk.hears_agent = audio(self.user), False
+        cut.use_channel_as_target(audio(self.agent))
 
 
 @dataclass(frozen=True)
@@ -55,9 +66,9 @@ class ByFunction:
         agents = _names("output_roles", self.agent, given, where)
         if both := users & agents:
             raise BadData(f"input_roles and output_roles both give {sorted(both)}")
-        names: dict = dict.fromkeys(users, "user") | dict.fromkeys(agents, "agent")
+        roles = Roles(tuple(users), tuple(agents))
         talk.turns = [
-            replace(turn, speaker=names.get(turn.speaker, f"speaker {turn.speaker}"))
+            replace(turn, speaker=roles.of(turn) or f"speaker {turn.speaker}")
             for turn in talk.turns
         ]
 
@@ -70,15 +81,3 @@ def _names(option: str, role: Any, cut: Any, where: tuple[str, str]) -> set[str]
         raise BadData(error.cause) from None
     except Exception as error:
         raise RuntimeError(f"{option} failed on {DataError(*where, summary(error))}") from error
-
-
-def mixes_roles(raw: dict[str, Any], turns: list[Turn], roles: Roles) -> bool:
-    """Whether averaging the cut's channels would add the agent's channel to the user's."""
-    if len(heard := channels_of(raw)) < 2:
-        return False
-    pairs = list(zip(turns, supervisions(raw), strict=True))
-    user, agent = (
-        {n for turn, own in pairs if turn.speaker in names for n in channels_of(own)}
-        for names in (roles.user, roles.agent)
-    )
-    return bool(user) and user.isdisjoint(agent) and not agent.isdisjoint(heard)

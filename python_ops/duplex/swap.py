@@ -1,6 +1,6 @@
 """Role swap: the same conversation, heard from the other side."""
 
-import msgspec
+from msgspec.structs import replace
 
 from python_ops.duplex.conversation import Conversation, Roles
 from python_ops.duplex.cuts import Cut
@@ -19,9 +19,9 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     if isinstance(cut.target, str):
         raise BadData(f"{cut.target}, which aug_by_swap_role needs")
     user, agent = roles.user[0], roles.agent[0]
-    opposite: dict = dict.fromkeys(roles.user, agent) | dict.fromkeys(roles.agent, user)
-    turns = sorted((t for t in talk.turns if t.speaker in opposite), key=lambda turn: turn.start)
-    speakers = [opposite[turn.speaker] for turn in turns]
+    opposite: dict = {"user": agent, "agent": user}
+    turns = sorted(filter(roles.of, talk.turns), key=lambda turn: turn.start)
+    speakers = [opposite[roles.of(turn)] for turn in turns]
     first_agent = [place for place, name in enumerate(speakers) if name == agent][:1]
     last_user = [place for place, name in enumerate(speakers) if name == user][-1:]
     turns = [turn for place, turn in enumerate(turns) if place not in first_agent + last_user]
@@ -31,17 +31,18 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     duration = round(min(talk.duration, max(turn.end for turn in turns)) - begin, 8)
     if duration <= 0:
         return None
-    turns = [msgspec.structs.replace(t.shifted(-begin), speaker=opposite[t.speaker]) for t in turns]
+    turns = [replace(t.shifted(-begin), speaker=opposite[roles.of(t)]) for t in turns]
     heard = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
-    audio = msgspec.structs.replace(
+    audio = replace(
         cut.target,
         offset=cut.target.offset + begin,
         # The agent's recording often stops with its last word, before the conversation does.
         seconds=max(0.0, min(duration, max((end for _, end in heard), default=0.0))),
         only=heard,
+        needed=None,
     )
     spoken = [(turn.start, turn.end) for turn in turns if turn.speaker == agent]
-    target = talk.target and msgspec.structs.replace(talk.audio.part(begin, duration), only=spoken)
-    return msgspec.structs.replace(
+    target = talk.target and replace(talk.audio.part(begin, duration), only=spoken)
+    return replace(
         talk, id=f"{talk.id}_swapped", duration=duration, turns=turns, audio=audio, target=target
     )

@@ -2,7 +2,7 @@
 
 `stored/signatures.json` was written by commit bcce352 and is never regenerated. A release may add
 names and parameters with defaults, spell out `**options`, and change annotations. It may not
-remove, rename or reorder anything, or change a default.
+remove, rename or reorder anything, or change a default, but for those in `CHANGED_DEFAULTS`.
 """
 
 import inspect
@@ -18,6 +18,8 @@ from tests.support import cli
 
 RELEASED = read_stored("signatures.json")
 REQUIRED = "required"
+# Averaging a call's two channels put the agent's speech into the user's audio.
+CHANGED_DEFAULTS = {"DuplexLoader": {("channel", "'average'"): "'auto'"}}
 
 
 def parameters_of(function):
@@ -67,6 +69,8 @@ def make(sources):
 def test_a_public_name_keeps_its_parameters(name):
     assert name in dali_pipelines.__all__
     released, options = RELEASED["parameters"][name], RELEASED["options"].get(name)
+    changed = CHANGED_DEFAULTS.get(name, {})
+    released = [[key, kind, changed.get((key, old), old)] for key, kind, old in released]
     assert_compatible(getattr(dali_pipelines, name), released, options)
 
 

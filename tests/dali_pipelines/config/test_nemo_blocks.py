@@ -215,6 +215,29 @@ def test_speech_recognition_data_is_refused_at_once(tmp_path):
             opened(block)
 
 
+@pytest.mark.parametrize(
+    ("data", "model", "message"),
+    [
+        ({"audio_prompt_duration": 3.0}, {}, "audio_prompt_duration.*EAR-TTS"),
+        ({"add_audio_prompt": False}, {}, "add_audio_prompt.*EAR-TTS"),
+        ({}, {"tts_config": {"latent_size": 512}}, "tts_config.*EAR-TTS"),
+        ({}, {"audio_locator_tag": "<|audio|>"}, "audio_locator_tag.*SALM"),
+        ({}, {"preprocessor": {"_target_": "nemo.collections.asr.modules.Mel"}}, "recognition"),
+    ],
+)
+def test_a_config_for_another_of_nemos_data_sets_is_refused(entries, data, model, message):
+    block = {"cuts_path": entries[0]["cuts_path"]}
+    config = OmegaConf.create({"data": data | {"train_ds": block}, "model": model})
+    for given in config, config.data.train_ds:
+        with pytest.raises(ValueError, match=message):
+            opened(given)
+    if data:
+        with pytest.raises(ValueError, match=message):
+            opened(block | data)
+        with pytest.raises(ValueError, match=message):
+            DuplexLoader(block["cuts_path"], tokenizer=Numbers(), cfg=data)
+
+
 def test_loader_config_is_a_dict_with_attributes(monkeypatch):
     monkeypatch.setenv("LIDARVERSE_PAI_TRAIN_DATA", "clips")
     config = loader_config()

@@ -11,7 +11,7 @@ from lhotse import CutSet
 
 from python_ops.duplex.ctc import best_path
 from tests.support.cli import command
-from tests.support.duplex import loader_of, make_cut, placed, rows, speechlike
+from tests.support.duplex import EOS, Numbers, loader_of, make_cut, placed, rows, speechlike
 
 PREDICT = {"predict_user_text": True}
 ALIGN = {**PREDICT, "force_align_user_text": True}
@@ -40,14 +40,17 @@ def test_words_keep_their_spelling_and_the_loader_agrees_with_the_command(tmp_pa
         ("user", 3.2, 0.06, "much too long"),
     ]
     cuts = [make_cut(tmp_path / "a.wav", speechlike(4), turns)]
-    with loader_of(cuts, model_cfg=ALIGN) as loader:
+    letters = Numbers()  # Words then have more tokens than their marks have frames.
+    letters.text_to_ids = lambda text: [ord(letter) for letter in text]
+    with loader_of(cuts, model_cfg=ALIGN, tokenizer=letters) as loader:
         (batch,) = loader
     assert loader.stats.turns_not_aligned == 1
     assert batch["audio_data"]["source_texts"] == ["Take 21, café! much too long"]
     monkeypatch.setattr("transformers.AutoProcessor", None)  # The results are cached by now.
     first, *others = aligned_words(cuts, tmp_path)
     assert [word for _, word, _ in first] == words and others == [[], []]
-    (ahead,) = rows(tmp_path / "aligned.jsonl.gz", model_cfg=PREDICT)
+    (ahead,) = rows(tmp_path / "aligned.jsonl.gz", model_cfg=PREDICT, tokenizer=letters)
+    assert "".join(chr(token) for token in ahead["source"] if token > EOS) == "Take 21, café!"
     assert ahead["source"] == batch["audio_data"]["source_tokens"][0].tolist()
 
 

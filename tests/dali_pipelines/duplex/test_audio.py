@@ -38,7 +38,7 @@ def test_cut_types_equal_lhotse(tmp_path):
         mono.pad(4, direction="left"),
         mono.mix(stereo.with_channels(0), offset_other_by=2, snr=5),
     ]
-    got = rows(cuts, batch_size=4)
+    got = rows(cuts, batch_size=4, allow_commands=True)
     for row, cut in zip(got, cuts, strict=True):
         np.testing.assert_allclose(row["audio"], cut.load_audio().mean(0), atol=1e-6)
         assert not row["source_audio"][len(row["audio"]) :].any()

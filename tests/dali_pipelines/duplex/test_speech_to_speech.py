@@ -176,20 +176,6 @@ def test_cuts_that_have_no_two_sides_are_bad_samples(tmp_path):
         assert cause in error.cause
 
 
-def test_averaging_the_two_sides_warns(tmp_path):
-    cut = two_channel_cut(tmp_path / "a.wav", 3.2, CALL)
-    roles = {"input_roles": "id0", "output_roles": "id1"}
-    with pytest.warns(UserWarning, match="agent's speech leaks.*user_channel"):
-        loader_of([cut], **roles)
-    with pytest.warns(UserWarning, match="leaks"):
-        loader_of([cut.pad(5)], **roles)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        loader_of([cut], channel=0, **roles)
-        loader_of([cut], user_channel=0, agent_channel=1)
-        loader_of([make_cut(tmp_path / "b.wav", np.zeros((8000, 2)))])
-
-
 def test_roles_as_functions_of_a_cut(tmp_path):
     cuts = [
         make_cut(tmp_path / f"{a}.wav", speechlike(1), [(a, 0, 0.4, "10"), (b, 0.4, 0.4, "20")])

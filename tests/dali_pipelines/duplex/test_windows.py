@@ -46,6 +46,25 @@ def assert_cover(windows, audio, longest):
     assert at == len(audio)
 
 
+def assert_speech_goes_with_text(windows, audio, longest, turns):
+    """They leave no gap, and each is the recording, but for turns whose text it does not have."""
+    at = 0
+    for start, sides in windows:
+        first, length = round(start * RATE), len(sides[0][0])
+        assert first <= at and 0 < length <= longest * RATE
+        for channel, (samples, tokens) in enumerate(sides):
+            expected, sure = audio[first : first + length, channel].copy(), np.ones(length, bool)
+            for own, begin, duration, text in turns:
+                low, high = round(begin * RATE) - first, round((begin + duration) * RATE) - first
+                if own == channel and high >= 0 and low <= length and int(text) not in tokens:
+                    expected[max(0, low) : max(0, high)] = 0
+                    for edge in low, high:  # to within a sample
+                        sure[max(0, edge - 1) : max(0, edge + 1)] = False
+            assert not (sure & (samples != expected)).any()
+        at = max(at, first + length)
+    assert at == len(audio)
+
+
 def whole_turns(windows, turns):
     """Each turn's text is its own number. Those that appear must lie within their window."""
     seen = []
@@ -122,17 +141,53 @@ def test_any_turns_are_whole_or_counted(minute, steps, seconds, window, train):
     cuts = CutSet.from_dicts([raw])
     with loader_of(cuts, window=window, train=train, batch_size=8, **SIDES) as loader:
         windows = windows_of(loader)
-    assert_cover(windows, noise(cut.duration), window)
+    assert_speech_goes_with_text(windows, noise(cut.duration), window, turns)
     assert len(whole_turns(windows, turns)) + loader.stats.turns_left_out == len(turns)
 
 
-@pytest.mark.parametrize("timed", ["marks", "alignment"])
+def overlapping_call(path, seconds=120):
+    """Turns of up to 9 s, each of which begins before the last has ended."""
+    rng, turns, at = np.random.default_rng(2), [], 0.0
+    while at < seconds - 9:
+        turns.append((len(turns) % 2, at, round(rng.uniform(2, 9), 3), str(10 + len(turns))))
+        at = round(at + turns[-1][2] - rng.uniform(0.1, 0.8), 3)
+    return two_channel_cut(path, seconds, turns, audio := noise(seconds)), turns, audio
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("train", [False, True])
+def test_windows_overlap_a_little_so_that_every_turn_is_whole(tmp_path, train):
+    cut, turns, audio = overlapping_call(tmp_path / "a.wav")
+    loader, starts = loader_of([cut], window=20, train=train, batch_size=9, **SIDES), set()
+    for _ in range(1 + 2 * train):
+        windows = windows_of(loader)
+        assert_speech_goes_with_text(windows, audio, 20, turns)
+        assert len(whole_turns(windows, turns)) == len(turns)
+        assert sum(len(sides[0][0]) for _, sides in windows) < (120 + len(windows)) * RATE
+        starts.add(tuple(start for start, _ in windows))
+    assert len(starts) == 1 + 2 * train
+
+
+def test_alignments_and_letter_case_change_no_saved_state(tmp_path):
+    """The digest and the count are those that commit 8c17b97 gives."""
+    cut, _, _ = overlapping_call(tmp_path / "a.wav")
+    for number, turn in enumerate(cut.supervisions):
+        turn.speaker = ("user", "agent", "User", "agent")[number % 4]
+        turn.alignment = {"word": [AlignmentItem(turn.text, turn.start + 1, 0.5)]}
+    loader = loader_of([cut], window=9, batch_size=99)
+    assert loader.state_dict()["plan"]["rows"] == "20 rows, digest 5426ba0d36e47007155c662b"
+    (data,) = (batch["audio_data"] for batch in loader)
+    words = " ".join(data["source_texts"] + data["target_texts"]).split()
+    assert sorted(words) == [turn.text for turn in cut.supervisions]
+
+
+@pytest.mark.parametrize("timed", ["marks", "alignment", "alignment, unasked"])
 def test_a_turn_longer_than_a_window_keeps_its_timed_words_in_their_places(tmp_path, timed):
     times = {10 + n: 0.8 + 0.4 * n for n in range(90)}
     marks = " ".join(f"<|{5 * n}|> {10 + n} <|{5 * n + 4}|>" for n in range(90))
     turns = [(channel, 0.8, 36, marks if timed == "marks" else "") for channel in (0, 1)]
     cut = two_channel_cut(tmp_path / "a.wav", 40, turns, noise(40))
-    for turn in cut.supervisions * (timed == "alignment"):
+    for turn in cut.supervisions * (timed != "marks"):
         turn.alignment = {"word": [AlignmentItem(str(w), t, 0.32) for w, t in times.items()]}
     cfg = {"use_word_alignments": timed == "alignment"}
     options = {"cfg": cfg, "model_cfg": {"predict_user_text": True}, "train": True, **SIDES}
@@ -147,12 +202,35 @@ def test_a_turn_longer_than_a_window_keeps_its_timed_words_in_their_places(tmp_p
     assert seen == Counter(list(times)) and loader.stats.words_left_out == 0
 
 
-def test_a_word_that_an_edge_cuts_is_left_out_and_counted(tmp_path):
+def test_a_word_that_an_edge_cuts_comes_in_the_window_with_its_middle(tmp_path):
     marks = "<|0|> 10 <|5|> <|5|> 11 <|145|> <|145|> 12 <|150|>"
     cut = make_cut(tmp_path / "a.wav", noise(12), [("user", 0, 12, marks), ("agent", 0, 0.2, "20")])
     loader = loader_of([cut], window=10, batch_size=2)
-    assert [batch["audio_data"]["source_texts"] for batch in loader] == [["10", "12"]]
-    assert (loader.stats.words_left_out, loader.stats.turns_left_out) == (1, 0)
+    assert [batch["audio_data"]["source_texts"] for batch in loader] == [["10", "11 12"]]
+    assert (loader.stats.words_left_out, loader.stats.turns_left_out) == (0, 0)
+
+
+def test_words_that_an_alignment_lacks_are_kept(tmp_path):
+    text = "Well, [laughs] it's twenty-one o'clock now"
+    cut = make_cut(tmp_path / "a.wav", noise(12), [("user", 0, 12, text), ("agent", 0, 0.2, "20")])
+    aligned = ["well", "its", "twenty", "one", "<unk>", "now", "uh"]
+    words = [AlignmentItem(word, 1.7 * n, 0.3) for n, word in enumerate(aligned)]
+    cut.supervisions[0].alignment = {"word": words}
+    found = [row["source_texts"] for row in rows([cut], window=10)]
+    assert len(found) == 2 and all(found) and " ".join(found) == text
+
+
+def test_a_turn_that_no_window_can_hold_is_silenced_counted_and_warned_of(tmp_path):
+    turns = [("user", 0.5, 0.5, "10"), ("agent", 2, 11, "20 21 22"), ("user", 4, 1, "11")]
+    cut = make_cut(tmp_path / "a.wav", np.full(14 * RATE, 0.25), turns)
+    cut.supervisions[1].alignment = {"word": [AlignmentItem("20", 100, 1)]}  # of no use
+    loader = loader_of([cut], window=10, batch_size=9)
+    with pytest.warns(UserWarning, match=r"3 words of cut a \(agent, 2.00 to 13.00 s\)"):
+        (data,) = (batch["audio_data"] for batch in loader)
+    pairs = zip(data["source_audio"], data["source_audio_lens"], strict=True)
+    heard = np.concatenate([audio[:length] for audio, length in pairs])[RATE // 2 :: RATE] > 0
+    assert np.flatnonzero(heard).tolist() == [0, 1, 4, 13]
+    assert (loader.stats.words_left_out, loader.stats.turns_left_out) == (3, 1)
 
 
 def test_passes_of_a_mix_cover_the_cut_across_epochs(call, tmp_path):
@@ -207,7 +285,7 @@ def test_a_config_asks_for_windows(call, tmp_path):
         from_config(block | {"cut_into_windows_hop": 10}, **options)
 
 
-def assert_two_ranks_resume_on_three(cut, audio, window):
+def assert_two_ranks_resume_on_three(cut, audio, window, turns):
     def opened(rank, world, state=None):
         options = {"train": True, "batch_size": 2, "even_steps": False, **SIDES}
         loader = loader_of([cut], window=window, global_rank=rank, world_size=world, **options)
@@ -222,12 +300,12 @@ def assert_two_ranks_resume_on_three(cut, audio, window):
     state = through_json(before[0].state_dict())
     windows += flat(windows_of(opened(rank, 3, state)) for rank in range(3))
     windows.sort(key=lambda window: window[0])
-    assert_cover(windows, audio, window)
+    assert_speech_goes_with_text(windows, audio, window, turns)
     assert times(windows) == times(windows_of(opened(0, 1)))
 
 
 def test_resume_from_two_ranks_to_three(call):
-    assert_two_ranks_resume_on_three(call[0], call[2], 15)
+    assert_two_ranks_resume_on_three(call[0], call[2], 15, call[1])
 
 
 def test_an_hour_of_real_speech_on_two_channels(real_data, tmp_path):
@@ -243,10 +321,9 @@ def test_an_hour_of_real_speech_on_two_channels(real_data, tmp_path):
     cut = two_channel_cut(tmp_path / "hour.wav", 3600, turns, audio)
     loader = loader_of([cut], window=30, train=True, max_batch_duration=240, **SIDES)
     for _ in range(3):
-        assert_cover(windows := windows_of(loader), audio, 30)
-        kept = len(whole_turns(windows, turns))
-        assert kept + loader.stats.turns_left_out == len(turns) and kept > 0.95 * len(turns)
-    assert_two_ranks_resume_on_three(cut, audio, 30)
+        assert_speech_goes_with_text(windows := windows_of(loader), audio, 30, turns)
+        assert len(whole_turns(windows, turns)) == len(turns)
+    assert_two_ranks_resume_on_three(cut, audio, 30, turns)
 
 
 def test_turns_that_overhang_a_long_cut_are_left_out_and_counted(tmp_path):
