@@ -152,8 +152,9 @@ def _turn(supervision: dict[str, Any], raw: dict[str, Any], duration: float) -> 
     if turn.start >= 0 and turn.end <= duration + _SAME_SECONDS:
         return turn
     before, after = max(0.0, -turn.start), max(0.0, turn.end - duration)
-    offset, recording = float(raw.get("start", 0)), raw.get("recording") or {}
-    rest = float(recording.get("duration", 0)) - offset - duration
+    offset, recording = parse_seconds("start", raw.get("start", 0)), raw.get("recording") or {}
+    rest = parse_seconds("the recording's duration", recording.get("duration", 0))
+    rest -= offset + duration
     has_neighbour = max(min(before, offset), min(after, rest)) > _SAME_SECONDS
     if not has_neighbour and max(before, after) <= GRACE_SECONDS:  # Its times are just rough.
         return turn

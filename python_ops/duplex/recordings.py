@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from numbers import Integral
+from contextlib import suppress
 from typing import Any
 
 from python_ops.duplex.commands import is_command
@@ -64,8 +64,8 @@ def is_direct(recording: dict[str, Any]) -> bool:
 
 def chosen_channels(sources: list[dict[str, Any]], channels: Any) -> list[int]:
     """`channels` is one, a list, or None for all that the sources have."""
-    known = [channel for source in sources for channel in source["channels"]]
-    wanted = known if channels is None else channels if isinstance(channels, list) else [channels]
+    known = [channel for source in sources for channel in channel_numbers(source["channels"])]
+    wanted = known if channels is None else channel_numbers(channels)
     if not wanted or not set(wanted) <= set(known):
         raise BadData(f"asks for channels {wanted}, but its recording has {known}")
     return wanted
@@ -74,9 +74,10 @@ def chosen_channels(sources: list[dict[str, Any]], channels: Any) -> list[int]:
 def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[Track]:
     wanted, tracks = chosen_channels(sources, channels), []
     for source in sources:
-        columns = [place for place, channel in enumerate(source["channels"]) if channel in wanted]
+        own = channel_numbers(source["channels"])
+        columns = [place for place, channel in enumerate(own) if channel in wanted]
         if columns:
-            whole = len(columns) == len(source["channels"])
+            whole = len(columns) == len(own)
             held = bytes(memoryview(source["source"])) if source["type"] == "memory" else None
             path = locate(os.fspath(source["source"]), file) if held is None else file
             tracks.append(Track(path, None, None if whole else columns, held))
@@ -108,5 +109,13 @@ def channels_of(raw: dict[str, Any]) -> list[int]:
     if "tracks" in raw:
         return max((channels_of(track["cut"]) for track in audible(raw)), key=len)
     channels = raw.get("channel", 0)
-    channels = channels if isinstance(channels, list) else [channels]
-    return [int(channel) for channel in channels if isinstance(channel, Integral)]
+    return [] if channels is None else channel_numbers(channels)
+
+
+def channel_numbers(value: Any) -> list[int]:
+    """From one or a list. Other tools write 1 as 1.0 or "1"."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    with suppress(TypeError, ValueError, OverflowError):
+        if (numbers := list(map(int, listed))) == list(map(float, listed)):
+            return numbers
+    raise BadData(f"has the channel {value!r}, but channels are whole numbers")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from python_ops.duplex.conversation import Audio, Conversation, Roles, Track, Turn
 from python_ops.duplex.cuts import Cut, checking_fields, supervisions
-from python_ops.duplex.recordings import Shar, audio_of, channels_of, plain_cuts
+from python_ops.duplex.recordings import Shar, audio_of, channel_numbers, channels_of, plain_cuts
 from python_ops.errors import BadData
 from python_ops.storage.tars import Place
 
@@ -52,7 +52,7 @@ def available_channels(raw: dict[str, Any], shar: Shar) -> list[int]:
     if "tracks" in raw:
         return max((available_channels(cut, shar) for _, cut in plain_cuts(raw)), key=len)
     sources = (raw.get("recording") or {}).get("sources", ())
-    return [channel for source in sources for channel in source["channels"]]
+    return [channel for source in sources for channel in channel_numbers(source["channels"])]
 
 
 def _sides(

@@ -1,5 +1,7 @@
 """Each role's own audio, with no option given, against the samples that were written."""
 
+import json
+
 import numpy as np
 import pytest
 from lhotse import AudioSource, CutSet, MonoCut
@@ -92,6 +94,18 @@ def test_channels_are_averaged_only_if_shared_or_asked_for(
 ):
     (row,) = rows([call(tmp_path / "a.wav", user, agent, 3)], **options)
     assert np.abs(row["audio"] - AUDIO[:, averaged].mean(1)).max() < 1e-6
+
+
+@pytest.mark.parametrize("spelled", [float, str])
+def test_channels_as_other_tools_write_them(tmp_path, spelled):
+    raw = call(tmp_path / "a.wav", spelled(1), spelled(0)).to_dict()
+    raw["channel"] = raw["recording"]["sources"][0]["channels"] = [spelled(0), spelled(1)]
+    (path := tmp_path / "cuts.jsonl").write_text(good := json.dumps(raw))
+    assert np.array_equal(sides_of(path), AUDIO[:, [1, 0]])
+    raw["supervisions"][0]["channel"] = "B"
+    path.write_text(f"{good}\n{json.dumps(raw)}")
+    with pytest.raises(DataError, match="has the channel 'B'"):
+        rows(path)
 
 
 def test_a_custom_target_stays_the_agents_audio(tmp_path):
