@@ -86,3 +86,13 @@ def test_librispeech_conversations_load_and_align(tmp_path, real_data):
     assert len(starts) == pytest.approx(sum(len(t[3].split()) for t in turns[::2]), abs=1)
     # A word's token lands one frame after its start, where there must be speech.
     assert all(np.abs(talk["audio"][(n - 1) * 1280 : (n + 1) * 1280]).max() > 0.01 for n in starts)
+
+
+def test_the_command_hears_each_turn_on_its_own_channel(tmp_path):
+    turns = [("User", 0.2, 1.6, "take this one"), ("agent", 0, 2, "5")]
+    voices = np.stack([4 * speechlike(2, seed=5), speechlike(2)], axis=1)
+    call = make_cut(tmp_path / "call.wav", voices, turns)
+    call.supervisions[0].channel = 1
+    alone = make_cut(tmp_path / "alone.wav", voices[:, 1], turns)
+    expected = aligned_words([alone], tmp_path)
+    assert len(expected[0]) == 3 and aligned_words([call], tmp_path) == expected
