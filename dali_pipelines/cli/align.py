@@ -33,9 +33,10 @@ def run(
     allow_commands: bool,
     device: str,
     as_json: bool,
+    encoding: str,
 ) -> bool:
     options, source = Options(device=device), absolute(cuts)
-    storage, chosen = options.storage(), str(resolve_device(options.device))
+    storage, chosen = options.storage(encoding), str(resolve_device(options.device))
     reader = AudioReader(storage, None, options.max_sample_bytes, allow_commands)
     aligner = Aligner(model, arguments.positive("--frame-length", frame_length), reader)
     refuse_overwriting(output, [source])

@@ -44,6 +44,9 @@ Settings = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+TextEncoding = Annotated[
+    str, typer.Option("--encoding", help="Of text files that have no BOM, such as cp1252.")
+]
 _USUAL_GOP = 16
 
 
@@ -136,6 +139,7 @@ def align(
         bool, typer.Option("--allow-commands", help="Let the cuts run their shell commands.")
     ] = False,
     device: Device = "auto",
+    text_encoding: TextEncoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Give the user's turns time marks by forced alignment. Status 1 if a cut cannot be read."""
@@ -143,7 +147,8 @@ def align(
         from dali_pipelines.cli.align import run
 
         roles = tuple(role or ["user"])
-        if not run(cuts, output, roles, model, frame_length, allow_commands, device, as_json):
+        how = roles, model, frame_length, allow_commands, device, as_json, text_encoding
+        if not run(cuts, output, *how):
             raise typer.Exit(1)
 
 
@@ -189,6 +194,7 @@ def video(
         int | None,
         typer.Option(min=1, help="How many videos to re-encode at once. Default: one a core."),
     ] = None,
+    text_encoding: TextEncoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Write WebDataset shards and their manifest.
@@ -204,7 +210,8 @@ def video(
         encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None
         if workers and not encoding:
             raise ValueError("--workers is for re-encoding: give --short-side or --gop as well")
-        if not run(manifest, destination, int(shard_mb * 1e6), encoding, workers, as_json):
+        shard_bytes = int(shard_mb * 1e6)
+        if not run(manifest, destination, shard_bytes, encoding, workers, as_json, text_encoding):
             raise typer.Exit(1)
 
 

@@ -1,5 +1,6 @@
 """`check --write-clean`: a manifest of the rows that load."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -19,7 +20,8 @@ from python_ops.duplex.recordings import with_absolute_paths
 from python_ops.errors import DataError
 from python_ops.storage.atomic import write_atomically
 from python_ops.storage.tars import Place
-from python_ops.video.records import separator_of
+from python_ops.storage.text import UTF8
+from python_ops.video.records import is_table, separator_of
 
 
 def write_manifest(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -49,13 +51,15 @@ def refuse_overwriting(output: Path, inputs: Iterable[str]) -> None:
 class CleanManifest:
     def __init__(self, loader: BaseLoader, path: Path) -> None:
         self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
+        dataset: Any = loader._kind.dataset
+        self._storage = (dataset.reader if isinstance(loader, DuplexLoader) else dataset).storage
         part = self._catalog.parts[0]
         self._inputs: list[str] = getattr(part, "manifests", [])
         if not self._inputs or len(self._catalog.parts) > 1:
             raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
         refuse_overwriting(path, self._inputs)
         self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
-        if self._separator and not all(map(separator_of, self._inputs)):
+        if self._separator and not all(is_table(self._storage, each) for each in self._inputs):
             # Cells are text, so the numbers and lists of JSON would not come back as they were.
             raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
         self._good, self._bad_lines = array("q"), set[tuple[str, int]]()
@@ -77,7 +81,9 @@ class CleanManifest:
         found = dict.fromkeys(name for row in self._video_rows() for name in row)
         names = list(found) or ["video_filepath"]
         rows = itertools.chain([names], (map(row.get, names) for row in self._video_rows()))
-        _write_lines(self._path, (_table_line(row, separator) for row in rows))
+        # The BOM keeps it UTF-8 for a loader that still needs `encoding` for the transcripts.
+        bom = [codecs.BOM_UTF8] * (self._storage.encoding != UTF8)
+        _write_lines(self._path, itertools.chain(bom, (_table_line(r, separator) for r in rows)))
 
     def _moves(self, manifest: str) -> bool:
         """Whether paths relative to the old manifest would be wrong in the new one."""
@@ -99,9 +105,8 @@ class CleanManifest:
             yield fields
 
     def _cuts(self) -> Iterator[dict[str, Any]]:
-        storage = self._loader._options.storage()
         for path in self._inputs:
-            for item in manifest_items(storage, path):
+            for item in manifest_items(self._storage, path):
                 if isinstance(item.content, dict) and (path, item.line) not in self._bad_lines:
                     yield (
                         with_absolute_paths(item.content, path)

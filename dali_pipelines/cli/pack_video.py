@@ -14,7 +14,7 @@ from dali_pipelines.cli.output import progress, say, show_json
 from dali_pipelines.cli.shard_writer import ShardWriter, read_row
 from dali_pipelines.cli.source_names import source_names
 from python_ops.errors import DataError, redact
-from python_ops.storage.files import default_storage
+from python_ops.storage.files import Storage, default_storage
 from python_ops.storage.paths import expand
 from python_ops.storage.tars import Place
 from python_ops.video.catalog import index_video
@@ -32,13 +32,14 @@ def run(
     encoding: Encoding | None,
     workers: int | None,
     as_json: bool,
+    text_encoding: str,
 ) -> bool:
     """With no `encoding`, videos are copied. False if some rows were left out."""
     if destination.exists() and any(destination.iterdir()):
         raise ValueError(f"{destination} is not empty: give a new folder")
     if os.path.ismount(destination := destination.resolve()):
         raise ValueError(f"{destination} is a mount point: give a new folder inside it")
-    packing = _Packing(manifest, lenient=encoding is not None)
+    packing = _Packing(default_storage(text_encoding), manifest, lenient=encoding is not None)
     destination.parent.mkdir(parents=True, exist_ok=True)
     with work_folder(destination) as work:
         if encoding:
@@ -78,8 +79,8 @@ class _Packing:
     """A bad row stops a copy, which is soon made again. A `lenient` run, which may have taken days,
     names the row and goes on without it."""
 
-    def __init__(self, manifest: str, lenient: bool) -> None:
-        self._storage, self._manifest, self._lenient = default_storage(), manifest, lenient
+    def __init__(self, storage: Storage, manifest: str, lenient: bool) -> None:
+        self._storage, self._manifest, self._lenient = storage, manifest, lenient
         paths = expand("MANIFEST", manifest)
         manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
         self.part = index_video(self._storage, manifests, shards, {})

@@ -9,7 +9,7 @@ from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
 from python_ops.storage.tars import TAR_SUFFIXES, tar_index
 from python_ops.video.forms import LOOSE_SUFFIXES
-from python_ops.video.records import file_records, separator_of
+from python_ops.video.records import file_records, is_table
 from python_ops.video.shards import VIDEO_SUFFIXES
 
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -81,7 +81,7 @@ def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, lis
         return "lidar" if any(name.endswith(".npz") for name in names) else None, None, None
     if name.endswith(LOOSE_SUFFIXES):
         return "video", None, None
-    if name.endswith((".npz", ".txt")):
+    if name.endswith((".npz", ".txt")) and not is_table(storage, paths[0]):
         return "lidar" if name.endswith(".npz") else "duplex", None, None
     return _of_manifest(storage, paths[0]), None, None
 
@@ -93,9 +93,9 @@ def _lists_videos(storage: Storage, table: str) -> bool:
 
 
 def _of_manifest(storage: Storage, path: str) -> str | None:
-    if separator_of(path):
+    if is_table(storage, path):
         return "video"  # No other loader reads CSV, and this one says what is wrong with it.
-    runs = json_lines(storage.chunks(path))
+    runs = json_lines(storage.chunks(path), storage.encoding)
     for line in itertools.islice((line for _, lines in runs for line in lines), 1000):
         with suppress(BadData):
             keys = parse_object(line).keys()

@@ -62,7 +62,8 @@ class UserData:
             options["tokenizer"] = self.tokenizer
         if is_config(self.path):
             return self._from_config(options)
-        storage = Options(cache_dir=options.get("cache_dir")).storage()
+        encoding = options.get("encoding", "utf-8")
+        storage = Options(cache_dir=options.get("cache_dir")).storage(encoding)
         kind, data, tars = recognise(storage, self.path)
         options = (defaults or {}) | options
         if kind == "lidar":

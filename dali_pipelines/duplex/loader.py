@@ -48,6 +48,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         cuts: A Lhotse `CutSet`, a cuts manifest, a Shar folder, a file of texts, or `Source`s.
         tokenizer: A SentencePiece model or its path, or a Hugging Face or NeMo tokenizer. It must
             have BOS and EOS.
+        encoding: Of manifests and files of texts that have no BOM, such as "cp1252".
         frame_length: The seconds that one token stands for.
         source_sample_rate: The rate of the user's audio.
         target_sample_rate: Add the agent's audio at this rate, from each cut's `target_audio`.
@@ -73,6 +74,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         cuts: Data | Iterable[Any],
         *,
         tokenizer: TokenizerLike,
+        encoding: str = "utf-8",
         frame_length: float = 0.08,
         source_sample_rate: int = 16000,
         target_sample_rate: int | None = None,
@@ -132,7 +134,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         column = _column(channel, user_channel)
         data_keys = settings_of("cfg", cfg, DATA_DEFAULTS, model_cfg or {})
         model_keys = settings_of("model_cfg", model_cfg, MODEL_DEFAULTS, cfg or {})
-        storage, limit = settings.storage(), settings.max_sample_bytes
+        storage, limit = settings.storage(encoding), settings.max_sample_bytes
         allow_commands = arguments.flag("allow_commands", allow_commands)
         reader = AudioReader(storage, column, limit, allow_commands)
         rules = rules_of(tokenizer, grid, who.roles, data_keys, model_keys, settings.train, s2s)

@@ -147,11 +147,13 @@ class Options:
             replicate=shard_strategy == "replicate",
         )
 
-    def storage(self) -> Storage:
+    def storage(self, encoding: str = "utf-8") -> Storage:
         patience = PATIENCE_SECONDS
         if self.timeout:  # A little less, so that the error with the server's reason comes first.
             patience = self.timeout - min(self.timeout / 10, 5)
-        return Storage(Cache(str(self.cache_dir), self.cache_max_bytes), patience)
+        return Storage(
+            Cache(str(self.cache_dir), self.cache_max_bytes), patience, encoding=encoding
+        )
 
 
 def documents_common_options(cls: ClassT) -> ClassT:

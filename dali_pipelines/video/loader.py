@@ -54,6 +54,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             `labels`, `return_dict` gives the raw `text`.
         labels: Characters, in place of a tokenizer.
         text_field: The field of a row that holds its transcript.
+        encoding: Of manifests and transcripts that have no BOM, such as "cp1252".
         max_tokens: Cut longer transcripts to this many tokens, start and end tokens included.
         tar_filepaths: Shards that hold the videos, as a list or a pattern.
         min_duration: The shortest row to keep, in seconds, inclusive.
@@ -96,6 +97,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         tokenizer: TokenizerLike | Mapping[str, TokenizerLike] | None = None,
         labels: Iterable[str] | None = None,
         text_field: str = "text",
+        encoding: str = "utf-8",
         max_tokens: int | None = None,
         tar_filepaths: Path | Sequence[Path] | None = None,
         min_duration: float | None = None,
@@ -148,7 +150,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         cache_decoded: bool = False,
     ) -> None:
         settings = Options.of(locals())
-        plan, storage = settings.plan(shuffle_n, shard_strategy), settings.storage()
+        plan, storage = settings.plan(shuffle_n, shard_strategy), settings.storage(encoding)
         bounds = arguments.duration_range(min_duration, max_duration)
         max_utts = arguments.integer("max_utts", max_utts)
         sample_ids = arguments.flag("return_sample_id", return_sample_id)

@@ -96,7 +96,7 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 join_blocks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
-    key = (_LAYOUT, data, storage.versions(files + maker.tars), maker, os.getcwd())
+    key = _LAYOUT, data, storage.versions(files + maker.tars), maker, os.getcwd(), storage.encoding
     return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
 
 

@@ -61,7 +61,8 @@ class Lines(NamedTuple):
 
 def manifest_lines(storage: Storage, path: str) -> Iterator[Lines]:
     with blame(path):
-        for run in (text_lines if _is_text(path) else json_lines)(storage.chunks(path)):
+        split = text_lines if _is_text(path) else json_lines
+        for run in split(storage.chunks(path), storage.encoding):
             yield Lines(path, *run)
 
 

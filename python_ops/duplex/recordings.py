@@ -86,7 +86,7 @@ def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[T
 
 def locate(path: str, file: str) -> str:
     """As Lhotse reads a relative path, from the working directory; else from beside `file`."""
-    if path.startswith("/") or is_remote(path):
+    if is_remote(path) or (path.startswith("/") and path.isascii() and "\\" not in path):
         return path
     if os.path.exists(path) or not file.count("/"):
         return resolve(path, os.path.join(os.getcwd(), "."), os.getcwd())

@@ -7,7 +7,7 @@ import shutil
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
 
@@ -20,6 +20,8 @@ from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
 from python_ops.storage.remote import Stamp, connections_for
+from python_ops.storage.spellings import why_missing
+from python_ops.storage.text import UTF8, checked_encoding
 from python_ops.workers.lock import Lock
 
 T = TypeVar("T")
@@ -36,9 +38,13 @@ class _InPlace(Exception):
 class Storage:
     """Nothing stays open between calls, so open files are bounded by the number of workers."""
 
-    def __init__(self, cache: Cache, patience: float = remote.PATIENCE_SECONDS) -> None:
+    def __init__(
+        self, cache: Cache, patience: float = remote.PATIENCE_SECONDS, *, encoding: str = UTF8
+    ) -> None:
         """`patience` is how many seconds a server that throttles or fails is waited for."""
         self.cache, self.patience = cache, patience
+        self.encoding = checked_encoding(encoding)
+        """Of text files that have no BOM. It belongs in the key of any index of their content."""
         self._described: dict[str, tuple[Stamp, str]] = {}
         self._in_place: set[str] = set()
         """The versions of the remote tars that are read in ranges."""
@@ -51,8 +57,8 @@ class Storage:
         """A string that changes when the file does. A remote file is asked once."""
         if is_remote(path):
             return self._describe(path)[1]
-        with reading():
-            return _version(os.stat(_checked(path)))
+        with _opening(path):
+            return _version(os.stat(path))
 
     def stamp(self, url: str) -> Stamp:
         """What the server told of a remote file's `version`."""
@@ -80,9 +86,9 @@ class Storage:
         """A local file, or the cached copy of a remote one."""
         if is_remote(path):
             return self._downloaded(path)
-        with reading():
+        with _opening(path):
             # Non-blocking, so that a named pipe is refused and not waited for.
-            descriptor = os.open(_checked(path), os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             os.close(descriptor)
@@ -235,8 +241,8 @@ class Storage:
             out.write(chunk)
 
 
-def default_storage() -> Storage:
-    return Storage(Cache(default_folder(), DEFAULT_MAX_BYTES))
+def default_storage(encoding: str = UTF8) -> Storage:
+    return Storage(Cache(default_folder(), DEFAULT_MAX_BYTES), encoding=encoding)
 
 
 def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:
@@ -288,10 +294,15 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
             yield entry.path
 
 
-def _checked(path: str) -> str:
+@contextmanager
+def _opening(path: str) -> Iterator[None]:
     if "\0" in path:
         raise Unreachable("cannot be read: its name holds a null character")
-    return path
+    try:
+        with reading():
+            yield
+    except Unreachable as error:
+        raise Unreachable(f"{error}{why_missing(path)}") from None
 
 
 def _version(status: os.stat_result) -> str:

@@ -54,6 +54,8 @@ class Tokenizer:
         """Ids without BOS or EOS."""
         if not text:
             return []
+        if "\0" in text:
+            raise BadData("the text holds a NUL character")
         try:
             text.encode()
         except UnicodeEncodeError:

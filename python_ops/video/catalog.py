@@ -56,9 +56,12 @@ class Entry:
     def transcript(self, storage: Storage) -> Any:
         """A string, or a list of spans."""
         if self.text_file is None:
-            return (self.row.normalized_text or "") if self.row.text is None else self.row.text
+            text = (self.row.normalized_text or "") if self.row.text is None else self.row.text
+            if "\0" in text:  # JSON can spell one as \u0000.
+                raise DataError(self.video.path, self.location, "the text holds a NUL character")
+            return text
         with blame(self.text_file.path, self.location), self.text_file.open(storage) as extent:
-            return " ".join(decode_text(read_small(extent)).splitlines()).strip()
+            return " ".join(decode_text(read_small(extent), storage.encoding).splitlines()).strip()
 
 
 @dataclass(kw_only=True)

@@ -12,9 +12,9 @@ import msgspec
 
 from python_ops.errors import BadData, blame
 from python_ops.storage.files import Storage
-from python_ops.storage.lines import MOST_SECONDS, parse_seconds
+from python_ops.storage.lines import MOST_SECONDS, Runs, parse_seconds
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.video.records import Runs, file_records, list_records, parse_record
+from python_ops.video.records import file_records, list_records, parse_record
 
 LIST_NAME = "the list of rows"
 """What errors call rows that come from no manifest."""
@@ -128,10 +128,10 @@ def index_manifests(
     def fill(table: TableWriter) -> None:
         _fill(table, ((path, file_records(storage, path)) for path in paths), text_field)
 
-    key = storage.versions(paths)
-    table = cached_table(storage.cache, "video-rows", (key, text_field), fill)
+    key = storage.versions(paths), text_field, storage.encoding
+    table = cached_table(storage.cache, "video-rows", key, fill)
     # The versions differ if a manifest was replaced meanwhile.
-    return table, (key, storage.versions(paths), text_field)
+    return table, (key, storage.versions(paths))
 
 
 def index_list(storage: Storage, rows: Iterable[Any], text_field: str) -> Table:

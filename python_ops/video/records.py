@@ -1,32 +1,33 @@
 """Rows in the forms that users have them, each turned into one line of JSON, its record."""
 
-import csv
 import datetime
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice, tee
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from python_ops.errors import BadData
+from python_ops.rows.header import Schema, find_header
+from python_ops.rows.table import table_rows
 from python_ops.storage.files import Storage
-from python_ops.storage.lines import json_lines, parse_object, whole_lines
+from python_ops.storage.lines import Runs, json_lines, parse_object, whole_lines
 from python_ops.storage.paths import base_name
+from python_ops.storage.text import NOT_TEXT
 
 _PATH_FIELDS = ("video_filepath", "video_filename")
 _TEXT_FIELDS = ("text", "text_filepath", "normalized_text", "lang")
 _NUMERIC_FIELDS = ("duration", "offset", "shard_id", "token_labels")
 KNOWN_FIELDS = frozenset((*_PATH_FIELDS, *_TEXT_FIELDS, *_NUMERIC_FIELDS, "audio_filepath"))
+_SCHEMA = Schema(_PATH_FIELDS, KNOWN_FIELDS, seconds=("duration", "offset"))
 
 _BROKEN = b"\n"
 """Begins a record that holds a cause in place of a row. No line of a file can begin with it."""
-
-Runs = Iterator[tuple[Sequence[int], list[bytes]]]
-"""Records, many at a time, with the numbers by which errors call them."""
 
 
 def parse_record(record: bytes) -> dict[str, Any]:
@@ -36,16 +37,28 @@ def parse_record(record: bytes) -> dict[str, Any]:
 
 
 def separator_of(path: str) -> str | None:
-    """What is between the cells of a CSV or TSV file. None for any other file."""
-    suffix = os.path.splitext(base_name(path).lower().removesuffix(".gz"))[1]
-    return {".csv": ",", ".tsv": "\t"}.get(suffix)
+    """What is usually between the cells of a CSV or TSV file. None for any other file."""
+    return {".csv": ",", ".tsv": "\t"}.get(_suffix(path))
+
+
+def is_table(storage: Storage, path: str) -> bool:
+    """Excel names TSV ".txt", so such a file is a table if it has a table's header."""
+    if _suffix(path) == ".txt":
+        with suppress(BadData):
+            return find_header(_lines(storage, path), _SCHEMA, "\t") is not None
+    return separator_of(path) is not None
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(base_name(path).lower().removesuffix(".gz"))[1]
 
 
 def file_records(storage: Storage, path: str) -> Runs:
     """A manifest's rows, each numbered by the line on which it starts."""
-    if separator := separator_of(path):
-        return _in_runs(_table_records(storage.chunks(path), separator))
-    return json_lines(storage.chunks(path))
+    if not is_table(storage, path):
+        return json_lines(storage.chunks(path), storage.encoding)
+    rows = table_rows(partial(_lines, storage, path), _SCHEMA, separator_of(path) or "\t")
+    return _in_runs((line, _cells_record(row)) for line, row in rows)
 
 
 def list_records(rows: Iterable[Any]) -> Runs:
@@ -62,76 +75,22 @@ def _broken(cause: str) -> bytes:
     return _BROKEN + cause.encode(errors="backslashreplace")
 
 
-def _table_records(chunks: Iterable[bytes], separator: str) -> Iterator[tuple[int, bytes]]:
-    names = None
-    for line, cells in _table_cells(chunks, separator):
-        if names is None:
-            names = _column_names(cells, line, separator)
-        elif isinstance(cells, str):
-            yield line, _broken(cells)
-        elif len(cells) < len(names) or any(cells[len(names) :]):
-            advice = f"; quote a cell that holds {separator!r}" * (len(cells) > len(names))
-            yield line, _broken(f"has {len(cells)} cells, but the header has {len(names)}{advice}")
-        else:
-            yield line, _cells_record(names, cells)
+def _lines(storage: Storage, path: str) -> Iterator[str]:
+    # Bytes that could not be decoded are kept for now, so that they spoil only their own row.
+    lines = whole_lines(storage.chunks(path), storage.encoding)
+    return (line.decode(errors="surrogatepass") for line in lines)
 
 
-def _table_cells(chunks: Iterable[bytes], separator: str) -> Iterator[tuple[int, list[str] | str]]:
-    """The line on which each row starts, and its cells or what is wrong with it."""
-    # Bytes that are not UTF-8 are kept for now, so that they spoil only their own row.
-    lines: Iterator[str] = (line.decode(errors="surrogateescape") for line in whole_lines(chunks))
-    lines, ahead = tee(lines)
-    # Under the header "video_filepath, text", the space after a comma is no part of the next cell.
-    spaced = f"{separator} " in next(filter(str.strip, ahead), "")
-    del ahead  # It would keep every line in memory.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-    advice = 'a cell with a " in it must be quoted, and its own quotes doubled'
-    while True:
-        line = reader.line_num + 1
-        try:
-            cells = next(reader)
-            # Many TSV files are written without quoting. In those, a text that starts with a quote
-            # runs on to the next one that ends with a quote.
-            if separator == "\t" and reader.line_num > line and any("\t" in c for c in cells):
-                raise csv.Error("it holds both tabs and line ends")
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if reader.line_num > line:  # Skipping it would lose an unknown number of rows.
-                where = f"from line {line} to line {reader.line_num}"
-                raise BadData(f"has a quoted cell that runs {where} ({error}): {advice}") from None
-            yield line, f"cannot be split into cells ({error}): {advice}"
-        else:
-            if any(map(str.strip, cells)):
-                yield line, cells
-
-
-def _column_names(cells: list[str] | str, line: int, separator: str) -> list[str]:
-    if isinstance(cells, str):
-        raise BadData(f"has a header, on line {line}, that {cells}")
-    # Spreadsheets have headers such as " Text", which would otherwise be passed over in silence.
-    given = [cell.strip() for cell in cells]
-    names = [n.lower() if n.lower() in KNOWN_FIELDS - set(given) else n for n in given]
-    if not set(_PATH_FIELDS) & set(names):
-        found = ", ".join(repr(name[:60]) for name in given[:30])
-        raise BadData(
-            f"has no column video_filepath: its header, line {line} split at {separator!r}, "
-            f"has the columns {found}"
-        )
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise BadData(f"has several columns named {twice[0]!r} in its header, line {line}")
-    return names
-
-
-def _cells_record(names: list[str], cells: list[str]) -> bytes:
-    fields: dict[str, Any] = {n: cell for n, cell in zip(names, cells, strict=False) if n and cell}
+def _cells_record(fields: dict[str, Any] | str) -> bytes:
+    if isinstance(fields, str):
+        return _broken(fields)
     try:
         for name in fields.keys() & _NUMERIC_FIELDS:
             with suppress(msgspec.DecodeError, RecursionError):  # It is judged with its row.
                 fields[name] = msgspec.json.decode(fields[name])
         return msgspec.json.encode(fields)
     except UnicodeError:
-        return _broken("is not UTF-8 text")
+        return _broken(NOT_TEXT)
 
 
 def _plain(value: Any) -> Any:

@@ -114,9 +114,8 @@ def index_samples(storage: Storage, shards: list[str], measure: bool, text_field
                 digest.add([row])
         table.notes.update(digest=str(digest), has_text=has_text)
 
-    return cached_table(
-        storage.cache, "video-samples", (_RULES, versions, measure, text_field), fill
-    )
+    key = _RULES, versions, measure, text_field, storage.encoding
+    return cached_table(storage.cache, "video-samples", key, fill)
 
 
 def _samples(
@@ -214,9 +213,10 @@ def _sidecar_rows(
             read.append(Sidecar(sidecar.name, sidecar.header, zlib.crc32(content)))
             try:
                 if suffix == ".json":
-                    fields = parse_object(content)
+                    fields = parse_object(decode_text(content, storage.encoding).encode())
                 elif fields.get("text") is None:
-                    fields["text"] = " ".join(decode_text(content).splitlines()).strip()
+                    lines = decode_text(content, storage.encoding).splitlines()
+                    fields["text"] = " ".join(lines).strip()
             except BadData as error:
                 raise BadData(f"{sidecar.name} {error}") from None
     if fields.get("clips") and str(fields.get("duration")).startswith("P"):

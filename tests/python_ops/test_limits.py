@@ -52,8 +52,7 @@ def test_a_huge_line_is_a_bad_sample(tmp_path, name, array):
 
 
 def test_a_huge_line_of_plain_text_is_a_bad_sample(tmp_path):
-    with open(path := tmp_path / "texts.txt", "wb") as file:
-        file.truncate(200 * MIB)
+    path = write_gzip(tmp_path / "texts.txt.gz", b"", b"a" * MIB, 200, b"")
     with memory_below(100 * MIB), pytest.raises(DataError, match="line 1.*64 MiB"):
         list(DuplexLoader(path, tokenizer=Words(), device="cpu"))
 

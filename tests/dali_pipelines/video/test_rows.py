@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import sys
 from pathlib import Path
 
 import fsspec
@@ -54,6 +55,8 @@ TABLES = {
     "quoted.CSV": table(ROWS, quoting=csv.QUOTE_ALL, lineterminator="\n").strip().encode(),
     "unicode.tsv": table(ROWS, delimiter="\t").encode("utf-16"),
     "packed.tsv.gz": gzip.compress(table(ROWS, delimiter="\t").encode()),
+    "german.csv": ("Clips;;\n" + table(ROWS, delimiter=";").replace(";0.", ";0,")).encode(),
+    "excel.txt": table(ROWS, delimiter="\t").replace("\t0.", "\t0,").encode("utf-16"),
     "index.csv": table([{"": n, **fields} for n, fields in enumerate(ROWS)]).encode(),
     "typed.csv": ("\n" + table(ROWS).replace(",text", ", Text ") + ",,,\r\n").encode(),
 }
@@ -84,7 +87,8 @@ def test_bad_rows_of_a_table_are_named_by_their_line_and_can_be_skipped(folder):
     faults = {
         b"a.mp4,1,one, two": "has 4 cells, but the header has 3",
         b"a.mp4,1": "has 2 cells",
-        b'a.mp4,"1,5",x': "duration is '1,5'",
+        b'a.mp4,"1,5 s",x': "duration is '1,5 s'",
+        b"a.mp4,1,x\0": "holds NUL" if sys.version_info >= (3, 11) else "cannot be split",
         b",1,x": "video_filepath is None",
         b"a.mp4,1,\xe9": "is not UTF-8",
         b'a.mp4,1,"No," she said': "cannot be split into cells",
@@ -101,11 +105,12 @@ def test_bad_rows_of_a_table_are_named_by_their_line_and_can_be_skipped(folder):
     ("name", "content", "cause"),
     [
         ("m.csv", "path,name\na.mp4,x\n", "no column video_filepath.*'path', 'name'"),
-        ("m.csv", "video_filepath;text\na.mp4;x\n", "split at ','.*'video_filepath;text'"),
+        ("m.tsv", "video_filepath\tduration\na.mp4\t1,125\n", "may be 1.125 or 1125 seconds"),
+        ("m.csv", "v\0i\0d\0e\0o\0", "NUL.*encoding="),
         ("m.csv", "video_filepath,text,text\n", "several columns named 'text'"),
         ("m.csv", "video_filepath,text\n", "has no samples"),
         ("m.csv", 'video_filepath,text\na,"x\nb,y\n', "from line 2 to line 3"),
-        ("m.tsv", 'video_filepath\ttext\na\t"x\nb\ty"\n', "from line 2 to line 3"),
+        ("m.tsv", 'video_filepath\ttext\na\t"x\nb\nc\ty"\n', "from line 2 to line 4"),
     ],
 )
 def test_a_table_that_cannot_be_read_is_one_error(folder, name, content, cause):
