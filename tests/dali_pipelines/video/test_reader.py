@@ -99,7 +99,6 @@ def test_auto_gives_the_reader_a_large_clip_of_which_half_is_wanted(tmp_path):
         ({"map": lambda sample, _: sample}, "map runs on the host"),
         ({"tar_filepaths": "a.tar"}, "not a loose, local file"),
     ],
-    ids=str,
 )
 def test_auto_says_why_a_clip_stays_on_the_host(tmp_path, painted, small_hd, options, reason):
     if "tar_filepaths" in options:
