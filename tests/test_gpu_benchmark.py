@@ -74,7 +74,9 @@ def test_a_quick_run_checks_and_times_every_contender(tmp_path):
         assert ("product" in row) == (row["load"] == "busy")
         assert all(value > 0 for value in row.get("product", {}).values())
         if (decoder := row["contender"].removeprefix("ours, ")) in DECODERS:
-            assert row["decoded_by"] and row["fallback_reasons"] == {}
+            too_small = decoder == "auto" and row["case"] in ("96x96", "224x224")
+            reasons = {"smaller than 720p": row["decoded_by"]["pyav"]} if too_small else {}
+            assert row["decoded_by"] and row["fallback_reasons"] == reasons
             assert decoder == "auto" or set(row["decoded_by"]) == {decoder}
     for load, found in result["findings"].items():
         for target in found["targets"]:

@@ -162,9 +162,10 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         catalog = build_catalog(sources, lambda s: select_rows(tables[id(s)], bounds, measure))
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "aug_by_swap_role": swap}
         filters |= self._arrange(catalog) | ({"window": windowing.seconds} if windowing else {})
+        may_widen = not (windowing or bounds[1] or settings.max_batch_duration)
         dataset = DuplexDataset(
             catalog, rules, reader, degradation, every_task, settings.fields, target_sample_rate,
-            windowing, settings.train,
+            windowing, settings.train, may_widen,
         )  # fmt: skip
         super().__init__(DuplexKind(dataset, filters, alignment), settings, settings.plan())
 

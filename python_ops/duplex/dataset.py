@@ -14,8 +14,9 @@ from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import DuplexPart
 from python_ops.duplex.conversation import Conversation, TextExample
 from python_ops.duplex.edges import Windowing
-from python_ops.duplex.excerpts import LeftOut, without_overhang
+from python_ops.duplex.excerpts import LeftOut
 from python_ops.duplex.interruption import Interruption, interrupt_audio
+from python_ops.duplex.overhang import without_overhang
 from python_ops.duplex.reads import DuplexReads
 from python_ops.duplex.script import Rules, write_script
 from python_ops.duplex.untranscribed import find_untranscribed
@@ -40,6 +41,8 @@ class DuplexDataset(Dataset):
     target_rate: int | None
     windowing: Windowing | None
     train: bool
+    may_widen: bool
+    """Whether a sample may be longer than its cut, as no option limits the durations."""
 
     def __post_init__(self) -> None:
         sides = ("source", "target") if self.target_rate else ("source",)
@@ -60,7 +63,7 @@ class DuplexDataset(Dataset):
         if window and self.windowing:
             lap = draw.lap if self.train else None
             return cut_out(talk, window, self.windowing, rules.roles, lap)
-        return without_overhang(talk, rules.roles, rules.mark_seconds)
+        return without_overhang(talk, rules.roles, rules.mark_seconds, self.may_widen)
 
     def origin(self, row: int) -> tuple[str, str]:
         part, index = self.catalog.locate(row)

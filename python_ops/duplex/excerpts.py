@@ -60,6 +60,10 @@ class Excerpt:
         elif kept:
             self.turns.append(self._shortened(timed, kept))
 
+    def silence(self, turn: Turn) -> None:
+        """For a turn that another excerpt is known to hold whole."""
+        self._silenced.append((turn, turn.audible))
+
     def applied_to(self, talk: Conversation, roles: Roles) -> Conversation:
         """With these turns, and without the sound of those whose text is elsewhere or lost."""
         if not self._silenced:
@@ -123,21 +127,6 @@ class Excerpt:
         heard = [span for turn, span in self._heard if roles.of(turn) in spared]
         spans = (span for turn, span in self._silenced if roles.of(turn) == role)
         return [gap for start, end in spans for gap in gaps_between(heard, start, end)]
-
-
-def without_overhang(
-    talk: Conversation, roles: Roles, mark_seconds: float
-) -> tuple[Conversation, list[LeftOut]]:
-    """A whole cut, of whose turns some may reach past its audio."""
-    if not any(turn.overhang for turn in talk.turns):
-        return talk, []
-    excerpt = Excerpt(f"cut {talk.id}", mark_seconds)
-    for turn in talk.turns:
-        if roles.of(turn):
-            excerpt.add(turn)
-        else:
-            excerpt.turns.append(turn)
-    return excerpt.applied_to(talk, roles), excerpt.left_out
 
 
 def gaps_between(spans: list[Span], low: float, high: float) -> list[Span]:

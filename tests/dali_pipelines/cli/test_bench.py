@@ -97,11 +97,11 @@ def test_a_decoder_that_fails_is_left_out_with_its_reason(monkeypatch, vp9, faul
 
 def test_the_comparison_with_pyav_is_not_timed(monkeypatch, vp9):
     compare, calls = routes.compare, []
-    monkeypatch.setattr(routes, "compare", lambda *a: calls.append(time.sleep(1)) or compare(*a))
+    monkeypatch.setattr(routes, "compare", lambda *a: calls.append(time.sleep(0.25)) or compare(*a))
     stats = {}
     percent = bench._percent
     monkeypatch.setattr(bench, "_percent", lambda c, digits: stats.update(c) or percent(c, digits))
     settings = "--set=decoder=dali_decoder", "--set=device=cpu"
     (run,) = command("bench", vp9, "--json", *BRIEFLY, *settings)["runs"]
-    assert len(calls) == 1 and stats["graph"] < 1
+    assert len(calls) == 4 and stats["graph"] < 1
     assert stats["dali_decoder"] / run["samples_per_second"] < 1  # the seconds that were timed

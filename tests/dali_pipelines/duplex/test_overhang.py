@@ -56,17 +56,37 @@ def test_alignments_still_serve_once_shar_has_forgotten_where_the_cuts_began(tmp
     assert sorted(word for row in rows(shar) for word in said(row)) == list(words)
 
 
-@pytest.mark.parametrize("seconds", [4, 5.8, 7.03])
-def test_a_turn_without_times_is_whole_in_one_cut_or_silenced_and_counted(tmp_path, seconds):
+def words_with_their_sound(loader):
+    """Each sample must sound exactly the words that it has."""
+    found = []
+    for data in [batch["audio_data"] for batch in loader]:
+        for side in "source", "target":
+            for audio, tokens in zip(data[f"{side}_audio"], data[f"{side}_tokens"], strict=True):
+                found += (written := tokens[tokens >= 10].tolist())
+                assert np.unique(np.round(audio[audio > 0].numpy() * 100)).tolist() == written
+    return found
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("seconds", [1.1, 4, 4.2, 5.8, 7.03])
+def test_a_turn_without_times_comes_whole_in_the_cut_that_holds_its_middle(tmp_path, seconds):
     cut, words = call(tmp_path / "a.wav", timed=False)
-    cuts, found = list(cut.cut_into_windows(seconds)), []
+    cuts = list(cut.cut_into_windows(seconds))
     loader = loader_of(cuts, target_sample_rate=RATE, batch_size=2)
+    assert sorted(words_with_their_sound(loader)) == list(words)
+    for number, row in enumerate(rows(cuts, batch_size=11)):
+        own = [n for n in range(12) if round(2.7 * n + 1.5, 6) / seconds // 1 == number]
+        assert sorted(said(row)) == [10 + 4 * n + k for n in own for k in range(4)]
+
+
+@pytest.mark.parametrize("limit", ["max_duration", "max_batch_duration"])
+@pytest.mark.parametrize("seconds", [4, 5.8, 7.03])
+def test_under_a_limit_on_durations_such_a_turn_is_silenced_and_counted(tmp_path, seconds, limit):
+    cut, words = call(tmp_path / "a.wav", timed=False)
+    cuts = list(cut.cut_into_windows(seconds))
+    loader = loader_of(cuts, target_sample_rate=RATE, batch_size=2, **{limit: 20})
     with pytest.warns(UserWarning, match="4 words of turn a-.* are left out and silenced"):
-        batches = [batch["audio_data"] for batch in loader]
-    for data, side in ((data, side) for data in batches for side in ("source", "target")):
-        for audio, tokens in zip(data[f"{side}_audio"], data[f"{side}_tokens"], strict=True):
-            found += (written := tokens[tokens >= 10].tolist())
-            assert np.unique(np.round(audio[audio > 0].numpy() * 100)).tolist() == written
+        found = words_with_their_sound(loader)
     assert len(set(found)) == len(found) == len(words) - loader.stats.words_left_out
     assert loader.stats.words_left_out == 4 * loader.stats.turns_left_out
 
@@ -77,7 +97,9 @@ def checked(folder, *cuts):
 
 
 def test_check_counts_the_words_that_are_lost(tmp_path):
-    report = checked(tmp_path, *call(tmp_path / "a.wav", timed=False)[0].cut_into_windows(20))
+    cuts = call(tmp_path / "a.wav", timed=False)[0].cut_into_windows(20)
+    assert checked(tmp_path, *cuts)["warnings"] == []
+    report = command("check", tmp_path / "cuts.jsonl", "--json", "--set=max_duration=20")
     assert (report["words_left_out"], report["seconds_without_turn"]) == (4, 0)
     assert "4 words are left out and silenced, first those of turn a-7" in report["warnings"][0]
 
