@@ -17,7 +17,7 @@ from benchmarks.data import ROOT
 from benchmarks.harness import Contender
 from benchmarks.parts import Parts, Results
 
-RELEASE = "bcce352"
+RELEASE = "8c17b97"
 _LEAST = {"release": 1.0, "shortcuts": 1.1}
 # By case: the shortcut, the file that holds it, and the one function that is its way in.
 _SHORTCUTS = {
@@ -67,7 +67,7 @@ def _without(case: Case, file: str, function: str, *timing: float) -> dict[str, 
 def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
     timing, root = (arguments.rounds, arguments.seconds), checkout(arguments.commit)
     _copy("benchmarks", root)  # Both versions are driven by the same code.
-    listed = [c for c in cases.all_cases("cpu", "") if "speech-to-speech" not in c.name]
+    listed = cases.all_cases("cpu", "")
     found: Parts = {}
     for case in listed:
         for ours in (ours for ours in case.ours if ours.name != GRAPHS):

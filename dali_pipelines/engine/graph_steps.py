@@ -75,7 +75,7 @@ class Move:
 
 
 class Upload(GraphStep):
-    """A large column, uploaded straight from its samples' memory, so no padding crosses the bus."""
+    """A large column, uploaded sample by sample, so that no padding crosses the bus."""
 
     def __init__(self, key: str, column: Column) -> None:
         self._key, self._column, self.size = key, column, len(column.rows)
