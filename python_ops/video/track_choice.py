@@ -64,14 +64,23 @@ def held_for_sound(extent: Extent, line: Timeline) -> Timeline:
     if not (line.complete and any(track.codec_context for track in container.streams.audio)):
         return line
     # The header saves most files a search. It is no proof, as they may be cut off.
-    declared, end = None if line.joined else container.duration, 0.0
-    if declared is None or declared / av.time_base > line.end + OVERRUN_SECONDS:
+    declared, end = None if line.joined else _declared_end(container), 0.0
+    if declared is None or declared > line.end + OVERRUN_SECONDS:
         origin = line.origin_seconds
         if container.format.name == "mpeg":  # Its timeline may count from the first frame decoded.
             with open_video(extent) as opened:
                 origin = first_frame_seconds(*opened)
         end = _sound_end(extent, origin)
     return line._replace(end=end) if end > line.end + OVERRUN_SECONDS else line
+
+
+def _declared_end(container: Any) -> float | None:
+    if container.duration is None:
+        return None
+    # FFmpeg leaves an AVI's PCM tracks out of its duration, but gives their lengths as frames.
+    tracks = container.streams.audio if container.format.name == "avi" else ()
+    ends = [float(track.frames * track.time_base) for track in tracks]
+    return max([container.duration / av.time_base, *ends])
 
 
 def _sound_end(extent: Extent, origin: float) -> float:

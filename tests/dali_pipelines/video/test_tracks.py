@@ -81,6 +81,13 @@ def test_sound_is_the_rows_own_between_frames_and_after_the_last(tmp_path, name,
         samples([row(path, 7)])
 
 
+def test_pcm_in_avi_goes_on_after_the_last_frame(tmp_path):
+    path = write(tmp_path / "a.avi", [("pcm_s16le", "mono", noise(RATE)[None, : 3 * RATE], 1)])
+    whole, late = samples([row(path, None), row(path, 1, 2)])
+    assert_sound(whole, 0, 3)
+    assert_sound(late, 2, 1)
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_sampled_frames_and_their_sound_cover_the_same_time(tmp_path, cached):
     path = screen_recording(tmp_path / "a.mp4")
