@@ -24,6 +24,10 @@ def _is_piece(path: str) -> bool:
     return "/" not in path and "\\" not in path and bool(_SUB.search(path))
 
 
+def _folder(name: str) -> str:
+    return posixpath.basename(posixpath.dirname(name))
+
+
 class _Claim(NamedTuple):
     """The path that a member stands for."""
 
@@ -49,9 +53,12 @@ class Members:
         ]
         self._tiers: list[dict[str, list[Found]]] = [defaultdict(list) for _ in range(3)]
         self._claims: dict[Found, _Claim] = {}
+        self._folders: set[tuple[str, str]] = set()
+        """The name of each member's folder, with the member's suffix."""
         for shard, index in enumerate(indexes):
             for member in index.members:
                 found = (shard, member)
+                self._folders.add((_folder(member.name), posixpath.splitext(member.name)[1]))
                 self._tiers[0][member.name].append(found)
                 self._tiers[1][posixpath.basename(member.name)].append(found)
                 if not member.name.lower().endswith((".txt", ".json", ".cls", *extras)):
@@ -105,6 +112,12 @@ class Members:
                 if len(matches) > 1:
                     listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
                     raise BadData(f"is ambiguous: it could be any of {listed}")
-                if matches:
+                if matches and not self._is_namesake(variant, matches[0][1].name):
                     return matches[0], variant
         raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
+
+    def _is_namesake(self, name: str, member: str) -> bool:
+        """cat/1.mp4 is not dog/1.mp4, where the shards keep such files in a folder dog too."""
+        ours, theirs = _folder(name), _folder(member)
+        is_apart = bool(ours and theirs) and ours != theirs
+        return is_apart and (ours, posixpath.splitext(member)[1]) in self._folders

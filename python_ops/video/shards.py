@@ -22,7 +22,7 @@ VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
 )  # fmt: skip
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
-_RULES = 2
+_RULES = 3
 """Raise it when the same files give other placings, so that cached ones are not trusted."""
 
 

@@ -218,6 +218,16 @@ def test_two_paths_never_share_a_member(tmp_path, videos, member, paths, owners)
     assert all(f"{member} in {shard}" in error.cause for error in loader.stats.skipped)
 
 
+def test_a_missing_file_does_not_get_its_namesake_from_another_class(tmp_path, videos):
+    members = {"cat/1.mp4": videos[0], "dog/2.mp4": videos[1], "cat/3.mp4": videos[1]}
+    rows = [row(path, 0.04) for path in ["/set/dog/1.mp4", "/set/dog/2.mp4", "/moved/3.mp4"]]
+    options = {"on_error": "skip", "return_sample_id": True}
+    shard = write_tar(tmp_path / "v.tar", members)
+    with loader_of(tmp_path, rows, tar_filepaths=shard, **options) as loader:
+        assert [batch[4].item() for batch in loader] == [1, 2]
+    assert "none of the tar shards" in loader.stats.skipped[0].cause
+
+
 def test_packed_rows_keep_the_folders_of_their_sources(tmp_path, videos):
     def names(data):
         made = command("pack", "video", data, tempfile.mkdtemp(dir=tmp_path), "--json")
