@@ -1,10 +1,11 @@
 """A CSV or TSV file's rows, as cells by the names of their columns."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 
 from python_ops.rows.cells import Lines, split_rows
 from python_ops.rows.decimals import Decimals
-from python_ops.rows.header import Schema, find_header
+from python_ops.rows.header import Header, Schema, find_header
 from python_ops.storage.text import HAS_NUL
 
 
@@ -17,6 +18,7 @@ def table_rows(
     names, decimals = header.names, Decimals(header.separator)
     width, least = len(names), 1 + max(place for place, name in enumerate(names) if name)
     seconds = [name for name in names if name in schema.seconds]
+    may_end_empty = cache(partial(_may_end_empty, lines, header))
     for line, cells in split_rows(lines, header):
         if isinstance(cells, str):
             yield line, cells
@@ -24,7 +26,11 @@ def table_rows(
             continue
         elif "\0" in content:
             yield line, HAS_NUL
-        elif len(cells) < least or any(cells[width:]):
+        elif (
+            len(cells) < least
+            or any(cells[width:])
+            or (len(cells) > width and cells[width - 1] and may_end_empty())
+        ):
             advice = f"; quote a cell that holds {header.separator!r}" * (len(cells) > width)
             yield line, f"has {len(cells)} cells, but the header has {width}{advice}"
         else:
@@ -34,3 +40,10 @@ def table_rows(
                     row[name] = decimals.with_point(row[name], name, line)
             yield line, row
     decimals.check()
+
+
+def _may_end_empty(lines: Lines, header: Header) -> bool:
+    """Whether any row of the right width has an empty last cell. A longer row that ends so may then
+    have been shifted by a separator in a text or a number, and not just have one to spare."""
+    rows = (cells for _, cells in split_rows(lines, header) if isinstance(cells, list))
+    return any(len(cells) == len(header.names) and any(cells) and not cells[-1] for cells in rows)

@@ -125,6 +125,22 @@ def test_a_table_that_would_lose_rows_is_refused(table, cause):
         read(table)
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        f"{HEADER}a.mp4,1,5,\nb.mp4,2,\n",
+        "video_filepath,text,\na.mp4,yes, please,\nb.mp4,no,\n",
+    ],
+)
+def test_an_empty_last_cell_does_not_hide_an_unquoted_comma(table):
+    (_, shifted), (_, sound) = read(table)
+    assert "has 4 cells, but the header has 3" in shifted and sound["video_filepath"] == "b.mp4"
+
+
+def test_separators_to_spare_at_the_end_of_a_row():
+    assert [row for _, row in read(f"{HEADER}a.mp4,1.5,x,\na.mp4,1.5,x\n,,\n")] == [ROW, ROW]
+
+
 @pytest.mark.parametrize("separator", ",;\t")
 @pytest.mark.parametrize("marks", [".", ",", ".,", ",.", ",\u202f", ".’"])
 def test_numbers_in_any_language(separator, marks):
