@@ -9,7 +9,7 @@ from av.video.codeccontext import VideoCodecContext
 from python_ops.video.hdr import Hdr, Mastering, hdr_of
 
 UNTAGGED = 2
-"""The colour matrix of a stream that names none, by its number in ITU-T H.273."""
+"""The colour matrix or transfer of a stream that names none, by its number in ITU-T H.273."""
 _PADDING = bytes(64)
 """FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
 _RUN_PIXELS = 8 * 224 * 224
@@ -32,6 +32,8 @@ class Picture(msgspec.Struct, frozen=True):
     color_range: int
     transfer: int
     primaries: int
+    tags_hold: bool
+    """Whether its container has one set of colour tags, which holds for frames that have none."""
     mastering: Mastering
     pixel_aspect: float
     """A pixel's width over its height, once the frame is upright."""

@@ -13,9 +13,9 @@ from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
 from python_ops.storage.media import PYAV_MAJOR, ffmpeg_errors, open_media
 from python_ops.video import layout
-from python_ops.video.clip import Picture, numbered_copy
+from python_ops.video.clip import UNTAGGED, Picture, numbered_copy
 from python_ops.video.colour import check_matrix
-from python_ops.video.hdr import mastering_of
+from python_ops.video.hdr import HLG, PQ, mastering_of
 
 _INDEXED = ("mov,", "matroska,")
 _UNREADABLE = "cannot be read as video (is it cut off?)"
@@ -70,6 +70,8 @@ def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False
     decoder = stream.codec_context
     if not decoder.is_open:
         decoder.options = {"skip_loop_filter": "all", "skip_idct": "all"}
+    declared = decoder.color_trc, decoder.color_primaries, decoder.colorspace
+    hdr_declared = declared[0] in (PQ, HLG) and stream.container.format.name.startswith(_INDEXED)
     copy = numbered_copy(packet, 0)
     if only_keyframe:
         copy.is_keyframe = False  # Else a decoder may just repeat the container's claim.
@@ -77,9 +79,13 @@ def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False
         frames = decoder.decode(copy) or decoder.decode(None)
     finally:
         decoder.flush_buffers()
+        if hdr_declared and decoder.color_trc == UNTAGGED:  # The decoder has wiped them out.
+            decoder.color_trc, decoder.color_primaries, decoder.colorspace = declared
     if not frames or (only_keyframe and not frames[0].key_frame):
         return None
     frame = frames[0]
+    if hdr_declared and frame.colorspace == UNTAGGED:
+        frame.colorspace = declared[2]
     check_matrix(frame.colorspace)
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
@@ -103,6 +109,7 @@ def describe(stream: VideoStream, packet: av.Packet, only_keyframe: bool = False
         color_range=frame.color_range,
         transfer=decoder.color_trc,
         primaries=decoder.color_primaries,
+        tags_hold=stream.container.format.name.startswith(_INDEXED),
         mastering=mastering_of(frame),
         pixel_aspect=1 / aspect if transposed else aspect,
         interlaced=frame.interlaced_frame,

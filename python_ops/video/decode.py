@@ -12,7 +12,7 @@ from av.video.codeccontext import VideoCodecContext
 from python_ops.errors import BadData
 from python_ops.storage.cache import Cache
 from python_ops.storage.media import PYAV_MAJOR, ffmpeg_errors
-from python_ops.video.clip import Clip, Picture, open_decoder
+from python_ops.video.clip import UNTAGGED, Clip, Picture, open_decoder
 from python_ops.video.colour import check_matrix
 from python_ops.video.convert import convert
 from python_ops.video.errors import Misfit
@@ -40,7 +40,10 @@ def decode_into(
     """Fill `out`, (T, H, W, 1 or 3), with the wanted frames. `first` is the row's first picture."""
     size, done = (first.height, first.width), 0
     with ffmpeg_errors("is damaged", first.codec):
-        for tags, frames in itertools.groupby(_in_runs(clips, first.run, len(out)), _tags_of):
+        decoded = _in_runs(clips, first.run, len(out))
+        if first.hdr:
+            decoded = (_with_matrix(frame, first) for frame in decoded)
+        for tags, frames in itertools.groupby(decoded, _tags_of):
             picture = _retagged(first, tags)
             if not framing.scaled and (picture.height, picture.width) != size:
                 raise Misfit(
@@ -52,11 +55,21 @@ def decode_into(
 
 def picture_of(frame: av.VideoFrame, earlier: Picture) -> Picture:
     """The picture of a frame, given that of an earlier one in its stream."""
-    return _retagged(earlier, _tags_of(frame))
+    return _retagged(earlier, _tags_of(_with_matrix(frame, earlier)))
+
+
+def _with_matrix(frame: av.VideoFrame, picture: Picture) -> av.VideoFrame:
+    """HDR may be tagged in the container alone, as mkvmerge does it."""
+    if picture.hdr and picture.tags_hold and frame.colorspace == UNTAGGED:
+        frame.colorspace = picture.colorspace
+    return frame
 
 
 def _retagged(picture: Picture, tags: tuple) -> Picture:
-    picture = msgspec.structs.replace(picture, **dict(zip(_TAGS, tags, strict=True)))
+    named = dict(zip(_TAGS, tags, strict=True))
+    if picture.tags_hold and named.get("transfer") == UNTAGGED:
+        del named["transfer"], named["primaries"]
+    picture = msgspec.structs.replace(picture, **named)
     check_matrix(picture.colorspace)
     return picture
 

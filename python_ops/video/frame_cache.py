@@ -14,7 +14,7 @@ from python_ops.video.framing import Crop, Framing
 from python_ops.video.timing import Span
 
 KIND = "decoded"
-RULES = 5
+RULES = 6
 """Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
 

@@ -26,7 +26,7 @@ from python_ops.video.soundtrack import sound_packets
 from python_ops.video.straight import Shown, shown_frames
 from python_ops.video.yuv420 import Yuv420
 
-RULES = 2
+RULES = 3
 """Raise it when the same file and settings give another result, so that none is reused."""
 
 # The loader passes over frames that nothing refers to, so most are made such: fixed runs of

@@ -33,13 +33,14 @@ SHOWN = {
 }
 
 
-def write_hdr(path, transfer=hdr.PQ, nits=1000, count=70):
+def write_hdr(path, transfer=hdr.PQ, nits=1000, count=70, tagged=True):
     """A stripe of each colour of `SHOWN`."""
     params = f"{QUIET['libx265']['x265-params']}:keyint=20:qp=4:{HDR10.format(nits)}"
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx265", 25, QUIET["libx265"] | {"x265-params": params})
         stream.width, stream.height, stream.pix_fmt = 16 * len(SHOWN), 32, "yuv420p10le"
-        stream.colorspace, stream.color_primaries, stream.color_trc = 9, 9, transfer
+        if tagged:
+            stream.colorspace, stream.color_primaries, stream.color_trc = 9, 9, transfer
         for number in range(count):
             frame = av.VideoFrame(stream.width, stream.height, "yuv420p10le")
             for plane, levels in zip(frame.planes, zip(*SHOWN, strict=True), strict=True):
@@ -50,6 +51,18 @@ def write_hdr(path, transfer=hdr.PQ, nits=1000, count=70):
             frame.pts = number
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def tag_container(source, path):
+    """Copy the packets, and call them PQ."""
+    with av.open(str(source)) as plain, av.open(str(path), "w") as container:
+        stream = container.add_stream_from_template(plain.streams.video[0], opaque=True)
+        stream.colorspace, stream.color_primaries, stream.color_trc = 9, 9, hdr.PQ
+        for packet in plain.demux():
+            if packet.size:
+                packet.stream = stream
+                container.mux(packet)
     return path
 
 
@@ -65,6 +78,11 @@ def test_hdr_is_tone_mapped_and_set_up_once(tmp_path, monkeypatch):
 
     monkeypatch.delattr(hdr, "_mapped")  # Other loaders, files and sizes find its table.
     rows = [row(write_hdr(tmp_path / "b.mkv", nits=1100), 0.1, 2.5)]
+    untagged = write_hdr(tmp_path / "c.mp4", tagged=False)
+    for name in "d.mp4", "d.mkv":  # Only the container says that these are HDR.
+        copy = tag_container(untagged, tmp_path / name)
+        for clip in clips(loader_of(tmp_path, [row(copy, 0.1), row(copy, 0.1, 2.5)], **options)):
+            np.testing.assert_allclose(stripes(clip), wanted, atol=3)
     for transform in None, VideoTransform(short_side=16), VideoTransform(crop=(8, 96)):
         (clip,) = clips(loader_of(tmp_path, rows, transform=transform, **options))
         np.testing.assert_allclose(stripes(clip), wanted, atol=3)
