@@ -95,7 +95,8 @@ class _Packing:
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
                 video = self.part.entry(index).video
                 self._rows_of[video].append(index)
-        self._names = source_names(self._rows_of, paths if form_of(paths) == "manifests" else [])
+        has_rows = form_of(paths) == "manifests"
+        self._names = source_names(self._rows_of, paths if has_rows else [], manifest)
 
     def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
         if workers is None:

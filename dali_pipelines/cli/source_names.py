@@ -2,17 +2,21 @@
 
 import posixpath
 from collections.abc import Iterable
+from itertools import takewhile
 from urllib.parse import unquote, urlsplit
 
-from python_ops.storage.paths import is_remote
+from python_ops.storage.paths import absolute, is_remote
 from python_ops.storage.tars import Place
 
 
-def source_names(videos: Iterable[Place], manifests: list[str]) -> dict[Place, str]:
+def source_names(
+    videos: Iterable[Place], manifests: list[str], pattern: str = ""
+) -> dict[Place, str]:
     """Relative paths, as shards get shared: no home folder, host or signature comes along.
 
     A member keeps its name. A file below the manifests' folder is named from there. Other files are
-    named from the folder that they have in common, but keep their own folder at least.
+    named from the folder that they have in common, but keep their own folder at least, and all
+    that the `pattern` which found them has matched with a wildcard.
     """
     home = _common(_parts(manifest)[:-1] for manifest in manifests)
     names, outside = {}, {}
@@ -25,6 +29,10 @@ def source_names(videos: Iterable[Place], manifests: list[str]) -> dict[Place, s
         else:
             outside[video] = parts
     root = _common(parts[:-2] for parts in outside.values())
+    given = _parts(absolute(pattern))
+    fixed = list(takewhile(lambda part: "*" not in part, given))
+    if fixed != given and root[: len(fixed)] == fixed:
+        root = fixed
     return names | {video: "/".join(parts[len(root) :]) for video, parts in outside.items()}
 
 

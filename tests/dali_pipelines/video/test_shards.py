@@ -243,6 +243,7 @@ def test_packed_rows_keep_the_folders_of_their_sources(tmp_path, videos):
     apart = write_manifest(tmp_path / "lists/m.jsonl", [row(f"../set/{labelled[0]}", 1)])
     found, shards = names(f"{tmp_path}/set/*/*.mp4")
     assert found == names(shards)[0] == labelled
+    assert names(f"{tmp_path}/**/archery/*.mp4")[0] == ["set/archery/a.mp4"]
     assert names(beside)[0] == [f"set/{name}" for name in labelled]
     assert names(apart)[0] == labelled[:1]
     assert names(write_tar(tmp_path / "v.tar", dict.fromkeys(labelled, videos[0])))[0] == labelled
