@@ -77,7 +77,7 @@ class Epoch(Generic[BatchT]):
 
     def _after(self, steps: Steps, step: int) -> Cursor:
         # The other ranks cannot know of our skips, and have only got as far as our batches count.
-        step -= self._left_out if steps.world_size > 1 else 0
+        step -= self._left_out if self.loader._ranks()[1] > 1 else 0
         if steps.finishes(step):
             return Cursor(steps.epoch, steps.total, True)
         return Cursor(steps.epoch, steps.position(step + 1))

@@ -79,7 +79,7 @@ class Steps:
             replica, rank, world_size = rank, 0, 1
         self._batches = planner.batches(epoch, replica)
         self.total = len(self._batches.sizes)
-        self._first, self._rank, self.world_size = min(position, self.total), rank, world_size
+        self._first, self._rank, self._world = min(position, self.total), rank, world_size
         self._key = _epoch_key(self._options, epoch, replica)
         self._replica, self._mixed = replica, planner.order.mixed
         whole, left = divmod(self.total - self._first, world_size)
@@ -99,7 +99,7 @@ class Steps:
         """How many of the epoch's batches all ranks have had before this step."""
         if self._most - len(self._split) <= step < self._most:
             return self._first + self._split[step - self._most]
-        return min(self.total, self._first + step * self.world_size)
+        return min(self.total, self._first + step * self._world)
 
     def finishes(self, step: int) -> bool:
         """Whether no rank has a batch after this step."""
@@ -128,9 +128,9 @@ class Steps:
         options, sizes = self._options, self._batches.sizes[self._first :]
         # Training splits only its very last step, which saved states rely on.
         may_reach_back = not options.train and (options.even_steps or planner.has_fixed_sizes)
-        if may_reach_back and (starts := last_steps(sizes, self.world_size)):
+        if may_reach_back and (starts := last_steps(sizes, self._world)):
             return starts
-        return [len(sizes) - len(sizes) % self.world_size] if options.even_steps else []
+        return [len(sizes) - len(sizes) % self._world] if options.even_steps else []
 
     def _draw(self, draw: int, key: int) -> Draw:
         lap, row = divmod(draw, self._rows)
@@ -153,7 +153,7 @@ class Steps:
         """
         sizes = self._batches.sizes[start:stop]
         pieces = np.ones(len(sizes), np.int64)
-        for _ in range(min(self.world_size, int(sizes.sum())) - len(sizes)):
+        for _ in range(min(self._world, int(sizes.sum())) - len(sizes)):
             pieces[np.argmax(sizes / pieces)] += 1
         ends = np.cumsum(pieces)
         repeat, piece = divmod(self._rank, int(ends[-1]))

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from dali_pipelines import DataError, Loader
-from tests.support.kinds import flat, through_json
+from tests.support.kinds import KINDS, flat, through_json
 
 
 class Numbers:
@@ -78,6 +78,24 @@ def test_ranks_keep_one_position_after_a_skip_has_emptied_a_batch(steps):
         loader.load_state_dict(states[0])
         seen += flat(numbers(loader))
     assert set(seen) == set(range(10)) - {0, 4}
+
+
+@pytest.mark.filterwarnings("ignore:.*bad sample")
+def test_replicas_keep_one_position_too(tmp_path):
+    video = KINDS["video"]
+    data = video.write(tmp_path, 6)
+
+    def replica(rank):
+        options = {"on_error": "skip", "even_steps": False, "global_rank": rank, "world_size": 2}
+        return video.open(data, shard_strategy="replicate", num_workers=1, **options)
+
+    orders = [flat(video.epoch_ids(replica(rank))) for rank in (0, 1)]
+    (tmp_path / video.file(bad := orders[0][0])).unlink()
+    assert orders[1][1] != bad
+    with replica(0) as first, replica(1) as second:
+        next(iter(first))
+        second.load_state_dict(first.state_dict())
+        assert flat(video.epoch_ids(second)) == [n for n in orders[1][1:] if n != bad]
 
 
 def test_the_first_skip_warns_and_so_does_each_epochs_total():
