@@ -59,7 +59,9 @@ class AudioReader:
             with blame(audio.tracks[0].path if parts else talk.file, where):
                 parts = parts or [self._through_lhotse(talk)]
                 needed = heard if audio.needed is None else sample_count(audio.needed, rate)
-                for samples, own_rate in parts:
+                # In a pause, a speaker may already have hung up and their own file ended.
+                longest = max(parts, key=lambda part: len(part[0]))
+                for samples, own_rate in parts if talk.turns else [longest]:
                     check_length(len(samples), own_rate, min(heard, needed), rate)
                 samples, own_rate = _side_by_side(parts)
                 samples = self._wanted_channels(samples, audio)

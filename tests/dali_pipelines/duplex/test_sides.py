@@ -143,3 +143,13 @@ def test_a_roles_file_may_stop_after_its_last_turn_but_not_before(tmp_path, shor
     lengths[short] = 8000
     with pytest.raises(DataError, match="holds 0.5 s of the 1.2 s"):
         sides_of([in_two_files(cut, tmp_path, lengths)])
+
+
+def test_a_pause_may_lie_past_the_end_of_one_roles_file(tmp_path):
+    def pause(lengths):
+        cut = in_two_files(call(tmp_path / "a.wav", 0, 1), tmp_path, lengths)
+        return rows([cut.truncate(duration=1.2), cut.truncate(offset=2)])[1]["audio"]
+
+    assert np.abs(pause([48000, 20000]) - AUDIO[32000:, 0] / 2).max() < 1e-6
+    with pytest.raises(DataError, match="holds 0 s of the 1 s"):
+        pause([20000, 20000])
