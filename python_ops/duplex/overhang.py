@@ -3,11 +3,12 @@
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation import GRACE_SECONDS, Audio, Conversation, Roles, Span, Turn
+from python_ops.duplex.edges import CLEARANCE
 from python_ops.duplex.excerpts import Excerpt, LeftOut, gaps_between
 from python_ops.duplex.marks import has_marks
 
 LONGEST_TURN = 20.0
-"""In seconds, for a cut to be widened. It then grows by at most half of this at either end."""
+"""In seconds, for a cut to be widened. It then grows by up to about half of this at each end."""
 
 
 def without_overhang(
@@ -53,7 +54,7 @@ def _is_recorded_whole(turn: Turn, talk: Conversation) -> bool:
 def _widened(talk: Conversation, whole: list[Turn], roles: Roles) -> Conversation:
     """What is added is silent but for those turns, as the text of any other is elsewhere."""
     start = min(0.0, *(turn.start for turn in whole))
-    end = max(talk.duration, *(turn.end for turn in whole))
+    end = max(talk.duration, *(turn.end + CLEARANCE for turn in whole))
     seconds = round(end - start, 8)
 
     def wider(audio: Audio, heard: list[Turn]) -> Audio:

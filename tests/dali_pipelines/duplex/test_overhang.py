@@ -7,7 +7,7 @@ from lhotse import CutSet
 from lhotse.supervision import AlignmentItem
 
 from tests.support.cli import command
-from tests.support.duplex import loader_of, make_cut, rows, speechlike
+from tests.support.duplex import BOS, EOS, loader_of, make_cut, rows, speechlike
 
 RATE = 16000
 
@@ -77,6 +77,13 @@ def test_a_turn_without_times_comes_whole_in_the_cut_that_holds_its_middle(tmp_p
     for number, row in enumerate(rows(cuts, batch_size=11)):
         own = [n for n in range(12) if round(2.7 * n + 1.5, 6) / seconds // 1 == number]
         assert sorted(said(row)) == [10 + 4 * n + k for n in own for k in range(4)]
+
+
+@pytest.mark.parametrize("end", [4, 4.03, 4.07, 6])
+def test_a_turn_that_its_cut_is_widened_for_has_its_eos(tmp_path, end):
+    turns = [("user", 0, 0.5, "10"), ("agent", 0.5, end - 0.5, "20 21")]
+    (row,) = rows([make_cut(tmp_path / "a.wav", np.zeros(6 * RATE), turns).truncate(duration=3.4)])
+    assert [token for token in row["target"] if token] == [BOS, 20, 21, EOS]
 
 
 @pytest.mark.parametrize("limit", ["max_duration", "max_batch_duration"])
