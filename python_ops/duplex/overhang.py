@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from python_ops.duplex.conversation import GRACE_SECONDS, Audio, Conversation, Roles, Span, Turn
 from python_ops.duplex.edges import CLEARANCE
 from python_ops.duplex.excerpts import Excerpt, LeftOut, gaps_between
-from python_ops.duplex.marks import has_marks
+from python_ops.duplex.marks import has_marks, strip_marks
 
 LONGEST_TURN = 20.0
 """In seconds, for a cut to be widened. It then grows by up to about half of this at each end."""
@@ -25,6 +25,11 @@ def without_overhang(
     for turn in talk.turns:
         if not roles.of(turn):
             excerpt.turns.append(turn)
+        elif max(turn.start - talk.duration, -turn.end) > GRACE_SECONDS:
+            # Lhotse's windows keep no such turn, so there is no telling that another cut has it.
+            if turn.overhang and (words := len(strip_marks(turn.text).split())):
+                name = f"{turn.overhang.name} (which lies outside its cut)"
+                excerpt.left_out.append(LeftOut(name, words))
         elif not (may_widen and _is_recorded_whole(turn, talk)):
             excerpt.add(turn)
         elif not 0 <= round((turn.start + turn.end) / 2, 6) < talk.duration:

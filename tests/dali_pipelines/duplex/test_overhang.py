@@ -98,6 +98,17 @@ def test_under_a_limit_on_durations_such_a_turn_is_silenced_and_counted(tmp_path
     assert loader.stats.words_left_out == 4 * loader.stats.turns_left_out
 
 
+@pytest.mark.parametrize("timed", [False, True])
+def test_turns_that_lie_outside_their_cut_are_counted(tmp_path, timed):
+    cut = call(tmp_path / "a.wav", timed)[0]
+    cut.start, cut.duration = 13, 7
+    cut.supervisions = cut.supervisions[5:7]  # Their times still count from the recording's start.
+    loader = loader_of([cut])
+    with pytest.warns(UserWarning, match="4 words of turn a-5 of a .which lies outside its cut"):
+        list(loader)
+    assert loader.stats.words_left_out == 8
+
+
 def checked(folder, *cuts):
     CutSet.from_cuts(cuts).to_file(folder / "cuts.jsonl")
     return command("check", folder / "cuts.jsonl", "--json")
