@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 
 
 class ErrorReply(Exception):
-    """A reply with a status of 400 or more. The message is the server's reason."""
+    """A reply whose status says that it is not the file. The message is the server's reason."""
 
     def __init__(self, status: int, headers: Mapping[str, str], reason: str) -> None:
         super().__init__(reason)
@@ -95,14 +95,16 @@ def _judge(status: int, headers: Mapping[str, str], said: str) -> Failure:
     reason, seconds = f"HTTP status {status}" + f" ({said})" * bool(said), retry_after(headers)
     if status in (404, 410) and not _ALL_MISSING.search(said):
         return Failure("missing", f"no such file (HTTP status {status})", status)
-    # Some servers throttle with 403.
-    if status in _PASSING or _BUSY.search(said) or (status == 403 and "retry-after" in headers):
+    is_put_off = status in (202, 403) and "retry-after" in headers  # Some servers throttle so.
+    if status in _PASSING or _BUSY.search(said) or is_put_off:
         return Failure("passing", reason, status, seconds)
     return Failure("refused", reason, status)
 
 
 def _reply_in(error: Any) -> tuple[int, Mapping[str, str], str] | None:
     """The status, headers and reason of the reply that a client library has raised."""
+    if isinstance(error, ErrorReply):
+        return error.status, error.headers, str(error)
     response = getattr(error, "response", None)
     if isinstance(response, dict) and "ResponseMetadata" in response:  # botocore
         facts, said = response["ResponseMetadata"], response.get("Error", {})
@@ -113,7 +115,7 @@ def _reply_in(error: Any) -> tuple[int, Mapping[str, str], str] | None:
         return status, headers, reason_in(b"", headers) or headers.get("x-ms-error-code", "")
     if type(error).__name__ == "HttpError" and getattr(error, "code", None):  # gcsfs
         return int(error.code), {}, str(error)
-    # Ours and aiohttp's. That makes up a status of 400 for a reply which it cannot parse.
+    # aiohttp's. It makes up a status of 400 for a reply which it cannot parse.
     status = getattr(error, "status", None)
     if isinstance(status, int) and status >= 400 and error.__cause__ is None:
         return status, getattr(error, "headers", None) or {}, str(getattr(error, "message", error))

@@ -40,7 +40,8 @@ class OverHttp(Transport):
         async def ask() -> Reply:
             session = await self._session()
             response = await self._unless_idle(session.request(method, url, **options))
-            if response.status >= 400:
+            # A 202 only promises the file, and a redirect that ends here leads nowhere.
+            if response.status >= 300 or response.status == 202:
                 raise await self._error_in(response)
             if hasattr(wire := response.connection and response.connection.transport, "max_size"):
                 wire.max_size = _RECEIVED_BYTES  # asyncio takes 256 KiB a call, and calls are slow.

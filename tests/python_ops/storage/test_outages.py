@@ -55,6 +55,20 @@ def test_an_outage_of_many_tries_changes_no_batch(tmp_path, store, tarred):
     assert not loader.stats.skipped
 
 
+@pytest.mark.parametrize("status", [202, 302, 304])
+def test_a_reply_that_is_not_the_file_makes_no_bad_sample(tmp_path, server, status):
+    server.gate = lambda request: (status, {})
+    loader = VIDEO.open(rows_at(server.url, tmp_path), **SKIP)
+    with loader, pytest.raises(OSError, match=f"HTTP status {status}"):
+        epoch(loader)
+
+
+def test_a_file_that_is_promised_for_later_is_waited_for(tmp_path, server):
+    server.faults = iter([(202, {"Retry-After": 0})] * 6)
+    with VIDEO.open(rows_at(server.url, tmp_path), **SKIP) as loader:
+        assert len(epoch(loader)) == 3
+
+
 def test_no_request_comes_before_retry_after(tmp_path, store):
     (tmp_path / "a").write_bytes(b"abc")
     stamp, times = remote.describe(url := f"{store.root}/a"), []
