@@ -185,7 +185,7 @@ def takes_processes(options: Options, workers: int, samples: float = math.inf) -
     return options.worker_type == "process"
 
 
-# A forked child has a session's objects, but must not free its CUDA memory or its folders.
+# A forked child has a session's objects, but must not free its CUDA memory.
 _inherited: list[Session] = []
 os.register_at_fork(after_in_child=lambda: _inherited.extend(_open))
 

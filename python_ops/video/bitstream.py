@@ -7,6 +7,7 @@ with a suspect packet is left to the host, whose decoder says what is wrong.
 import av
 
 from python_ops.video.clip import Picture
+from python_ops.video.headers import length_bytes
 
 _HOLE = bytes(256)
 """What a lost block of a disk or a download leaves. Compressed data is never so regular."""
@@ -42,11 +43,11 @@ def _has_sound_units(picture: Picture, data: bytes) -> bool:
 
 def _split(picture: Picture, data: bytes) -> list[bytes]:
     """A packet's NAL units, or none if their lengths do not add up."""
-    header, width_at = picture.extradata or b"", 4 if picture.codec == "h264" else 21
-    if len(header) <= width_at or header[0] != 1:  # Start codes of 3 or 4 bytes separate them.
+    width = length_bytes(picture)
+    if not width:  # A start code has 3 or 4 bytes.
         before, *units = data.split(b"\0\0\1")
         return [] if any(before) else [unit.removesuffix(b"\0") for unit in units]
-    units, place, width = [], 0, (header[width_at] & 3) + 1  # Each unit follows its length.
+    units, place = [], 0
     while place < len(data):
         start = place + width
         place = start + int.from_bytes(data[place:start], "big")

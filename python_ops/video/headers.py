@@ -152,16 +152,21 @@ def _sequence_headers(picture: Picture, keyframe: av.Packet) -> Iterator[memoryv
     return (unit for unit in _units(picture, keyframe) if unit[0] & 31 == _H264_SPS)
 
 
+def length_bytes(picture: Codec | Picture) -> int:
+    """Of the length before each NAL unit of H.264 or HEVC; 0 where start codes separate them."""
+    header, place = picture.extradata or b"", 4 if picture.codec == "h264" else 21
+    return (header[place] & 3) + 1 if len(header) > place and header[0] == 1 else 0
+
+
 def _units(picture: Codec | Picture, packet: av.Packet) -> Iterator[memoryview]:
     """Each NAL unit of an H.264 or HEVC packet, two bytes of it at least. Where start codes
     separate them, each runs on to the packet's end, which saves searching for its own."""
-    data, header = memoryview(packet), picture.extradata or b""
-    width_at = 4 if picture.codec == "h264" else 21
-    if len(header) <= width_at or header[0] != 1:
+    data, width = memoryview(packet), length_bytes(picture)
+    if not width:
         for code in _START_CODE.finditer(data[:-2]):
             yield data[code.end() :]
         return
-    place, width = 0, (header[width_at] & 3) + 1  # Each unit follows its length.
+    place = 0
     while place + width + 2 <= len(data):
         start, length = place + width, int.from_bytes(data[place : place + width], "big")
         yield data[start : start + max(length, 2)]
