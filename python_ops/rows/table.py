@@ -33,6 +33,9 @@ def table_rows(
         ):
             advice = f"; quote a cell that holds {header.separator!r}" * (len(cells) > width)
             yield line, f"has {len(cells)} cells, but the header has {width}{advice}"
+        elif least < len(cells) and _is_cut_off(cells[least], names[least - 1] in seconds, header):
+            advice = f"quote a cell that holds {header.separator!r}, or name that column"
+            yield line, f"has {cells[least][:60]!r} in a column with no name: {advice}"
         else:
             row = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
             for name in seconds:
@@ -40,6 +43,14 @@ def table_rows(
                     row[name] = decimals.with_point(row[name], name, line)
             yield line, row
     decimals.check()
+
+
+def _is_cut_off(cell: str, follows_time: bool, header: Header) -> bool:
+    """Whether a cell after the last named column looks cut off from it, as by `hello, world` or
+    `1,5`. Any other is a remark in the margin."""
+    if follows_time and header.separator == "," and cell.isdigit():
+        return True
+    return cell.startswith(" ") and bool(cell.strip())
 
 
 def _may_end_empty(lines: Lines, header: Header) -> bool:

@@ -137,6 +137,13 @@ def test_an_empty_last_cell_does_not_hide_an_unquoted_comma(table):
     assert "has 4 cells, but the header has 3" in shifted and sound["video_filepath"] == "b.mp4"
 
 
+@pytest.mark.parametrize(("last", "cells"), [("text", "hello, world"), ("duration", "1,5")])
+def test_a_column_with_no_name_does_not_hide_an_unquoted_comma(last, cells):
+    (_, cause), (_, row) = read(f"video_filepath,{last},\na.mp4,{cells}\nb.mp4,2,checked\n")
+    assert "in a column with no name" in cause
+    assert row == {"video_filepath": "b.mp4", last: "2"}
+
+
 def test_separators_to_spare_at_the_end_of_a_row():
     assert [row for _, row in read(f"{HEADER}a.mp4,1.5,x,\na.mp4,1.5,x\n,,\n")] == [ROW, ROW]
 
