@@ -101,7 +101,7 @@ class TrackDecoder:
 
     def _mono(self, frame: av.AudioFrame) -> np.ndarray:
         samples = planar(frame).T
-        if samples.shape[1] > 2:
+        if samples.shape[1] > 2 or "LFE" in frame.layout.name:
             if (name := frame.layout.name) not in self._weights:
                 self._weights[name] = channel_weights(frame.layout, frame)
             samples = mix(samples, self._weights[name])

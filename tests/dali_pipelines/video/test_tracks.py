@@ -157,6 +157,12 @@ def test_the_weights_are_ffmpegs(layout):
     np.testing.assert_allclose(channel_weights(av.AudioLayout(layout)), wanted, atol=1e-6)
 
 
+def test_a_track_of_centre_and_effects_gives_its_centre(tmp_path):
+    path = write(tmp_path / "a.mov", [("pcm_s16le", "FC+LFE", tones(400, 50), 1)])
+    (sample,) = samples([row(path, 1)])
+    np.testing.assert_allclose(levels(sample["audio"], (400, 50)), [1, 0], atol=0.002)
+
+
 def test_surround_is_mixed_down(tmp_path):
     pitches = 200, 300, 400, 50, 600, 700
     named = write(tmp_path / "a.mp4", [("flac", "5.1", tones(*pitches), 1)])
