@@ -20,7 +20,7 @@ import torch
 from benchmarks import data, ours
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader  # noqa: F401 (not timed)
 from dali_pipelines.engine.base import BaseLoader
-from python_ops.plan.catalog import Catalog, Part
+from python_ops.plan.catalog import Catalog, SourceRows
 from python_ops.plan.planner import Planner, PlanOptions
 from python_ops.plan.steps import Steps
 from tests.support.servers import serve
@@ -157,7 +157,7 @@ def epoch(kind: str, port: int | None, most_seconds: float, **options: Any) -> d
 
 
 def _planner(rows: int) -> Planner:
-    catalog = Catalog([Part(count=rows, digest="", durations=np.linspace(1, 15, rows))])
+    catalog = Catalog([SourceRows(count=rows, digest="", durations=np.linspace(1, 15, rows))])
     return Planner(catalog, PlanOptions(batch_size=None, max_batch_duration=120))
 
 

@@ -23,7 +23,7 @@ from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.samples.loading import Map
 from python_ops.samples.sample import Sample
-from python_ops.samples.user_dataset import UserDataset, UserPart
+from python_ops.samples.user_dataset import UserDataset, UserRows
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 
 
@@ -118,7 +118,7 @@ class Loader(BaseLoader[dict[str, Any], Stats]):
         return self._given
 
 
-def _part(source: Source, name: str, durations: Any, options: Options) -> UserPart:
+def _part(source: Source, name: str, durations: Any, options: Options) -> UserRows:
     data = source.path
     if isinstance(data, str | bytes) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
@@ -129,7 +129,7 @@ def _part(source: Source, name: str, durations: Any, options: Options) -> UserPa
     seconds = None if durations is None else _seconds(name, durations, len(data))
     # Without a budget they do not bear on the plan, so a saved state need not agree on them.
     planned = seconds if options.max_batch_duration else None
-    return UserPart.of(data, name, dict(source.tags or {}), planned)
+    return UserRows.of(data, name, dict(source.tags or {}), planned)
 
 
 def _seconds(name: str, durations: Any, count: int) -> np.ndarray:

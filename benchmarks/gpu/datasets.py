@@ -15,11 +15,11 @@ from torch.nn.functional import interpolate
 
 from benchmarks.gpu import check, torch_peers
 from benchmarks.gpu.cases import Batch, Case, Setup
+from python_ops.media.video.colour import ONE_THREAD
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import clip_arrays
 from python_ops.synthetic.text import sentence, write_tokenizer
 from python_ops.synthetic.video import FPS
-from python_ops.video.colour import ONE_THREAD
 
 # DALI's CPU backend has no H.264.
 CODECS = {"cuda": "h264", "cpu": "vp9"}

@@ -16,8 +16,8 @@ from sentencepiece import SentencePieceProcessor
 
 from benchmarks import lidar_peers, peers
 from benchmarks.gpu.cases import BATCHES, Batch, Case, Feed, Setup
+from python_ops.media.video.colour import ONE_THREAD
 from python_ops.synthetic.duplex import RATE
-from python_ops.video.colour import ONE_THREAD
 
 _PAD_ID = 3
 _TOKEN_SAMPLES = 1280  # 80 ms

@@ -205,7 +205,7 @@ def video(
     """
     with reporting(as_json):
         from dali_pipelines.cli.pack_video import run
-        from python_ops.video.reencode import Encoding
+        from python_ops.video.pack.reencode import Encoding
 
         encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None
         if workers and not encoding:

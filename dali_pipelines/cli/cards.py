@@ -11,7 +11,7 @@ from python_ops.duplex.channels import ChannelWriter
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import printable
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.route import Video
+from python_ops.video.decoders.route import Video
 
 SECONDS_PLAYED = 60
 _FRAMES_SHOWN, _SAMPLED_SHOWN, _SWEEPS_SHOWN = 10, 32, 3

@@ -18,10 +18,10 @@ from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.duplex.inputs import manifest_items
 from python_ops.duplex.recordings import with_absolute_paths
 from python_ops.errors import DataError
+from python_ops.rows.records import is_table, separator_of
 from python_ops.storage.atomic import write_atomically
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 from python_ops.storage.text import UTF8
-from python_ops.video.records import is_table, separator_of
 
 
 def write_manifest(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -53,9 +53,9 @@ class CleanManifest:
         self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
         dataset: Any = loader._kind.dataset
         self._storage = (dataset.reader if isinstance(loader, DuplexLoader) else dataset).storage
-        part = self._catalog.parts[0]
+        part = self._catalog.sources[0]
         self._inputs: list[str] = getattr(part, "manifests", [])
-        if not self._inputs or len(self._catalog.parts) > 1:
+        if not self._inputs or len(self._catalog.sources) > 1:
             raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
         refuse_overwriting(path, self._inputs)
         self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
@@ -68,7 +68,7 @@ class CleanManifest:
         if not isinstance(outcome, DataError):
             self._good.append(row)
         elif isinstance(self._loader, DuplexLoader):
-            self._bad_lines.add(self._catalog.parts[0].line(row))
+            self._bad_lines.add(self._catalog.sources[0].line(row))
 
     def write(self) -> None:
         if self._separator:
@@ -90,7 +90,7 @@ class CleanManifest:
         return os.path.realpath(os.path.dirname(manifest)) != os.path.realpath(self._path.parent)
 
     def _video_rows(self) -> Iterator[dict[str, Any]]:
-        part = self._catalog.parts[0]
+        part = self._catalog.sources[0]
         for row in self._good:
             fields = part.fields(row)
             if self._moves(part.line(row)[0]):
@@ -100,7 +100,7 @@ class CleanManifest:
                     ("text_filepath", entry.text_file),
                     ("audio_filepath", entry.audio_file),
                 ):
-                    if isinstance(place, Place) and place.member is None:
+                    if isinstance(place, FileRef) and place.member is None:
                         fields[key] = place.path
             yield fields
 

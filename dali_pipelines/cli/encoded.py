@@ -14,14 +14,14 @@ from typing import NamedTuple
 from python_ops.errors import DataError, bare, blame
 from python_ops.storage.files import Storage
 from python_ops.storage.remote import thread_pool
-from python_ops.storage.tars import Place
-from python_ops.video.reencode import RULES, Encoding, reencode
+from python_ops.storage.tars import FileRef
+from python_ops.video.pack.reencode import RULES, Encoding, reencode
 
 
 class Encoded(NamedTuple):
     """What became of the video at `source`."""
 
-    source: Place
+    source: FileRef
     result: str | DataError
     """The new file, or why there is none."""
     reused: bool = False
@@ -51,7 +51,7 @@ def work_folder(destination: Path) -> Iterator[Path]:
 
 def encode_all(
     storage: Storage,
-    videos: Iterable[tuple[Place, str]],
+    videos: Iterable[tuple[FileRef, str]],
     encoding: Encoding,
     folder: Path,
     workers: int,
@@ -66,7 +66,7 @@ def encode_all(
         if stopped.is_set():
             raise CancelledError
 
-    def encode(video: Place, location: str) -> Encoded:
+    def encode(video: FileRef, location: str) -> Encoded:
         try:
             with blame(video.path, location):
                 target = folder / _name(storage, video, encoding)
@@ -89,7 +89,7 @@ def encode_all(
             stopped.set()
 
 
-def _name(storage: Storage, video: Place, encoding: Encoding) -> str:
+def _name(storage: Storage, video: FileRef, encoding: Encoding) -> str:
     """It changes with the source's content and with the settings."""
     facts = RULES, encoding, video.identity(storage)
     digest = hashlib.sha256(ascii(facts).encode()).hexdigest()

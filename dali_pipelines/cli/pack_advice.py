@@ -11,13 +11,13 @@ import numpy as np
 from dali_pipelines.cli.recognise import is_config
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.errors import BadData, DataError, redact
+from python_ops.media.video.container import open_video
+from python_ops.media.video.packets import frame_rate
 from python_ops.plan.steps import first_draw
-from python_ops.video.container import open_video
+from python_ops.rows.manifest import LIST_NAME
 from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders.route import Video
 from python_ops.video.framing import framing_to_keep
-from python_ops.video.manifest import LIST_NAME
-from python_ops.video.packets import frame_rate
-from python_ops.video.route import Video
 
 _SAMPLES = 8
 _SHORT_GOP, _LONG_GOP = 16, 64
@@ -85,7 +85,7 @@ def _side_needed(video: Video, rows: VideoDataset) -> int:
 
 def _source(rows: VideoDataset, data: str) -> str | None:
     """What to give `pack video`, which takes no folder, config, or manifest of shards."""
-    part, *others = rows.catalog.parts
+    part, *others = rows.catalog.sources
     if others or (part.tars and part.manifests):
         return None
     if not (os.path.isdir(data) or is_config(data)):

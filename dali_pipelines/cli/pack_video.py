@@ -14,12 +14,12 @@ from dali_pipelines.cli.output import progress, say, show_json
 from dali_pipelines.cli.shard_writer import ShardWriter, read_row
 from dali_pipelines.cli.source_names import source_names
 from python_ops.errors import DataError, redact
+from python_ops.rows.forms import form_of
 from python_ops.storage.files import Storage, default_storage
 from python_ops.storage.paths import expand
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import index_video
-from python_ops.video.forms import form_of
-from python_ops.video.reencode import Encoding
+from python_ops.video.pack.reencode import Encoding
 
 _LEFT_OUT = "left-out.ndjson"
 """Not ".jsonl", which `check` and `bench` would take for a second manifest of the folder."""
@@ -89,8 +89,8 @@ class _Packing:
         self.problems: list[str] = []
         self.left_out: list[int] = []
         self.reused = 0
-        self._encoded: dict[Place, Place] = {}
-        self._rows_of: dict[Place, list[int]] = defaultdict(list)
+        self._encoded: dict[FileRef, FileRef] = {}
+        self._rows_of: dict[FileRef, list[int]] = defaultdict(list)
         for index in range(self.part.count):
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
                 video = self.part.entry(index).video
@@ -110,7 +110,7 @@ class _Packing:
                 if isinstance(outcome.result, DataError):
                     self._leave_out(self._rows_of.pop(outcome.source), outcome.result)
                 else:
-                    self._encoded[outcome.source] = Place(outcome.result)
+                    self._encoded[outcome.source] = FileRef(outcome.result)
                     self.reused += outcome.reused
 
     def write(self, folder: Path, shard_bytes: int) -> dict[str, int]:
@@ -152,5 +152,5 @@ class _Packing:
         fields, entry = self.part.fields(index), self.part.entry(index)
         files = {"video": entry.video, "audio": entry.audio_file, "text": entry.text_file}
         fields.pop("video_filename", None)
-        found = ((kind, file) for kind, file in files.items() if isinstance(file, Place))
+        found = ((kind, file) for kind, file in files.items() if isinstance(file, FileRef))
         return fields | {f"{kind}_filepath": redact(file.path) for kind, file in found}

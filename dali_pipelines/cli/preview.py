@@ -103,7 +103,7 @@ def _with_agent(data: UserData, loader: BaseLoader) -> BaseLoader | None:
     rows = loader._kind.dataset
     if not isinstance(rows, DuplexDataset) or rows.target_rate:
         return None
-    if any(part.table.notes.get("lacks_target") for part in rows.catalog.parts):
+    if any(part.table.notes.get("lacks_target") for part in rows.catalog.sources):
         return None
     options = {"target_sample_rate": rows.rules.grid.rate, "on_error": "raise"}
     return data.open(data.batches_of(_BATCH_SIZE), **_FORCED, **options)

@@ -4,13 +4,13 @@ import itertools
 from contextlib import suppress
 
 from python_ops.errors import BadData, DataError, blame
+from python_ops.rows.forms import LOOSE_SUFFIXES
+from python_ops.rows.records import file_records, is_table
+from python_ops.rows.shards import VIDEO_SUFFIXES
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
 from python_ops.storage.tars import TAR_SUFFIXES, tar_index
-from python_ops.video.forms import LOOSE_SUFFIXES
-from python_ops.video.records import file_records, is_table
-from python_ops.video.shards import VIDEO_SUFFIXES
 
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _FILE_SUFFIXES = (

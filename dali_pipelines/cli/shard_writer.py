@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from python_ops.errors import blame
+from python_ops.media.audio.track_choice import held_for_sound
+from python_ops.media.video.container import declared_seconds, open_video
+from python_ops.media.video.demux import open_index
+from python_ops.media.video.timing import Segment
+from python_ops.rows.shards import VIDEO_SUFFIXES
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import base_name
-from python_ops.storage.tars import Place
-from python_ops.video.catalog import VideoPart
-from python_ops.video.container import declared_seconds, open_video
-from python_ops.video.demux import open_timeline
-from python_ops.video.shards import VIDEO_SUFFIXES
-from python_ops.video.timing import Segment
-from python_ops.video.track_choice import held_for_sound
+from python_ops.storage.tars import FileRef
+from python_ops.video.catalog import VideoRows
 
 FORMAT_VERSION = 1
 _REPLACED = ("video_filename", "text_filepath", "shard_id")
@@ -31,11 +31,11 @@ class PackedRow(NamedTuple):
 
     number: int
     fields: dict[str, Any]
-    audio: Place | None
+    audio: FileRef | None
     location: str
 
 
-def read_row(storage: Storage, part: VideoPart, index: int, source_name: str) -> PackedRow:
+def read_row(storage: Storage, part: VideoRows, index: int, source_name: str) -> PackedRow:
     """Raises `DataError` for a file that cannot be opened, before any of the sample is written."""
     fields, entry = part.fields(index), part.entry(index)
     if entry.text_file:
@@ -55,7 +55,7 @@ def _whole_seconds(extent: Extent) -> float | None:
     """The duration of a row that has all of a video. None if that depends on `audio=True`."""
     with open_video(extent) as opened:
         tail = Segment(max(0.0, (declared_seconds(*opened) or 0) - 1))
-    with open_timeline(extent, tail, sys.maxsize) as line:
+    with open_index(extent, tail, sys.maxsize) as line:
         return line.end if held_for_sound(extent, line).end == line.end else None
 
 
@@ -81,12 +81,12 @@ class ShardWriter:
     def rows(self) -> int:
         return len(self._lines)
 
-    def add(self, video: Place, rows: Sequence[PackedRow]) -> None:
+    def add(self, video: FileRef, rows: Sequence[PackedRow]) -> None:
         """One sample: a video, and all its rows."""
         key = f"{self.videos:09}"  # WebDataset needs a key without dots.
         members = {key + _video_suffix(video): (video, rows[0].location)}
         named = [row.fields | {"video_filepath": key + _video_suffix(video)} for row in rows]
-        sounds: dict[Place, str] = {}
+        sounds: dict[FileRef, str] = {}
         for row, fields in zip(rows, named, strict=True):
             if row.audio:
                 stem = f"{key}.{len(sounds)}" if sounds else key
@@ -118,7 +118,7 @@ class ShardWriter:
         self._file.close()
         return self._file.enter_context(open(name, "wb"))
 
-    def _copy(self, name: str, place: Place, location: str) -> None:
+    def _copy(self, name: str, place: FileRef, location: str) -> None:
         """Into the current shard, a block at a time. WebDataset would want it all in memory."""
         with blame(place.path, location), place.open(self._storage) as extent:
             member = tarfile.TarInfo(name)
@@ -127,17 +127,17 @@ class ShardWriter:
             self._writer.size += extent.size
 
 
-def _suffix(place: Place) -> str:
+def _suffix(place: FileRef) -> str:
     name = base_name(place.member.name if place.member else place.path)
     return os.path.splitext(name)[1].lower()
 
 
-def _video_suffix(place: Place) -> str:
+def _video_suffix(place: FileRef) -> str:
     """The loader goes by a file's content, so its suffix only has to mark it as a video."""
     return _suffix(place) if _suffix(place) in VIDEO_SUFFIXES else ".mp4"
 
 
-def _audio_suffix(place: Place) -> str:
+def _audio_suffix(place: FileRef) -> str:
     """One that is not taken for another video, or for the sample's row or transcript."""
     suffix = _suffix(place)
     return ".audio" if suffix in (*VIDEO_SUFFIXES, ".json", ".txt", "") else suffix

@@ -6,12 +6,12 @@ from itertools import takewhile
 from urllib.parse import unquote, urlsplit
 
 from python_ops.storage.paths import absolute, is_remote
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 
 def source_names(
-    videos: Iterable[Place], manifests: list[str], pattern: str = ""
-) -> dict[Place, str]:
+    videos: Iterable[FileRef], manifests: list[str], pattern: str = ""
+) -> dict[FileRef, str]:
     """Relative paths, as shards get shared: no home folder, host or signature comes along.
 
     A member keeps its name. A file below the manifests' folder is named from there. Other files are

@@ -9,7 +9,7 @@ import numpy as np
 from python_ops.duplex.conversation import Conversation
 from python_ops.errors import redact
 from python_ops.samples.sample import Dataset, Sample
-from python_ops.video.route import Video
+from python_ops.video.decoders.route import Video
 
 
 class Summary:

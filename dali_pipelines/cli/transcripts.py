@@ -9,10 +9,10 @@ from python_ops.duplex.conversation import Conversation
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.excerpts import LeftOut
 from python_ops.duplex.marks import strip_marks
+from python_ops.rows.records import KNOWN_FIELDS
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.text.tokenizers import Tokenizer
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.records import KNOWN_FIELDS
 
 _KNOWN_FIELDS = {*KNOWN_FIELDS, "source_filename"}
 _STRETCHES_SHOWN = 5
@@ -54,7 +54,9 @@ class Transcripts:
         if 2 * self._empty > self._texts:
             if isinstance(self._dataset, VideoDataset):
                 others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
-                hint = f"They are read from the field {self._dataset.catalog.parts[0].text_field!r}"
+                hint = (
+                    f"They are read from the field {self._dataset.catalog.sources[0].text_field!r}"
+                )
                 if others:
                     hint += f"; these rows have {others}, which text_field can name"
             else:

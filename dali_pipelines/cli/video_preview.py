@@ -15,7 +15,7 @@ from python_ops.errors import DataError, redact
 from python_ops.plan.steps import Draw
 from python_ops.video.catalog import Entry
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.route import Video
+from python_ops.video.decoders.route import Video
 
 _RATE = 16000
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_pipelines.config.block import Block, unquoted
 from python_ops import arguments
-from python_ops.plan.catalog import Part
+from python_ops.plan.catalog import SourceRows
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Quadratic:
     def identity(self) -> dict[str, Any]:
         return {"quadratic_duration": self.seconds}
 
-    def apply(self, part: Part) -> None:
+    def apply(self, part: SourceRows) -> None:
         assert part.durations is not None
         part.durations = part.durations + part.durations**2 / self.seconds
 
@@ -38,7 +38,7 @@ class Buckets:
     def identity(self) -> dict[str, Any]:
         return {"bucket_duration_bins": self.bins, "bucket_batch_size": self.sizes}
 
-    def apply(self, part: Part) -> None:
+    def apply(self, part: SourceRows) -> None:
         """A row costs one over its bucket's size, out of a budget of 1."""
         assert part.durations is not None and part.groups is not None
         # Broken rows, whose duration is NaN, and long texts go into the last bucket.

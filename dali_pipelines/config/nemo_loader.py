@@ -43,7 +43,7 @@ class NemoDuplexLoader(DuplexLoader):
         catalog = self._kind.dataset.catalog
         before = catalog.weights, self._options.seed, self._seed_chosen
         weights, seed = self._weights(catalog), self._options.seed
-        released = self._mix.shares([part.count for part in catalog.parts], equal=False)
+        released = self._mix.shares([part.count for part in catalog.sources], equal=False)
         was = saved.get("weights", ())
         old_mix = _same_mix(was, released) and not _same_mix(was, weights)
         if self._random_seed and type(saved.get("seed")) is int:
@@ -71,13 +71,13 @@ class NemoDuplexLoader(DuplexLoader):
 
     def _arrange(self, catalog: Catalog) -> dict[str, Any]:
         catalog.weights = self._weights(catalog)
-        for part in catalog.parts:
+        for part in catalog.sources:
             if self._batching:
                 self._batching.apply(part)
         return self._batching.identity if self._batching else {}
 
     def _weights(self, catalog: Catalog) -> list[float] | None:
-        sizes = [part.count for part in catalog.parts]
+        sizes = [part.count for part in catalog.sources]
         return None if self._finite else self._mix.shares(sizes, equal=True)
 
     def _ranks(self) -> tuple[int, int]:

@@ -20,9 +20,8 @@ from dali_pipelines.engine.options import (
 from dali_pipelines.engine.signatures import suggests_options
 from dali_pipelines.engine.source import Data, as_sources, build_catalog
 from python_ops import arguments
-from python_ops.audio.bank import Bank
-from python_ops.audio.degradation import Degradation
-from python_ops.audio.timing import Grid
+from python_ops.augment.bank import Bank
+from python_ops.augment.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.catalog import select_rows
 from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, settings_of
@@ -30,6 +29,7 @@ from python_ops.duplex.conversation import TextExample
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.records import RecordMaker
 from python_ops.duplex.speakers import RoleFunction
+from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import Catalog
 from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES

@@ -8,12 +8,12 @@ import numpy as np
 
 from dali_pipelines.engine.options import checked_device
 from python_ops import arguments
-from python_ops.audio.timing import Grid
 from python_ops.duplex.aligner import Aligner
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation import Roles
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.script import Rules
+from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import within
 from python_ops.settings import Settings
 from python_ops.storage.lines import MOST_SECONDS

@@ -17,7 +17,7 @@ from dali_pipelines.engine.signatures import suggests_options
 from dali_pipelines.engine.source import Data, Source, as_sources, build_catalog
 from dali_pipelines.lidar.kind import LidarBatch, LidarKind, LidarStats
 from python_ops import arguments
-from python_ops.lidar.catalog import LidarPart, index_clips
+from python_ops.lidar.catalog import LidarRows, index_clips
 from python_ops.lidar.clip import Mode
 from python_ops.lidar.dataset import LidarDataset
 from python_ops.lidar.survey import group_by_grid, survey
@@ -118,7 +118,7 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
         hop = None if hop is None else arguments.integer("hop", hop, 1, _MOST_SWEEPS)
         verify = arguments.flag("verify", verify)
 
-        def index(source: Source) -> LidarPart:
+        def index(source: Source) -> LidarRows:
             roots = source.path if source.tar_filepaths is None else source.tar_filepaths
             part = index_clips(storage, expand("root", roots), dict(source.tags or {}))
             if hop or mode.any_sensor:
@@ -128,7 +128,7 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
         self._start_workers(settings, LidarDataset)
         catalog = build_catalog(as_sources("root", root), index)
         if mode.any_sensor:
-            group_by_grid(catalog.parts)
+            group_by_grid(catalog.sources)
         dataset = LidarDataset(
             catalog, storage, mode, settings.train, verify, settings.cache_decoded
         )

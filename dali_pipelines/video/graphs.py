@@ -8,9 +8,9 @@ import numpy as np
 from dali_pipelines.engine.graph_steps import Pad
 from dali_pipelines.engine.lazy_dali import fn, types
 from dali_pipelines.engine.pipeline import Feeds, Inputs, Node
-from dali_pipelines.video.matrices import colour_matrix
+from dali_pipelines.video.nvdec.matrices import colour_matrix
+from python_ops.video.decoders.route import Video
 from python_ops.video.normalization import Normalization
-from python_ops.video.route import Video
 from python_ops.video.transform import FrameTransform
 
 

@@ -13,13 +13,19 @@ from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.lazy_dali import dali
 from dali_pipelines.engine.stats import Stats
-from dali_pipelines.video.routes import DECODER_FAILED, DIFFERS, READER_FAILED, DaliRoutes, encoded
+from dali_pipelines.video.nvdec.routes import (
+    DECODER_FAILED,
+    DIFFERS,
+    READER_FAILED,
+    DaliRoutes,
+    encoded,
+)
 from dali_pipelines.video.steps import FramesStep
 from python_ops.errors import Mismatch
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.route import SMALL, SPARSE, DecoderName, Route
+from python_ops.video.decoders.route import SMALL, SPARSE, DecoderName, Route
 from python_ops.video.transform import FrameTransform
 
 _MAPPED = "map runs on the host"

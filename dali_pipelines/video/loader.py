@@ -28,7 +28,7 @@ from python_ops.samples.loading import Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.route import DecoderName
+from python_ops.video.decoders.route import DecoderName
 from python_ops.video.sampling import Sampling
 
 _TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
@@ -187,7 +187,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         filters = {"min_duration": bounds[0], "max_duration": bounds[1], "max_utts": max_utts}
         if has_budget and sampling and sampling.window:
             filters["num_frames / fps"] = sampling.window
-            for part in catalog.parts:  # The budget counts the seconds that the frames span.
+            for part in catalog.sources:  # The budget counts the seconds that the frames span.
                 part.durations = np.minimum(cast(np.ndarray, part.durations), sampling.window)
         keys = None if as_dict else _TUPLE_KEYS[: 4 + sample_ids]
         budget = arguments.integer("gpu_decode_bytes", gpu_decode_bytes, 1)

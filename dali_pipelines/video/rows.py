@@ -10,10 +10,10 @@ from dali_pipelines.engine.source import Source, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.errors import Mismatch
 from python_ops.plan.catalog import Catalog
+from python_ops.rows.forms import form_of
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
-from python_ops.video.catalog import VideoPart, index_video
-from python_ops.video.forms import form_of
+from python_ops.video.catalog import VideoRows, index_video
 
 _DATA = "manifest_filepath"
 
@@ -50,12 +50,12 @@ def video_catalog(
     max_utts: int,
     has_budget: bool,
     text_field: str,
-) -> Catalog[VideoPart]:
+) -> Catalog[VideoRows]:
     if not isinstance(text_field, str) or not text_field:
         arguments.refuse("text_field", text_field, "the name of a field")
     taken = 0
 
-    def index(source: Source) -> VideoPart:
+    def index(source: Source) -> VideoRows:
         nonlocal taken
         part = index_video(
             storage,
@@ -73,11 +73,11 @@ def video_catalog(
 
     catalog = build_catalog(sources, index)
     if text_field != "text":
-        _check_text_field([part for part in catalog.parts if part.count], text_field)
+        _check_text_field([part for part in catalog.sources if part.count], text_field)
     return catalog
 
 
-def _check_text_field(parts: list[VideoPart], name: str) -> None:
+def _check_text_field(parts: list[VideoRows], name: str) -> None:
     """A mistyped name would leave every transcript empty."""
     lacking = [part for part in parts if part.lacks_text_field()]
     for part in lacking:

@@ -29,8 +29,8 @@ def sound_of(
         arguments.refuse("return_dict", False, "True with audio=True, which adds keys")
 
     # Imported here, so that a loader without sound does not load the audio libraries.
-    from python_ops.audio.bank import Bank
-    from python_ops.audio.degradation import DEGRADATION_DEFAULTS, Degradation
+    from python_ops.augment.bank import Bank
+    from python_ops.augment.degradation import DEGRADATION_DEFAULTS, Degradation
     from python_ops.video.sound import Sound
 
     cfg = Settings("audio_cfg", audio_cfg, DEGRADATION_DEFAULTS)

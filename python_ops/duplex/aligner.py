@@ -7,14 +7,14 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from python_ops.audio.mono import resample
-from python_ops.audio.timing import sample_count
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation import GRACE_SECONDS, Conversation, Turn
 from python_ops.duplex.ctc import best_path
 from python_ops.duplex.marks import Marked, format_marks, has_marks
 from python_ops.errors import blame
-from python_ops.storage.tars import Place
+from python_ops.media.audio.mono import resample
+from python_ops.media.audio.timing import sample_count
+from python_ops.storage.tars import FileRef
 from python_ops.text import english
 from python_ops.workers.lock import Lock
 
@@ -67,7 +67,7 @@ class Aligner:
     def _identity(self, talk: Conversation) -> object:
         with blame(talk.file, f"cut {talk.id}"):
             paths = [track.path for track in talk.audio.tracks if track.data is None]
-            return talk.audio, [Place(path).identity(self._reader.storage) for path in paths]
+            return talk.audio, [FileRef(path).identity(self._reader.storage) for path in paths]
 
     def _load(self, device: str) -> None:
         if self._model is not None:

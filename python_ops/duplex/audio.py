@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.audio.compressed import CompressedReader
-from python_ops.audio.decode import decode
-from python_ops.audio.mono import TOLERANCE_SECONDS, check_length, render, to_float
-from python_ops.audio.stretch import Decoded, Stretch, check_size
-from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Conversation, Track
 from python_ops.errors import BadData, blame
+from python_ops.media.audio.compressed import CompressedReader
+from python_ops.media.audio.decode import decode
+from python_ops.media.audio.mono import TOLERANCE_SECONDS, check_length, render, to_float
+from python_ops.media.audio.stretch import Decoded, Stretch, check_size
+from python_ops.media.audio.timing import sample_count
 from python_ops.samples.sample import Empty
 from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 from python_ops.workers import inherit
 
 # A file may be that much longer than its recording says, and a cut that much longer again.
@@ -81,7 +81,7 @@ class AudioReader:
         return out
 
     def _decode_file(self, track: Track, stretch: Stretch) -> Decoded:
-        place, held = Place(track.path, track.member), track.data
+        place, held = FileRef(track.path, track.member), track.data
 
         def identity() -> object:
             return place.identity(self.storage) if held is None else None

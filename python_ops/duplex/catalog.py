@@ -25,7 +25,7 @@ from python_ops.duplex.parallel import map_on_cores
 from python_ops.duplex.records import RecordMaker
 from python_ops.duplex.speakers import ByFunction
 from python_ops.errors import DataError
-from python_ops.plan.catalog import Part, within
+from python_ops.plan.catalog import SourceRows, within
 from python_ops.storage.files import Storage
 from python_ops.storage.members import Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
@@ -35,7 +35,7 @@ _LAYOUT = 2
 
 
 @dataclass(kw_only=True)
-class DuplexPart(Part):
+class DuplexRows(SourceRows):
     table: Table
     kept: np.ndarray
 
@@ -104,7 +104,7 @@ def select_rows(
     table: Table,
     bounds: tuple[float | None, float | None],
     text_seconds: Callable[[TextExample], float] | None,
-) -> DuplexPart:
+) -> DuplexRows:
     """The rows within the duration bounds. `text_seconds` is needed only for a duration budget."""
     columns, digest = table.columns, table.notes["digest"]
     passes = within(columns["duration"], bounds) & within(columns["parent_duration"], bounds)
@@ -117,6 +117,6 @@ def select_rows(
             )
         digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
     groups = columns["asr"][kept]
-    return DuplexPart(
+    return DuplexRows(
         count=len(kept), digest=digest, durations=durations, groups=groups, table=table, kept=kept
     )

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.audio.timing import Grid
 from python_ops.duplex.conversation import Turn
 from python_ops.duplex.marks import has_marks, parse_marks, strip_marks
+from python_ops.media.audio.timing import Grid
 
 _LEAST_OVERLAP = 0.001  # seconds. Turns that overlap by less merely touch.
 

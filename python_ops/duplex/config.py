@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from python_ops.audio.degradation import DEGRADATION_DEFAULTS
+from python_ops.augment.degradation import DEGRADATION_DEFAULTS
 from python_ops.settings import Settings
 
 DATA_DEFAULTS = {

@@ -9,7 +9,7 @@ from python_ops.duplex.conversation import Audio, Conversation, Track, Turn
 from python_ops.duplex.cuts import NO_TARGET, Cut, make_turn
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 
 class Overlap(msgspec.Struct, frozen=True):
@@ -71,7 +71,7 @@ class SpeechRows(msgspec.Struct, frozen=True):
     """Above 0 it is appended; below 0 it overlaps the end of the speech."""
     text_field: str = "text"
 
-    def cut(self, row: dict[str, Any], file: str, place: Place, tags: Mapping[str, Any]) -> Cut:
+    def cut(self, row: dict[str, Any], file: str, place: FileRef, tags: Mapping[str, Any]) -> Cut:
         spoken, silence = (
             parse_seconds("duration", row.get("duration")),
             self.agent_silence_duration,

@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import (
     GRACE_SECONDS,
     Audio,
@@ -19,6 +18,7 @@ from python_ops.duplex.conversation import (
 from python_ops.duplex.recordings import Shar, audible, audio_of, plain_cuts
 from python_ops.duplex.target import doubt_about, target_of
 from python_ops.errors import BadData
+from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
 NO_TARGET = "has no target_audio"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from python_ops.audio.degradation import Degradation
+from python_ops.augment.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.catalog import DuplexPart
+from python_ops.duplex.catalog import DuplexRows
 from python_ops.duplex.conversation import Conversation, TextExample
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.excerpts import LeftOut
@@ -32,7 +32,7 @@ CHANNELS = ("source", "target", "prompt")
 
 @dataclass(eq=False)
 class DuplexDataset(Dataset):
-    catalog: Catalog[DuplexPart]
+    catalog: Catalog[DuplexRows]
     rules: Rules
     reader: AudioReader
     degradation: Degradation

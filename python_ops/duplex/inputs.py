@@ -10,7 +10,7 @@ from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.lines import decode_line, json_lines, parse_object, text_lines
 from python_ops.storage.paths import base_name, is_remote
-from python_ops.storage.tars import Place, clean_name, tar_index
+from python_ops.storage.tars import FileRef, clean_name, tar_index
 
 _SHAR_FILE = re.compile(r"(.+)\.(\d+)\.(tar|jsonl)(\.gz)?")
 _AUDIO_FIELDS = ("recording", "target_audio")
@@ -21,7 +21,7 @@ class Item(NamedTuple):
     file: str
     line: int
     content: dict[str, Any] | BadData
-    shar: dict[str, Place | str] = {}  # noqa: RUF012
+    shar: dict[str, FileRef | str] = {}  # noqa: RUF012
 
 
 def shar_shards(storage: Storage, path: str) -> list[dict[str, str]] | None:
@@ -107,13 +107,13 @@ def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
             yield item
             continue
         name = str(item.content.get("id"))
-        places: dict[str, Place | str] = {}
+        places: dict[str, FileRef | str] = {}
         for (field, path), index in zip(tars.items(), indexes, strict=True):
             found = members[field, clean_name(name)]
             if not found:
                 places[field] = f"is not in {path}" + (index.damage and f": {index.damage}")
             elif not (member := found.popleft()).name.endswith(".nodata"):
-                places[field] = Place(path, member)
+                places[field] = FileRef(path, member)
         if name in extras:
             item.content["custom"] = {**(item.content.get("custom") or {}), **extras[name]}
         yield item._replace(shar=places)

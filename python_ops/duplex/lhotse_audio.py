@@ -14,13 +14,13 @@ from lhotse import AudioSource, Recording, get_current_audio_backend
 from lhotse.audio.backend import CompositeAudioBackend
 from lhotse.cut.set import deserialize_cut
 
-from python_ops.audio.mono import resample, to_float
-from python_ops.audio.stretch import Decoded, Stretch, check_size
-from python_ops.audio.timing import sample_count
-from python_ops.audio.unsupported import Unsupported
 from python_ops.duplex.commands import has_command, is_command, name_reaches_shell, refusal
 from python_ops.duplex.conversation import Conversation, Track
 from python_ops.errors import BadData, blame
+from python_ops.media.audio.mono import resample, to_float
+from python_ops.media.audio.stretch import Decoded, Stretch, check_size
+from python_ops.media.audio.timing import sample_count
+from python_ops.media.audio.unsupported import Unsupported
 
 
 @dataclass

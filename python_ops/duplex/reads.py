@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from python_ops.audio.wav import wav_header
-from python_ops.duplex.catalog import DuplexPart
+from python_ops.duplex.catalog import DuplexRows
 from python_ops.duplex.commands import is_command
 from python_ops.duplex.conversation import Audio, Conversation, Roles
 from python_ops.duplex.edges import Windowing
 from python_ops.duplex.windows import cut_out
+from python_ops.media.audio.wav import wav_header
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
-from python_ops.read_ahead.reads import Read, Reads, Span
+from python_ops.read_ahead.reads import ByteRange, Read, Reads
 from python_ops.storage.extents import Extent
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 _MOST_OF_IT = 0.85  # of a recording, from which all of it is read ahead
 _HEAD_BYTES = 4096
@@ -24,7 +24,7 @@ _HEAD_BYTES = 4096
 
 @dataclass(eq=False)
 class DuplexReads(Reads):
-    catalog: Catalog[DuplexPart]
+    catalog: Catalog[DuplexRows]
     windowing: Windowing | None
     roles: Roles
     train: bool
@@ -44,12 +44,12 @@ class DuplexReads(Reads):
             is_whole = audio.seconds >= _MOST_OF_IT * stored
             for track in audio.tracks:
                 if track.data is None:
-                    place = Place(track.path, track.member)
+                    place = FileRef(track.path, track.member)
                     yield Read(place, math.inf if is_whole else 0, partial(_wav_spans, audio))
-            yield from (Read(Place(path), 0) for path in _files_of(audio.cut or {}))
+            yield from (Read(FileRef(path), 0) for path in _files_of(audio.cut or {}))
 
 
-def _wav_spans(audio: Audio, extent: Extent) -> Iterator[Span]:
+def _wav_spans(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
     """Only in WAV does a time tell its bytes. The worker seeks in other formats."""
     yield 0, _HEAD_BYTES
     if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):

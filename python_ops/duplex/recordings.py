@@ -10,11 +10,11 @@ from python_ops.duplex.conversation import Audio, Track
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.paths import is_remote, resolve
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 _DIRECT_SOURCES = {"file", "url", "memory"}
 
-Shar = Mapping[str, Place | str]
+Shar = Mapping[str, FileRef | str]
 """The members that hold a Shar cut's audio fields, or why one is missing."""
 
 

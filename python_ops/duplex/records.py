@@ -22,7 +22,7 @@ from python_ops.duplex.windows import split, without_turns
 from python_ops.duplex.word_alignments import attach_alignments, mark_words
 from python_ops.errors import BadData
 from python_ops.storage.members import Members
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 _BLOCK_BYTES = 2**20
 _CUT_KEYS = ("supervisions", "recording", "tracks", "duration")
@@ -152,12 +152,12 @@ class RecordMaker:
         if not isinstance(name, str):
             raise BadData(f"audio_filepath is {name!r}, but a path is needed")
         if members is None:
-            return conversion.cut(row, file, Place(locate(name, file)), self.tags)
+            return conversion.cut(row, file, FileRef(locate(name, file)), self.tags)
         try:
             shard, member = members.find(name, row.get("shard_id"), True)
         except BadData as error:
             raise BadData(f"{name} {error}") from None
-        return conversion.cut(row, file, Place(self.tars[shard], member), self.tags)
+        return conversion.cut(row, file, FileRef(self.tars[shard], member), self.tags)
 
 
 def _select_channel(cut: Cut, name: str) -> None:

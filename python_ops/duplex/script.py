@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from python_ops.audio.timing import Grid, exact_frames
 from python_ops.duplex.channels import ChannelWriter
 from python_ops.duplex.conversation import Conversation, Roles, TextExample, Turn
 from python_ops.duplex.interruption import Interruption, choose_interruption, interrupt
 from python_ops.duplex.marks import strip_marks
+from python_ops.media.audio.timing import Grid, exact_frames
 from python_ops.plan.randomness import KeyedRandom
 
 

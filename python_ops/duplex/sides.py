@@ -9,7 +9,7 @@ from python_ops.duplex.conversation import Audio, Conversation, Roles, Track, Tu
 from python_ops.duplex.cuts import Cut, checking_fields, supervisions
 from python_ops.duplex.recordings import Shar, audio_of, channel_numbers, channels_of, plain_cuts
 from python_ops.errors import BadData
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 Choice = Mapping[int, list[int]]
 """The channels to take from a cut, or from those that it is mixed from, by their `id()`."""
@@ -77,7 +77,7 @@ def side_audio(
     raw: dict[str, Any], choice: Choice, talk: Conversation, shar: Shar, turns: list[Turn]
 ) -> Audio:
     """The chosen channels, on which `turns` are spoken."""
-    if isinstance(place := shar.get("recording"), Place):
+    if isinstance(place := shar.get("recording"), FileRef):
         stored, wanted = sorted(channels_of(raw)), next(iter(choice.values()))
         if not set(wanted) <= set(stored):
             raise BadData(f"has only the channels {stored}, but {wanted} are wanted")

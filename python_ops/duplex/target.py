@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from python_ops.audio.mono import TOLERANCE_SECONDS
-from python_ops.audio.timing import sample_count
 from python_ops.duplex.conversation import Audio, Track
 from python_ops.duplex.recordings import (
     Shar,
@@ -16,6 +14,8 @@ from python_ops.duplex.recordings import (
     with_absolute_paths,
 )
 from python_ops.errors import BadData
+from python_ops.media.audio.mono import TOLERANCE_SECONDS
+from python_ops.media.audio.timing import sample_count
 from python_ops.storage.lines import parse_seconds
 
 _UNALIGNED = "target_audio_unaligned"

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.audio.mono import TOLERANCE_SECONDS
 from python_ops.duplex.conversation import ALIGNMENT_UNIT, Turn
 from python_ops.duplex.marks import Marked, format_marks, has_marks, strip_marks
 from python_ops.duplex.recordings import plain_cuts
 from python_ops.errors import BadData
+from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
 Word = tuple[str, float, float]

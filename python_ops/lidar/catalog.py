@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 
 from python_ops.errors import DataError, blame
-from python_ops.plan.catalog import Part
+from python_ops.plan.catalog import SourceRows
 from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.paths import base_name, is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import TAR_SUFFIXES, Member, Place, tar_index
+from python_ops.storage.tars import TAR_SUFFIXES, FileRef, Member, tar_index
 
 
 class ClipFile(msgspec.Struct, array_like=True):
@@ -30,8 +30,8 @@ class ClipFile(msgspec.Struct, array_like=True):
         return os.fsdecode(self.raw_name)
 
     @property
-    def place(self) -> Place:
-        return Place(os.fsdecode(self.raw_path), self.member)
+    def place(self) -> FileRef:
+        return FileRef(os.fsdecode(self.raw_path), self.member)
 
     @property
     def origin(self) -> tuple[str, str]:
@@ -40,7 +40,7 @@ class ClipFile(msgspec.Struct, array_like=True):
 
 
 @dataclass(kw_only=True)
-class LidarPart(Part):
+class LidarRows(SourceRows):
     table: Table
     tags: Mapping[str, Any]
     clips: np.ndarray | None = None
@@ -61,7 +61,7 @@ class LidarPart(Part):
         return clip
 
 
-def index_clips(storage: Storage, roots: list[str], tags: Mapping[str, Any]) -> LidarPart:
+def index_clips(storage: Storage, roots: list[str], tags: Mapping[str, Any]) -> LidarRows:
     """Each root is a folder, a shard or a clip. A folder with no clips stands for its shards."""
     files = [found for root in roots for found in _files(storage, root)]
     shards = [path for path, name in files if name is None]
@@ -88,7 +88,7 @@ def index_clips(storage: Storage, roots: list[str], tags: Mapping[str, Any]) -> 
 
     table = cached_table(storage.cache, "lidar-rows", (files, storage.versions(shards)), fill)
     digest = f"{table.notes['digest']} {sorted(tags.items())}"
-    return LidarPart(
+    return LidarRows(
         count=len(table), digest=digest, shards=table.columns["shard"], table=table, tags=tags
     )
 

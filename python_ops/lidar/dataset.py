@@ -9,7 +9,7 @@ import numpy as np
 
 from python_ops.errors import BadData, CacheError, blame
 from python_ops.lidar.archive import Archive
-from python_ops.lidar.catalog import LidarPart
+from python_ops.lidar.catalog import LidarRows
 from python_ops.lidar.clip import Mode, Window, read_window
 from python_ops.lidar.npz import Npz
 from python_ops.lidar.pack import write_packed
@@ -23,7 +23,7 @@ from python_ops.samples.sample import Array, Dataset, Empty, Sample
 from python_ops.storage.extents import Extent, LocalExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 _COMMON_KEYS = (
     "video",
@@ -51,7 +51,7 @@ _MEMBER_OF = {
 class LidarDataset(Dataset):
     def __init__(
         self,
-        catalog: Catalog[LidarPart],
+        catalog: Catalog[LidarRows],
         storage: Storage,
         mode: Mode,
         train: bool,
@@ -60,7 +60,7 @@ class LidarDataset(Dataset):
     ) -> None:
         self.catalog, self.mode, self._storage = catalog, mode, storage
         self._train, self.verify, self.cache_decoded = train, verify, cache_decoded
-        self._starts_late = train or any(part.starts is not None for part in catalog.parts)
+        self._starts_late = train or any(part.starts is not None for part in catalog.sources)
         self.arrays = {"range_m": Array("float32", 3), "valid_mask": Array("bool", 3)}
         self.reserved = {
             *self.arrays,
@@ -68,7 +68,7 @@ class LidarDataset(Dataset):
             *["sensor_depth_bounds"] * mode.any_sensor,
             *(_TOKENIZER if mode.tokenizer else _DIFFUSION),
         }
-        tagged = {name for part in catalog.parts for name in part.tags}
+        tagged = {name for part in catalog.sources for name in part.tags}
         self.tag_names = sorted(tagged - self.reserved)
 
     def origin(self, row: int) -> tuple[str, str]:
@@ -85,7 +85,7 @@ class LidarDataset(Dataset):
             return int(part.starts[index])
         return draw.rng if self._train else 0
 
-    def key(self, place: Place) -> tuple:
+    def key(self, place: FileRef) -> tuple:
         """For what the cache has of a clip."""
         return "lidar", _RULES, place.identity(self._storage), self.mode.members
 
@@ -129,7 +129,7 @@ class LidarDataset(Dataset):
                 )
 
     def _window(
-        self, sample: Sample, place: Place, start: int | KeyedRandom, empty: Empty
+        self, sample: Sample, place: FileRef, start: int | KeyedRandom, empty: Empty
     ) -> Window:
         cache, mode = self._storage.cache, self.mode
         key = self.key(place)
@@ -159,7 +159,7 @@ class LidarDataset(Dataset):
                 cache.open("verified", key, lambda _: None).close()
         return window
 
-    def _unpacked(self, sample: Sample, place: Place, key: object) -> Extent | None:
+    def _unpacked(self, sample: Sample, place: FileRef, key: object) -> Extent | None:
         """The cache's uncompressed copy of the members needed, made now if there is room."""
         cache, members = self._storage.cache, self.mode.members
         file = cache.get("decoded", key)

@@ -11,10 +11,10 @@ from python_ops.lidar.clip import BY_SWEEP, choose_window
 from python_ops.lidar.npz import Npz
 from python_ops.lidar.seeking import saved_restarts
 from python_ops.plan.steps import Draw
-from python_ops.read_ahead.reads import Read, Reads, Span
+from python_ops.read_ahead.reads import ByteRange, Read, Reads
 from python_ops.storage.extents import Extent
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 
 if TYPE_CHECKING:
     from python_ops.lidar.dataset import LidarDataset
@@ -37,16 +37,16 @@ class LidarReads(Reads):
         is_cached = partial(self._is_cached, place) if self.dataset.cache_decoded else None
         yield Read(place, whole_up_to, partial(self._spans, place, draw), is_cached)
 
-    def _is_cached(self, place: Place) -> bool:
+    def _is_cached(self, place: FileRef) -> bool:
         return self.storage.cache.has("decoded", self.dataset.key(place))
 
-    def _is_checked_now(self, place: Place) -> bool:
+    def _is_checked_now(self, place: FileRef) -> bool:
         """Whether this read takes whole members, for their CRCs or to fill the decoded cache."""
         dataset, cache, key = self.dataset, self.storage.cache, self.dataset.key(place)
         fills = dataset.cache_decoded and cache.wants("decoded", key)
         return fills or (dataset.verify and not cache.has("verified", key))
 
-    def _spans(self, place: Place, draw: Draw, extent: Extent) -> Iterator[Span]:
+    def _spans(self, place: FileRef, draw: Draw, extent: Extent) -> Iterator[ByteRange]:
         mode, whole = self.dataset.mode, self._is_checked_now(place)
         npz = Npz(extent, False, mode.max_bytes)
         sweeps = npz.array("range_m").shape[0]
@@ -67,7 +67,7 @@ class LidarReads(Reads):
 
 def _input_for(
     info: zipfile.ZipInfo, first: float, last: float, known: list[restarts.Restart]
-) -> Span:
+) -> ByteRange:
     """About where a member has what lies between two shares of its content."""
     start, stop = (int(share * info.file_size) for share in (first, last))
     if info.compress_type == zipfile.ZIP_STORED:

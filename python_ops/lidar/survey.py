@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from python_ops.errors import BadData, Unreachable, blame, raise_machine_fault
-from python_ops.lidar.catalog import ClipFile, LidarPart
+from python_ops.lidar.catalog import ClipFile, LidarRows
 from python_ops.lidar.npz import Npz
 from python_ops.storage.files import Storage
 from python_ops.storage.remote import thread_pool
@@ -15,7 +15,7 @@ from python_ops.storage.tables import TableWriter, cached_table
 _AT_ONCE, _CHUNK = 16, 1024
 
 
-def survey(part: LidarPart, storage: Storage, span: int, hop: int | None) -> None:
+def survey(part: LidarRows, storage: Storage, span: int, hop: int | None) -> None:
     """Note each row's grid. With `hop`, make a row of each window of `span` sweeps."""
     shapes = _shapes(part, storage)
     # A clip that is broken or too short keeps one row, so that its error is seen.
@@ -29,7 +29,7 @@ def survey(part: LidarPart, storage: Storage, span: int, hop: int | None) -> Non
     part.digest += hashlib.sha1(counts.tobytes(), usedforsecurity=False).hexdigest()
 
 
-def group_by_grid(parts: Sequence[LidarPart]) -> None:
+def group_by_grid(parts: Sequence[LidarRows]) -> None:
     """For surveyed parts. Broken clips, which have no grid, join the first group."""
     grids = [part.grids[:, 0] << 32 | part.grids[:, 1] for part in parts if part.grids is not None]
     known = np.setdiff1d(np.concatenate(grids), [0])
@@ -38,7 +38,7 @@ def group_by_grid(parts: Sequence[LidarPart]) -> None:
         part.digest += hashlib.sha1(own.tobytes(), usedforsecurity=False).hexdigest()
 
 
-def _shapes(part: LidarPart, storage: Storage) -> np.ndarray:
+def _shapes(part: LidarRows, storage: Storage) -> np.ndarray:
     """Each clip's sweeps, rows and columns, from its header; zeros for a broken one."""
     clips = [part.record(index) for index in range(part.count)]
     files = list(dict.fromkeys(clip.place.path for clip in clips))

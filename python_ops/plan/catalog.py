@@ -11,7 +11,7 @@ import numpy as np
 
 
 @dataclass(kw_only=True)
-class Part:
+class SourceRows:
     """One source's rows, after filtering. Each loader subclasses it with a way to read them."""
 
     count: int
@@ -23,16 +23,16 @@ class Part:
     shards: np.ndarray | None = None
 
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=SourceRows)
 
 
 class Catalog(Generic[P]):
     """The sources' rows, numbered end to end."""
 
-    def __init__(self, parts: Sequence[P], weights: Sequence[float] | None = None) -> None:
-        self.parts = list(parts)
+    def __init__(self, sources: Sequence[P], weights: Sequence[float] | None = None) -> None:
+        self.sources = list(sources)
         self.weights = None if weights is None else list(weights)
-        self.starts = [0, *itertools.accumulate(part.count for part in parts)]
+        self.starts = [0, *itertools.accumulate(part.count for part in sources)]
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -40,21 +40,21 @@ class Catalog(Generic[P]):
     def locate(self, row: int) -> tuple[P, int]:
         """The source of a row, and the row's number within it."""
         source = bisect.bisect_right(self.starts, row) - 1
-        return self.parts[source], row - self.starts[source]
+        return self.sources[source], row - self.starts[source]
 
     def digest(self) -> str:
-        joined = " ".join(part.digest for part in self.parts)
+        joined = " ".join(part.digest for part in self.sources)
         return f"{len(self)} rows, digest {hashlib.sha256(joined.encode()).hexdigest()[:24]}"
 
     def column(self, name: str) -> np.ndarray | None:
         """A column over all sources, zero where a source lacks it; None if all do."""
-        columns = [getattr(part, name) for part in self.parts]
+        columns = [getattr(part, name) for part in self.sources]
         if len(columns) == 1 or all(column is None for column in columns):
             return columns[0]
         return np.concatenate(
             [
                 np.zeros(part.count, np.int8) if column is None else column
-                for part, column in zip(self.parts, columns, strict=True)
+                for part, column in zip(self.sources, columns, strict=True)
             ]
         )
 

@@ -122,7 +122,7 @@ class Order:
 def _shard_numbers(catalog: Catalog) -> np.ndarray:
     """Shards numbered across sources. A loose file is a shard of its own."""
     columns, first = [], 0
-    for part in catalog.parts:
+    for part in catalog.sources:
         shards = np.arange(part.count) if part.shards is None else part.shards.astype(np.int64)
         columns.append(shards + first)
         first += int(shards.max(initial=0)) + 1

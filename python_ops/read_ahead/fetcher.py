@@ -10,11 +10,11 @@ from typing import BinaryIO, NamedTuple
 
 from python_ops.errors import Outage, printable, redact, summary
 from python_ops.plan.steps import Draw
+from python_ops.read_ahead.budget import ByteBudget, Claim
 from python_ops.read_ahead.hints import hint
-from python_ops.read_ahead.reads import Read, Reads, Span, joined
-from python_ops.read_ahead.room import Claim, Room
+from python_ops.read_ahead.reads import ByteRange, Read, Reads, joined
 from python_ops.storage import remote
-from python_ops.storage.held import HeldFile, Piece
+from python_ops.storage.held import HeldFile, HeldRange
 from python_ops.storage.paths import is_remote
 from python_ops.storage.remote import Stamp, connections_for
 from python_ops.workers.process import Warn
@@ -55,7 +55,7 @@ class Fetcher:
         self, reads: Reads, limits: Limits, memory: BinaryIO, report: Report, warn: Warn
     ) -> None:
         self._reads, self._storage, self._limits = reads, reads.storage, limits
-        self._memory, self._report, self._room = memory, report, Room(limits.budget)
+        self._memory, self._report, self._room = memory, report, ByteBudget(limits.budget)
         self._warn, self._failures = warn, 0
         self._claims: dict[int, Claim] = {}
         self._queue: SimpleQueue[tuple[int, Draw, Claim] | None] = SimpleQueue()
@@ -103,7 +103,7 @@ class Fetcher:
 
     def _fetch(self, draw: Draw, claim: Claim) -> list[HeldFile]:
         storage, stamps, downloads = self._storage, dict[str, Stamp](), dict[str, int]()
-        spans: dict[str, list[Span]] = defaultdict(list)
+        spans: dict[str, list[ByteRange]] = defaultdict(list)
         for read in self._reads.of(draw):
             if not is_remote(url := read.place.path):
                 hint(storage, read)
@@ -126,7 +126,7 @@ class Fetcher:
             storage.open(url).close()
         pieces = defaultdict(list)
         for url, start, stop in requests:
-            self._copy(url, stamps[url], piece := Piece(start, stop, offset))
+            self._copy(url, stamps[url], piece := HeldRange(start, stop, offset))
             pieces[url].append(piece)
             offset += stop - start
         return [HeldFile(url, stamp, pieces[url]) for url, stamp in stamps.items()]
@@ -136,7 +136,7 @@ class Fetcher:
         of_cache = downloaded / (_SHARE_OF_CACHE * self._storage.cache.max_bytes + 1)
         return max(min(downloaded, self._limits.share // 2), int(of_cache * self._limits.budget))
 
-    def _spans(self, read: Read) -> list[Span]:
+    def _spans(self, read: Read) -> list[ByteRange]:
         """Within the tar. There are none if that is read from a copy in the cache."""
         if not (extent := self._storage.in_ranges(read.place.path)):
             return []
@@ -144,7 +144,7 @@ class Fetcher:
             extent.block_bytes = _PEEK_BYTES
             return read.within(extent)
 
-    def _copy(self, url: str, stamp: Stamp, piece: Piece) -> None:
+    def _copy(self, url: str, stamp: Stamp, piece: HeldRange) -> None:
         write = partial(self._write, piece.offset)
         try:
             remote.copy(

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from python_ops.plan.steps import Draw
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import ONE_REQUEST, Place
+from python_ops.storage.tars import ONE_REQUEST, FileRef
 
-Span = tuple[int, int]
+ByteRange = tuple[int, int]
 """The first of some bytes, and the one after the last."""
 _GAP_BYTES = 64 * 1024
 
 
-def joined(spans: Iterable[Span]) -> list[Span]:
+def joined(spans: Iterable[ByteRange]) -> list[ByteRange]:
     """In order, and those that lie close together as one."""
-    runs: list[Span] = []
+    runs: list[ByteRange] = []
     for start, stop in sorted(span for span in spans if span[0] < span[1]):
         if runs and start <= runs[-1][1] + _GAP_BYTES:
             runs[-1] = runs[-1][0], max(runs[-1][1], stop)
@@ -30,15 +30,15 @@ def joined(spans: Iterable[Span]) -> list[Span]:
 class Read(NamedTuple):
     """A guess that is wrong costs time, but changes no sample."""
 
-    place: Place
+    place: FileRef
     whole_up_to: float = math.inf
     """Of a larger file, the sample uses only a part."""
-    spans: Callable[[Extent], Iterable[Span]] | None = None
+    spans: Callable[[Extent], Iterable[ByteRange]] | None = None
     """Finds that part, by reading as little as it can."""
     is_cached: Callable[[], bool] | None = None
     """Whether the decoded cache makes the read needless."""
 
-    def within(self, extent: Extent) -> list[Span]:
+    def within(self, extent: Extent) -> list[ByteRange]:
         """What will be read of the file at `place.path`, which `extent` is until it is narrowed."""
         member = self.place.member
         header, first = (member.header, member.start) if member else (0, 0)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.plan.catalog import Catalog, Part
+from python_ops.plan.catalog import Catalog, SourceRows
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Dataset, Empty, Sample, pick_fields
 from python_ops.samples.values import as_fields, copied, private_copy
@@ -18,13 +18,13 @@ from python_ops.workers.lock import Lock
 
 
 @dataclass(kw_only=True)
-class UserPart(Part):
+class UserRows(SourceRows):
     dataset: Any
     name: str
     tags: Mapping[str, Any]
 
     @classmethod
-    def of(cls, dataset: Any, name: str, tags: Mapping, durations: np.ndarray | None) -> "UserPart":
+    def of(cls, dataset: Any, name: str, tags: Mapping, durations: np.ndarray | None) -> "UserRows":
         """Its samples cannot be seen without loading them, so the digest has only what is known."""
         known = b"" if durations is None else durations.astype("<f8").tobytes()
         digest = f"{len(dataset)} {hashlib.sha256(known).hexdigest()}"
@@ -42,7 +42,7 @@ class UserDataset(Dataset):
     runs_user_code = True
 
     def __init__(
-        self, catalog: Catalog[UserPart], fields: Sequence[str], max_bytes: int, thread_safe: bool
+        self, catalog: Catalog[UserRows], fields: Sequence[str], max_bytes: int, thread_safe: bool
     ) -> None:
         self.catalog, self._fields, self._max_bytes = catalog, fields, max_bytes
         # A `DataLoader` never calls one data set from two threads, so few are written for it.

@@ -12,7 +12,7 @@ from python_ops.storage.remote import Stamp
 from python_ops.workers import inherit
 
 
-class Piece(NamedTuple):
+class HeldRange(NamedTuple):
     """The bytes from `start` to `stop` of a remote file, which lie at `offset` in memory."""
 
     start: int
@@ -24,7 +24,7 @@ class HeldFile(NamedTuple):
     url: str
     stamp: Stamp
     """The version that the server described, which is that of the pieces."""
-    pieces: Sequence[Piece]
+    pieces: Sequence[HeldRange]
 
 
 class Held(NamedTuple):

@@ -64,7 +64,7 @@ class TarIndex(msgspec.Struct):
     """Why the members after these cannot be listed; empty for a sound shard."""
 
 
-class Place(NamedTuple):
+class FileRef(NamedTuple):
     """A loose file, or a member of the shard at `path`."""
 
     path: str

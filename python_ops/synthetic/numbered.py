@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
+from python_ops.media.video.colour import ONE_THREAD
 from python_ops.synthetic.video import FPS
-from python_ops.video.colour import ONE_THREAD
 
 _GOP = 20
 _B_FRAMES = f"keyint={_GOP}:scenecut=0:bframes=3:b-adapt=0"

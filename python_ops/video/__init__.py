@@ -1,1 +1,1 @@
-"""Video manifests, frame selection and CPU decoding."""
+"""The video data set and its transform."""

@@ -11,16 +11,16 @@ import msgspec
 import numpy as np
 
 from python_ops.errors import DataError, blame
-from python_ops.plan.catalog import Part, within
+from python_ops.plan.catalog import SourceRows, within
+from python_ops.rows.forms import form_of, video_rows
+from python_ops.rows.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
+from python_ops.rows.records import parse_record
+from python_ops.rows.shards import Placing, index_samples, match_members
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
-from python_ops.storage.tars import Place
-from python_ops.video.forms import form_of, video_rows
-from python_ops.video.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
-from python_ops.video.records import parse_record
-from python_ops.video.shards import Placing, index_samples, match_members
+from python_ops.storage.tars import FileRef
 
 _NO_DURATION = (
     "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
@@ -33,10 +33,10 @@ class Entry:
     """A row, with its files found."""
 
     row: Row
-    video: Place
-    text_file: Place | None
+    video: FileRef
+    text_file: FileRef | None
     location: str
-    audio_file: Place | str | None = None
+    audio_file: FileRef | str | None = None
     """Or what is wrong with it, which matters only to a loader that wants sound."""
     duration_from_sidecar: bool = False
     """Whether the row's duration is only what another tool has noted of the whole video."""
@@ -47,7 +47,7 @@ class Entry:
         return None if self.duration_from_sidecar else self.row.duration
 
     @property
-    def audio(self) -> Place | None:
+    def audio(self) -> FileRef | None:
         """The row's `audio_filepath`, or the audio member of a WebDataset sample."""
         if isinstance(self.audio_file, str):
             raise DataError(self.video.path, self.location, self.audio_file)
@@ -65,7 +65,7 @@ class Entry:
 
 
 @dataclass(kw_only=True)
-class VideoPart(Part):
+class VideoRows(SourceRows):
     manifests: list[str]
     tars: list[str]
     lines: Table | None
@@ -108,21 +108,21 @@ class VideoPart(Part):
         location = where if listed else f"{manifest} {where}"
         beside, text_file = f"{self.working_dir}/" if listed else manifest, None
         if row.text is None and row.token_labels is None and row.text_filepath:
-            text_file = Place(resolve(row.text_filepath, beside, self.working_dir))
+            text_file = FileRef(resolve(row.text_filepath, beside, self.working_dir))
         if self.placings is None:
-            place = Place(resolve(row.video_filepath, beside, self.working_dir))
+            place = FileRef(resolve(row.video_filepath, beside, self.working_dir))
             return Entry(row, place, text_file, location, self._audio(fields, None, beside))
         placing = self._placing(index)
         if placing.member is None:
             raise DataError(row.video_filepath, location, placing.problem)
         if text_file and placing.text:
-            text_file = Place(self.tars[placing.text[0]], placing.text[1])
-        place = Place(self.tars[placing.shard], placing.member)
+            text_file = FileRef(self.tars[placing.text[0]], placing.text[1])
+        place = FileRef(self.tars[placing.shard], placing.member)
         audio = self._audio(fields, placing, beside)
         return Entry(row, place, text_file, f"{placing.member.name}, {location}", audio)
 
     def _sample_entry(self, fields: dict[str, Any], placing: Placing) -> Entry:
-        place = Place(self.tars[placing.shard], placing.member)
+        place = FileRef(self.tars[placing.shard], placing.member)
         with blame(place.path, fields["video_filepath"]):
             row = parse_row(fields, self.text_field)
         audio = self._audio(fields, placing, place.path)
@@ -131,9 +131,9 @@ class VideoPart(Part):
 
     def _audio(
         self, fields: dict[str, Any], placing: Placing | None, beside: str
-    ) -> Place | str | None:
+    ) -> FileRef | str | None:
         if placing and isinstance(placing.audio, tuple):
-            return Place(self.tars[placing.audio[0]], placing.audio[1])
+            return FileRef(self.tars[placing.audio[0]], placing.audio[1])
         path = fields.get("audio_filepath")
         if path is None or path == "":
             return placing.audio if placing and isinstance(placing.audio, str) else None
@@ -142,7 +142,7 @@ class VideoPart(Part):
         loose = resolve(path, beside, self.working_dir)
         if placing and placing.audio and not (is_remote(loose) or os.path.exists(loose)):
             return f"audio_filepath {path} is no loose file, and {placing.audio}"
-        return Place(loose)
+        return FileRef(loose)
 
     def lacks_text_field(self) -> bool:
         """Whether there are rows that can be read, and none of them has `text_field`."""
@@ -182,7 +182,7 @@ def index_video(
     most: int | None = None,
     needs_durations: bool = False,
     text_field: str = "text",
-) -> VideoPart:
+) -> VideoRows:
     """`data` is manifests, video files or dicts. With none, the samples of `tars` are the rows."""
     needs_durations = needs_durations or bounds != (None, None)
     lines = placings = key = None
@@ -205,7 +205,7 @@ def index_video(
     kept = chosen if len(chosen) < len(durations) else None
     if kept is not None:
         durations, shards = durations[kept], None if shards is None else shards[kept]
-    return VideoPart(
+    return VideoRows(
         count=len(durations),
         digest=f"{table.notes['digest']} {sorted(tags.items())}",
         durations=durations,

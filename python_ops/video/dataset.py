@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from python_ops.errors import DataError, Mismatch, blame
+from python_ops.media.video.timing import Segment
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
 from python_ops.samples.values import checked_array
 from python_ops.storage.files import Storage
-from python_ops.video import frame_cache
 from python_ops.video.augment import frames_kept, pixels_kept
-from python_ops.video.catalog import Entry, VideoPart
-from python_ops.video.decoders import Decoding
+from python_ops.video.catalog import Entry, VideoRows
+from python_ops.video.decoders import frame_cache
+from python_ops.video.decoders.decoding import Decoding
+from python_ops.video.decoders.reader_plan import ReaderRefusal
+from python_ops.video.decoders.route import DecoderName, Route, Video
 from python_ops.video.errors import Misfit
-from python_ops.video.reader_plan import ReaderRefusal
 from python_ops.video.reads import VideoReads
-from python_ops.video.route import DecoderName, Route, Video
 from python_ops.video.sampling import Sampling
-from python_ops.video.timing import Segment
 from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
 
@@ -35,7 +35,7 @@ _TOKENS = Array("int64", 1)
 
 @dataclass(eq=False)
 class VideoDataset(Dataset):
-    catalog: Catalog[VideoPart]
+    catalog: Catalog[VideoRows]
     storage: Storage
     text: TranscriptEncoder
     sound: "Sound | None"

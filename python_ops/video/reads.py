@@ -8,7 +8,7 @@ from functools import partial
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.reads import Read, Reads
-from python_ops.video.catalog import Entry, VideoPart
+from python_ops.video.catalog import Entry, VideoRows
 
 _BYTES_A_SECOND = 2_500_000
 """A file that is larger than this for its row's seconds is taken to be longer than the row."""
@@ -16,7 +16,7 @@ _BYTES_A_SECOND = 2_500_000
 
 @dataclass(eq=False)
 class VideoReads(Reads):
-    catalog: Catalog[VideoPart]
+    catalog: Catalog[VideoRows]
     window: float | None
     """The most seconds that a sample's frames span."""
     sound: bool

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from python_ops.media.video.timing import REACH, Segment, frames_of
 from python_ops.plan.randomness import KeyedRandom, key_of, random_fractions
-from python_ops.video.timing import REACH, Segment, frames_of
 
 
 class Sampling(msgspec.Struct, frozen=True):

@@ -8,25 +8,25 @@ from typing import Any
 import av
 import numpy as np
 
-from python_ops.audio.compressed import CompressedReader
-from python_ops.audio.decode import decode
-from python_ops.audio.degradation import Degradation
-from python_ops.audio.mono import TOLERANCE_SECONDS, to_float
-from python_ops.audio.runs import MARGIN_SECONDS, Excerpt, Run, render_runs
-from python_ops.audio.stretch import Stretch, check_size
-from python_ops.audio.timing import sample_count
+from python_ops.augment.degradation import Degradation
 from python_ops.errors import BadData, blame
+from python_ops.media.audio.compressed import CompressedReader
+from python_ops.media.audio.decode import decode
+from python_ops.media.audio.downmix import channel_weights, mix
+from python_ops.media.audio.mono import TOLERANCE_SECONDS, to_float
+from python_ops.media.audio.runs import MARGIN_SECONDS, Excerpt, Run, render_runs
+from python_ops.media.audio.stretch import Stretch, check_size
+from python_ops.media.audio.timing import sample_count
+from python_ops.media.audio.track import read_track
+from python_ops.media.ffmpeg import open_media
+from python_ops.media.video.demux import is_seekable
+from python_ops.media.video.timing import Segment, TimeSpan
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
-from python_ops.storage.media import open_media
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import Entry
-from python_ops.video.demux import is_seekable
-from python_ops.video.downmix import channel_weights, mix
-from python_ops.video.timing import Segment, Span
-from python_ops.video.track import read_track
 
 
 class Sound:
@@ -40,7 +40,7 @@ class Sound:
         self._compressed = CompressedReader(storage.cache)
 
     def load(
-        self, entry: Entry, span: Span, rng: KeyedRandom, empty: Empty
+        self, entry: Entry, span: TimeSpan, rng: KeyedRandom, empty: Empty
     ) -> tuple[np.ndarray, list[str]]:
         """(S,) float32, and the names of the augmentations that ran."""
         row = Segment(entry.row.offset or 0.0, entry.duration)
@@ -59,7 +59,7 @@ class Sound:
         augmented = self._degradation.apply(audio, self.rate, rng, entry.location) if count else []
         return audio, augmented
 
-    def _from_file(self, place: Place, start: float, stop: float) -> Excerpt:
+    def _from_file(self, place: FileRef, start: float, stop: float) -> Excerpt:
         stretch = Stretch(start, stop - start, self._max_bytes)
         identity = partial(place.identity, self._storage)
         with place.open(self._storage) as extent:
@@ -71,7 +71,7 @@ class Sound:
         run = Run(stretch.span(rate)[0] / rate, rate, to_float(samples))
         return Excerpt([run], 0.0, seconds)
 
-    def _from_track(self, place: Place, start: float, stop: float, origin: float) -> Excerpt:
+    def _from_track(self, place: FileRef, start: float, stop: float, origin: float) -> Excerpt:
         seekable = partial(is_seekable, self._storage, place)
         with place.open(self._storage) as extent:
             return read_track(extent, start, stop, origin, self._max_bytes, seekable)
@@ -89,7 +89,7 @@ def _file_weights(extent: Extent, channels: int) -> np.ndarray:
     return np.full(channels, 1 / channels, np.float32)
 
 
-def _check_covered(excerpt: Excerpt, span: Span) -> None:
+def _check_covered(excerpt: Excerpt, span: TimeSpan) -> None:
     """Sound often starts or ends a little apart from the picture. More than that is a fault."""
     stop, allowed = span.start + span.seconds, TOLERANCE_SECONDS + 1e-6
     limit = f"at most {TOLERANCE_SECONDS:g} s are filled with silence"

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from python_ops.plan.catalog import Part
+from python_ops.plan.catalog import SourceRows
 from python_ops.storage.tables import Table
 from python_ops.workers import inherit, libc
 from python_ops.workers.pickling import Pickler
@@ -78,7 +78,7 @@ class _Pickler(Pickler):
         if isinstance(value, Table) and (descriptor := value.descriptor) is not None:
             self._parcel.descriptors.append(descriptor)
             return _table, (descriptor, value.cache_dir)
-        if isinstance(value, Part):  # Only the plan needs these columns.
+        if isinstance(value, SourceRows):  # Only the plan needs these columns.
             return dataclasses.replace(value, durations=None, groups=None, shards=None).__reduce__()
         if isinstance(value, np.memmap) and (place := self._place_in_file(value)):
             return _mapped, (*place, value.shape, value.dtype, value.strides)

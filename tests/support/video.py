@@ -9,7 +9,7 @@ import numpy as np
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 from dali_pipelines import VideoTextLoader
-from python_ops.storage.media import PYAV_MAJOR
+from python_ops.media.ffmpeg import PYAV_MAJOR
 
 ONE_THREAD = {"threads": 1} if PYAV_MAJOR >= 17 else {}
 LABELS = list("abcdefghijklmnopqrstuvwxyz '")

@@ -12,13 +12,14 @@ import torch
 from dali_pipelines.cli import doctor
 from dali_pipelines.cli.doctor_routes import Route, routes
 from dali_pipelines.cli.doctor_trial import examine, opener
-from dali_pipelines.video import decoder, graphs
-from dali_pipelines.video import routes as dali_routes
-from dali_pipelines.video.comparison import Verdict
-from dali_pipelines.video.output import Output
+from dali_pipelines.video import graphs
+from dali_pipelines.video.nvdec import decoder
+from dali_pipelines.video.nvdec import routes as dali_routes
+from dali_pipelines.video.nvdec.comparison import Verdict
+from dali_pipelines.video.nvdec.output import Output
 from python_ops.errors import Mismatch
 from python_ops.plan.steps import first_draw
-from python_ops.video.route import Route as WorkerRoute
+from python_ops.video.decoders.route import Route as WorkerRoute
 from tests.support import doctor as endings
 from tests.support.cli import command
 

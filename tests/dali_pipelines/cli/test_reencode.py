@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, VideoTextLoader
-from python_ops.video import soundtrack, straight
+from python_ops.media.video import straight
+from python_ops.video.pack import soundtrack
 from tests.support.cli import command
 from tests.support.sound import heard_at, write_film
 from tests.support.video import (

@@ -7,9 +7,9 @@ import soundfile
 from scipy import signal
 
 from dali_pipelines import DataError
-from python_ops.audio import bank
-from python_ops.audio.codecs import DEFAULT_SETTINGS
-from python_ops.audio.loudness import gated_power
+from python_ops.augment import bank
+from python_ops.augment.codecs import DEFAULT_SETTINGS
+from python_ops.augment.loudness import gated_power
 from tests.support.compare import epoch
 from tests.support.duplex import BOS, EOS, loader_of, make_cut, placed, recording, rows, speechlike
 
@@ -188,7 +188,7 @@ def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, m
     os.remove(options["tokenizer"])
     expected = epoch(threads)
     threads.close()
-    for step in "duplex.script.strip_marks", "duplex.audio.decode", "audio.response._convolve":
+    for step in "duplex.script.strip_marks", "duplex.audio.decode", "augment.response._convolve":
         monkeypatch.delattr(f"python_ops.{step}")  # from this process alone
     assert epoch(processes) == expected
     assert processes.stats.augmented == threads.stats.augmented

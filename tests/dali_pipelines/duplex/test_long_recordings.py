@@ -14,8 +14,8 @@ from lhotse import CutSet
 
 from dali_pipelines import DataError
 from dali_pipelines.duplex.sources import ConvertedSource
-from python_ops.audio import stream
 from python_ops.duplex.conversions import SpeechRows
+from python_ops.media.audio import stream
 from python_ops.storage import cache
 from python_ops.storage.extents import LocalExtent
 from tests.support.audio import cuts_manifest, encoded, load_spans, remuxed, straight, voice

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from dali_pipelines import DataError, VideoTransform
-from dali_pipelines.video import graphs, readers
+from dali_pipelines.video import graphs
+from dali_pipelines.video.nvdec import readers
 from python_ops.synthetic.video import write_videos
 from tests.support.video import (
     clips,
@@ -126,7 +127,7 @@ def test_auto_stays_with_pyav_after_a_mismatch(tmp_path, monkeypatch, options):
 
 def test_where_dali_fails_pyav_decodes_those_clips_alone_and_it_is_said(tmp_path, monkeypatch):
     # With the codec check off, DALI's CPU backend really does fail on H.264.
-    monkeypatch.setattr("python_ops.video.obstacles._CPU_CODECS", ("h264",))
+    monkeypatch.setattr("python_ops.video.decoders.obstacles._CPU_CODECS", ("h264",))
     paths = write_video(tmp_path / "a.mp4"), write_video(tmp_path / "b.mp4", first=100, **VP9)
     rows = [row(path, 0.1) for path in paths] * 2
     loader = loader_of(tmp_path, rows, decoder="dali_decoder", batch_size=2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, VideoTextLoader, VideoTransform
-from python_ops.video import hdr
+from python_ops.media.video import hdr
 from tests.support.cli import command
 from tests.support.video import (
     ONE_THREAD,

@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given, strategies
 
 from dali_pipelines import DataError
+from python_ops.media.video import frame_index, gops, headers
+from python_ops.media.video.container import describe
+from python_ops.media.video.demux import open_index
+from python_ops.media.video.selection import Row
+from python_ops.media.video.timing import Segment
 from python_ops.storage.extents import MemoryExtent
-from python_ops.storage.tars import Place
-from python_ops.video import gops, headers, timeline
-from python_ops.video.container import describe
-from python_ops.video.demux import open_timeline
+from python_ops.storage.tars import FileRef
+from python_ops.video.decoders.reader_plan import ReaderRefusal, plan_for_reader
+from python_ops.video.decoders.route import Route, Video
 from python_ops.video.framing import Crop, Framing
-from python_ops.video.reader_plan import ReaderRefusal, plan_for_reader
-from python_ops.video.route import Route, Video
-from python_ops.video.selection import Row
-from python_ops.video.timing import Segment
 from tests.support.cli import command
 from tests.support.video import (
     clips,
@@ -115,11 +115,11 @@ def test_dali_is_not_led_to_a_false_keyframe(tmp_path):
 def test_the_gpus_reader_is_not_sent_to_a_false_keyframe_of_the_index(tmp_path, name):
     def plan(path):
         segment, whole = Segment(3, 0.2), Crop(0, 0, 64, 64)
-        with open_timeline(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
+        with open_index(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
             chosen = Row(line, segment).select(None, None)
             video = Video("pyav", None, 5, chosen.span, Framing(whole.size, whole, None, whole))
             plan_for_reader(
-                chosen, Place(str(path)), Route("dali_reader", True, None, 2**31), video
+                chosen, FileRef(str(path)), Route("dali_reader", True, None, 2**31), video
             )
         return video.parts[0].frames
 
@@ -135,7 +135,7 @@ def test_the_gpus_reader_is_not_sent_to_a_false_keyframe_of_the_index(tmp_path, 
     ("module", "name", "credulous", "how"),
     [
         (gops, "is_entry", lambda _, packet: packet.is_keyframe, "sampled"),
-        (timeline, "entry_picture", lambda p: describe(p.stream, p), "read from that offset"),
+        (frame_index, "entry_picture", lambda p: describe(p.stream, p), "read from that offset"),
     ],
 )
 def test_check_tries_sampled_and_late_reads(tmp_path, monkeypatch, module, name, credulous, how):

@@ -12,9 +12,9 @@ from scipy import ndimage
 from dali_pipelines import DataError, VideoTransform
 from dali_pipelines.engine.pipeline import Pipeline
 from dali_pipelines.video import graphs
-from dali_pipelines.video.comparison import compare
+from dali_pipelines.video.nvdec.comparison import compare
 from dali_pipelines.video.transform import resolved
-from python_ops.video import decoders
+from python_ops.video.decoders import decoding
 from tests.support.compare import epoch
 from tests.support.video import clips, loader_of, numbers, rgb, row, write_video
 
@@ -167,11 +167,11 @@ def test_the_parts_of_a_budget_join_to_the_batch_of_one_part(tmp_path, hd, decod
     options = {"transform": transform, "train": True, "batch_size": 2, "decoder": decoder}
     options |= {"prefetch": 1, "num_workers": 1}
     with loader_of(tmp_path, rows, gpu_decode_bytes=64 * 2**20, **options) as loader:
-        in_parts = epoch(loader)
+        in_chunks = epoch(loader)
     assert loader.stats.decoded_by == {decoder: 2}
     assert max(frames) * 720 * 1280 * 3 <= 64 * 2**20
     with loader_of(tmp_path, rows, **options) as loader:
-        assert epoch(loader) == in_parts
+        assert epoch(loader) == in_chunks
     assert max(frames) >= 30
 
 
@@ -222,7 +222,7 @@ def test_the_comparison_accepts_a_saturated_pattern_and_rejects_noise(tmp_path):
 def test_frames_that_are_shifted_at_a_new_size_never_reach_the_caller(
     tmp_path, painted, way, monkeypatch
 ):
-    plain = decoders.fragments_of
+    plain = decoding.fragments_of
 
     def one_early(clip, *sizes):
         for part, fragment in plain(clip, *sizes):
@@ -230,7 +230,7 @@ def test_frames_that_are_shifted_at_a_new_size_never_reach_the_caller(
                 part.frames = [max(0, number - 1) for number in part.frames]
             yield part, fragment
 
-    monkeypatch.setattr(decoders, "fragments_of", one_early)
+    monkeypatch.setattr(decoding, "fragments_of", one_early)
     wider = write_video(tmp_path / "wider.mp4", 20, size=(64, 96), **VP9)
     rows = [row(painted, 0.4), row(wider, 0.4, 0.2), row(painted, 0.4, 1)]
     options = {"transform": VideoTransform(resize=48), "cache_decoded": True, **way}

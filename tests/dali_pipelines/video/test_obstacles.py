@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 from av.bitstream import BitStreamFilterContext
 
+from python_ops.media.video.demux import open_index
+from python_ops.media.video.selection import Row
+from python_ops.media.video.timing import Segment
 from python_ops.storage.extents import MemoryExtent
-from python_ops.storage.tars import Place
-from python_ops.video.demux import open_timeline
-from python_ops.video.fragment import fragments_of
+from python_ops.storage.tars import FileRef
+from python_ops.video.decoders.fragment import fragments_of
+from python_ops.video.decoders.obstacles import clip_obstacle
+from python_ops.video.decoders.reader_plan import ReaderRefusal, plan_for_reader
+from python_ops.video.decoders.route import Route, Video
 from python_ops.video.framing import Crop, Framing
-from python_ops.video.obstacles import clip_obstacle
-from python_ops.video.reader_plan import ReaderRefusal, plan_for_reader
-from python_ops.video.route import Route, Video
 from python_ops.video.sampling import Sampling
-from python_ops.video.selection import Row
-from python_ops.video.timing import Segment
 from tests.support.cli import command
 from tests.support.video import (
     numbers,
@@ -37,7 +37,7 @@ WIDE_MARGIN = {"size": (80, 64), "options": {"x264-params": "fake-interlaced=1"}
 
 def for_nvdec(data, segment, sampling=None, usual=1000, most=1000):
     """The parts with their fragments, or the reason why NVDEC is not given them."""
-    with open_timeline(MemoryExtent(data), segment, 2**30) as line:
+    with open_index(MemoryExtent(data), segment, 2**30) as line:
         found = list(Row(line, segment).select(sampling, None).clips())
         obstacle = next(filter(None, (clip_obstacle(clip, gpu=True) for clip in found)), None)
         return obstacle or [each for clip in found for each in fragments_of(clip, usual, most)]
@@ -46,11 +46,13 @@ def for_nvdec(data, segment, sampling=None, usual=1000, most=1000):
 def for_reader(path, segment=None):
     """The plan for the GPU's reader. Raises `ReaderRefusal`."""
     segment = segment or Segment()
-    with open_timeline(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
+    with open_index(MemoryExtent(path.read_bytes()), segment, 2**30) as line:
         selection, whole = Row(line, segment).select(None, None), Crop(0, 0, 144, 144)
         framing = Framing(whole.size, whole, None, whole)
         video = Video("pyav", None, selection.count, selection.span, framing)
-        plan_for_reader(selection, Place(str(path)), Route("dali_reader", True, None, 2**31), video)
+        plan_for_reader(
+            selection, FileRef(str(path)), Route("dali_reader", True, None, 2**31), video
+        )
     return video
 
 

@@ -19,11 +19,12 @@ from hypothesis import strategies as st
 
 from dali_pipelines import DataError, VideoTransform
 from dali_pipelines.engine.pipeline import Pipeline
-from dali_pipelines.video import graphs, kind, reader
-from dali_pipelines.video.readers import deal
+from dali_pipelines.video import graphs, kind
+from dali_pipelines.video.nvdec import reader
+from dali_pipelines.video.nvdec.readers import deal
 from python_ops.plan.steps import first_draw
 from python_ops.storage.files import Storage
-from python_ops.video.route import SMALL, SPARSE, Route
+from python_ops.video.decoders.route import SMALL, SPARSE, Route
 from tests.support.compare import epoch
 from tests.support.faults import FAULTS, full, inject
 from tests.support.kinds import write_tar
@@ -39,7 +40,7 @@ def painted(tmp_path_factory):
 
 @pytest.fixture
 def small_hd(monkeypatch):
-    monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 64)
+    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 64)
 
 
 @pytest.fixture
@@ -155,7 +156,7 @@ def test_readers_list_ever_more_rows_and_take_them_in_turn(tmp_path, painted, li
 
 def test_the_default_budget_takes_fewer_readers_and_cuts_no_long_gop(tmp_path, monkeypatch):
     """Frames of a hundredth of 720p, with a hundredth of the budget."""
-    monkeypatch.setattr("python_ops.video.decoders.NVDEC_FROM_SIDE", 72)
+    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 72)
     one_gop = {"options": {"g": "250", "sc_threshold": "0"}}
     rows = [row(write_video(tmp_path / "a.mp4", 250, size=(72, 128), **one_gop), 10)]
     transform, budget = VideoTransform(short_side=26, crop=22), 2**31 // 100
@@ -254,7 +255,9 @@ STUCK = """
 import json, os, signal, sys, threading, warnings
 from dali_pipelines import VideoTextLoader
 from dali_pipelines.engine import session
-from dali_pipelines.video import kind, reader, readers
+from dali_pipelines.video.nvdec import reader
+from dali_pipelines.video.nvdec import readers
+from dali_pipelines.video import kind
 
 readers._CLOSING_SECONDS, session._PATIENCE_SECONDS = 0.3, 1
 kind._CPU_ENGINES, start = 1, reader.Reader._start

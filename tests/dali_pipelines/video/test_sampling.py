@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, VideoTransform
-from python_ops.video import decode, selection
+from python_ops.media.video import decode, selection
 from tests.support.compare import epoch
 from tests.support.video import clips, loader_of, numbers, row, write_video
 

@@ -13,7 +13,7 @@ import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
 from dali_pipelines.cli.source_names import source_names
-from python_ops.storage.tars import Place
+from python_ops.storage.tars import FileRef
 from tests.support.cli import command
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, write_tar
@@ -247,7 +247,7 @@ def test_packed_rows_keep_the_folders_of_their_sources(tmp_path, videos):
     assert names(beside)[0] == [f"set/{name}" for name in labelled]
     assert names(apart)[0] == labelled[:1]
     assert names(write_tar(tmp_path / "v.tar", dict.fromkeys(labelled, videos[0])))[0] == labelled
-    signed = Place("https://me:secret@host/set/table%20tennis/a.mp4?token=secret")
+    signed = FileRef("https://me:secret@host/set/table%20tennis/a.mp4?token=secret")
     assert source_names([signed], []) == {signed: "table tennis/a.mp4"}
 
 

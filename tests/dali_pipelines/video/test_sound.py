@@ -11,8 +11,8 @@ import soundfile
 import soxr
 
 from dali_pipelines import DataError, VideoTextLoader
+from python_ops.media.audio.track import read_track
 from python_ops.storage.extents import MemoryExtent
-from python_ops.video.track import read_track
 from tests.support.audio import encoded, straight
 from tests.support.servers import serve
 from tests.support.sound import FPS, copy_from, heard_at, joined, noise, write_film

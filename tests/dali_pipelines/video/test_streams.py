@@ -9,7 +9,7 @@ import pytest
 from av.bitstream import BitStreamFilterContext
 
 from dali_pipelines import DataError, VideoTransform
-from python_ops.video import demux, timeline
+from python_ops.media.video import demux, frame_index
 from tests.support.cli import command
 from tests.support.video import (
     clips,
@@ -130,7 +130,7 @@ def test_tidy_timestamps_cost_no_second_decode(tmp_path, monkeypatch):
     kinds = [B_FRAMES["h264 pyramid"], B_FRAMES["hevc"], {"options": {"bf": "0"}}]
     kinds.append({"codec": "mpeg2video"})
     paths = [write_video(tmp_path / f"{n}.mp4", 100, **kind) for n, kind in enumerate(kinds)]
-    monkeypatch.delattr(timeline, "_display_order")
+    monkeypatch.delattr(frame_index, "_display_order")
     got = clips(loader_of(tmp_path, [row(path, 0.08, 3) for path in paths], worker_type="thread"))
     assert [numbers(clip) for clip in got] == [[75, 76]] * 4
 

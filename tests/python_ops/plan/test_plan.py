@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from python_ops.plan.catalog import Catalog, Part
+from python_ops.plan.catalog import Catalog, SourceRows
 from python_ops.plan.planner import Planner, PlanOptions
 from python_ops.plan.steps import Steps, step_count
 
@@ -15,7 +15,7 @@ worlds = st.integers(1, 7)
 
 
 def catalog_of(*durations, weights=None):
-    parts = [Part(count=len(d), digest="", durations=np.array(d, float)) for d in durations]
+    parts = [SourceRows(count=len(d), digest="", durations=np.array(d, float)) for d in durations]
     return Catalog(parts, weights)
 
 
@@ -23,7 +23,7 @@ def catalog_of(*durations, weights=None):
 def planners(draw, **fixed):
     rng, grouped = np.random.default_rng(draw(st.integers(0, 999))), draw(st.booleans())
     parts = [
-        Part(
+        SourceRows(
             count=count,
             digest="",
             durations=rng.uniform(0.5, 12, count),
@@ -124,7 +124,7 @@ def test_a_mix_keeps_its_shares_and_uses_each_source_up_before_repeating(sources
 
 
 def test_shuffle_n_keeps_reads_near_sequential():
-    part = Part(count=600, digest="", shards=np.arange(600) // 100)
+    part = SourceRows(count=600, digest="", shards=np.arange(600) // 100)
     for window in 0, 20:
         (batches,) = by_rank(Planner(Catalog([part]), PlanOptions(shuffle_n=window)), 1)
         rows = np.array([batch[0].row for batch in batches])
@@ -185,7 +185,9 @@ IN_PART = {"batch_size": None, "max_batch_duration": 120, "samples_per_epoch": 1
 @pytest.mark.parametrize("order", [{"shuffle": False}, {"shuffle_n": 10}], ids=str)
 def test_no_epoch_outgrows_len_where_the_long_rows_come_late(order):
     durations = SORTED if "shuffle" in order else np.repeat([2.0] * 99 + [14.0], 1000)
-    part = Part(count=100_000, digest="", durations=durations, shards=np.arange(100_000) // 1000)
+    part = SourceRows(
+        count=100_000, digest="", durations=durations, shards=np.arange(100_000) // 1000
+    )
     planner, seen = Planner(Catalog([part]), PlanOptions(seed=0, **IN_PART, **order)), []
     assert planner.count > planner.usual_count
     for epoch in range(100):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from dali_pipelines import DuplexLoader, LidarLoader
 from python_ops.read_ahead import fetcher, hints
-from python_ops.read_ahead.room import Room
+from python_ops.read_ahead.budget import ByteBudget
 from python_ops.storage.cache import Cache
 from python_ops.storage.files import Storage
 from python_ops.storage.held import Held, HeldFile, holding
@@ -288,7 +288,7 @@ def test_a_loader_that_is_freed_on_fsspecs_thread_does_not_hold_it_up(tmp_path, 
 @settings(max_examples=40)
 @given(st.lists(st.integers(0, 12), max_size=20), st.randoms(use_true_random=False))
 def test_claims_never_overlap_and_the_oldest_always_has_room(sizes, random):
-    room = Room(10)
+    room = ByteBudget(10)
     claims = [room.queue() for _ in sizes]
     for claim, size in random.sample(list(zip(claims, sizes, strict=True)), len(sizes)):
         claim.answered.wait = lambda: None  # One thread stands for all.

@@ -1,0 +1,1 @@
+"""Decoding in DALI's graphs, which on a GPU is NVDEC."""

@@ -1,1 +1,0 @@
-"""Reading, resampling and degrading audio."""

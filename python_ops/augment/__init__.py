@@ -1,0 +1,1 @@
+"""Noise, rooms, microphones and codecs that degrade speech."""

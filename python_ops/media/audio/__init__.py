@@ -1,0 +1,1 @@
+"""Audio files and the sound tracks of videos, as samples."""

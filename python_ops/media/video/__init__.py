@@ -1,0 +1,1 @@
+"""Video files as packets, frame times and pixels."""

@@ -1,0 +1,85 @@
+"""From a file and a segment to the packets that it needs, at the cost of one seek."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import av
+
+from python_ops.errors import BadData
+from python_ops.media.video import layout
+from python_ops.media.video.container import has_one_index, open_video
+from python_ops.media.video.frame_index import NEAR_SECONDS, Approach, FrameIndex, IndexReader
+from python_ops.media.video.packets import Packets
+from python_ops.media.video.timing import Segment
+from python_ops.storage.extents import Extent
+from python_ops.storage.files import Storage
+from python_ops.storage.tars import FileRef
+
+
+def _first_incomplete(extent: Extent, packets: list[av.Packet]) -> int | None:
+    marked = (index for index, packet in enumerate(packets) if packet.is_corrupt)
+    return next((i for i in marked if not _is_join(extent, packets[i : i + 3])), None)
+
+
+def _is_join(extent: Extent, packets: list[av.Packet]) -> bool:
+    """Where transport streams were joined, FFmpeg takes the jump in their packet counter for a
+    loss, and marks one of the two frames before. A join has one jump, right at a keyframe."""
+    stream, start, stop = packets[0].stream, packets[0].pos, packets[-1].pos
+    if stream.container.format.name != "mpegts" or start is None or stop is None:
+        return False
+    jumps = layout.counter_jumps(extent, stream.id, start, stop)
+    return any(jumps == [packet.pos] for packet in packets[1:] if packet.is_keyframe)
+
+
+def check_size(frames: int, height: int, width: int, max_bytes: int, depth: int = 3) -> None:
+    if frames * height * width * depth > max_bytes:
+        raise BadData(
+            f"{frames} frames of {height}x{width} would take {frames * height * width * depth} "
+            f"bytes, but max_sample_bytes is {max_bytes}"
+        )
+
+
+@contextmanager
+def open_index(
+    extent: Extent,
+    segment: Segment,
+    max_bytes: int,
+    seekable: Callable[[Extent], bool] = lambda _: False,
+    reorder_by_decoding: bool = False,
+) -> Iterator[FrameIndex]:
+    """The frames around a segment, from a keyframe before it.
+
+    `seekable` is asked about a file that has no index to be trusted. With `reorder_by_decoding`
+    the order of the frames is found by decoding them.
+    """
+    for approach in Approach:
+        with open_video(extent) as (container, stream):
+            check_size(1, stream.codec_context.height, stream.codec_context.width, max_bytes)
+            indexed = has_one_index(extent, container, stream)
+            seeks = approach is Approach.SEEK and segment.offset > NEAR_SECONDS
+            if seeks and not (indexed or seekable(extent)):
+                continue
+            if line := IndexReader(container, stream, approach, indexed, reorder_by_decoding).read(
+                segment
+            ):
+                yield line._replace(incomplete=_first_incomplete(extent, line.packets))
+                return
+    raise BadData("has no frame that can be decoded")
+
+
+def is_seekable(storage: Storage, place: FileRef, extent: Extent) -> bool:
+    """Whether a file keeps one clock, palette and codec header. Only reading all its packets can
+    tell, so the answer is kept in the cache."""
+
+    def write(file: BinaryIO) -> None:
+        with open_video(extent) as (container, stream):
+            packets = Packets(container, stream, indexed=False)
+            try:
+                steady = not any(packets.changed for _ in packets)
+            except av.InvalidDataError:  # Rows that end before the damage can still be read.
+                steady = False
+        file.write(b"yes" if steady else b"no")
+
+    with storage.cache.open("seekable", place.identity(storage), write) as answer:
+        return answer.read() == b"yes"

@@ -1,0 +1,167 @@
+"""NeMo's video manifest: one row's fields, and the index of all rows."""
+
+import datetime
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+
+from python_ops.errors import BadData, blame
+from python_ops.rows.records import file_records, list_records, parse_record
+from python_ops.storage.files import Storage
+from python_ops.storage.lines import MOST_SECONDS, Runs, parse_seconds
+from python_ops.storage.tables import Table, TableWriter, cached_table
+
+LIST_NAME = "the list of rows"
+"""What errors call rows that come from no manifest."""
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
+_Path = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class TextSpan(msgspec.Struct, gc=False):
+    text: str = msgspec.field(name="str")
+    lang: str | None = None
+
+
+class Row(msgspec.Struct, gc=False, omit_defaults=True):
+    video_filepath: _Path
+    # With a plain default, None would be left out of the digest that saved states hold.
+    duration: _Seconds | None = msgspec.field(default_factory=lambda: None)
+    """None for all that follows the offset."""
+    offset: _Seconds | None = None
+    text: str | list[TextSpan] | None = None
+    text_filepath: str | None = None
+    normalized_text: str | None = None
+    token_labels: list[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]] | None = None
+    lang: str | None = None
+    shard_id: int | None = None
+
+
+_decode_row = msgspec.json.Decoder(Row).decode
+
+
+def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
+    path = fields.get("video_filepath") or fields.get("video_filename")
+    if not isinstance(path, str):
+        raise BadData(f"video_filepath is {path!r}, but a path is needed")
+    text = fields.get(text_field)
+    plain = {**fields, "video_filepath": path, "text": str(text) if type(text) is int else text}
+    for name in "duration", "offset":
+        plain[name] = None if fields.get(name) is None else _seconds(name, fields[name])
+    if not str(fields.get("shard_id")).isdecimal():
+        plain["shard_id"] = None
+    try:
+        row = msgspec.convert(plain, Row, strict=False)
+        msgspec.json.encode(row)  # fails on half of a surrogate pair
+    except (msgspec.ValidationError, UnicodeError) as error:
+        cause = str(error).replace("`$.text`", f"`$.{text_field}`")
+        raise BadData(f"has a field of the wrong kind: {cause}") from None
+    return row
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, str) and value.startswith("P"):  # ISO 8601, such as WebVid's PT00H00M17S
+        with suppress(msgspec.ValidationError):
+            value = msgspec.convert(value, datetime.timedelta).total_seconds()
+    return parse_seconds(name, value)
+
+
+def parse_lines(lines: list[bytes], text_field: str = "text") -> list[Row | None]:
+    """None for a broken line, whose error is raised when a batch needs it."""
+    try:
+        rows: list[Any] = list(map(_decode_row, lines))
+        if text_field != "text":
+            for row, found in zip(rows, map(_text_decoder(text_field), lines), strict=True):
+                row.text = found.text
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return [_parse_line(line, text_field) for line in lines]
+    return rows
+
+
+@functools.cache
+def _text_decoder(name: str) -> Callable[[bytes], Any]:
+    field: Any = ("text", str | None, None)
+    return msgspec.json.Decoder(msgspec.defstruct("Text", [field], rename={"text": name})).decode
+
+
+def _parse_line(line: bytes, text_field: str) -> Row | None:
+    try:
+        return parse_row(parse_record(line), text_field)
+    except BadData:
+        return None
+
+
+class RowDigest:
+    """A hash of rows that ignores their folders, their shards and how the JSON was spelled."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha1(usedforsecurity=False)
+        self._encode = msgspec.json.Encoder().encode_lines
+
+    def add(self, rows: list[Row | None]) -> None:
+        """The rows are changed."""
+        for row in filter(None, rows):
+            row.video_filepath = row.video_filepath.partition("?")[0].rpartition("/")[2]
+            row.offset, row.shard_id = row.offset or None, None
+            if row.text_filepath:
+                row.text_filepath = row.text_filepath.partition("?")[0].rpartition("/")[2]
+        self._hash.update(self._encode(rows))
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+def index_manifests(
+    storage: Storage, paths: list[str], text_field: str = "text"
+) -> tuple[Table, object]:
+    """The manifests' lines with their `duration` and `line`, and a cache key that stands for them.
+
+    The table holds its own copy of the lines, so rewriting a manifest cannot shift a running job's
+    rows. Its notes give the `digest`, where each manifest `starts`, and whether any row `has_text`.
+    """
+
+    def fill(table: TableWriter) -> None:
+        _fill(table, ((path, file_records(storage, path)) for path in paths), text_field)
+
+    key = storage.versions(paths), text_field, storage.encoding
+    table = cached_table(storage.cache, "video-rows", key, fill)
+    # The versions differ if a manifest was replaced meanwhile.
+    return table, (key, storage.versions(paths))
+
+
+def index_list(storage: Storage, rows: Iterable[Any], text_field: str) -> Table:
+    """The same table for dicts. It is not cached, as nothing tells whether they have changed."""
+
+    def fill(table: TableWriter) -> None:
+        _fill(table, [(LIST_NAME, list_records(rows))], text_field)
+
+    return cached_table(storage.cache, "video-rows", None, fill)
+
+
+def _fill(table: TableWriter, manifests: Iterable[tuple[str, Runs]], text_field: str) -> None:
+    durations, numbers = table.column("duration", "d"), table.column("line", "I")
+    # In saved states, a row with no duration among rows that have one is hashed as a broken row.
+    # Where no row has one, that would tell no two manifests apart, so all rows are hashed.
+    timed_digest, untimed_digest, starts = RowDigest(), RowDigest(), []
+    has_duration = has_text = False
+    for path, runs in manifests:
+        starts.append(len(table))
+        with blame(path):
+            for line_numbers, lines in runs:
+                rows = parse_lines(lines, text_field)
+                timed = [row if row and row.duration is not None else None for row in rows]
+                table.add(lines)
+                numbers.extend(line_numbers)
+                durations.extend([row.duration if row else math.nan for row in timed])
+                has_text = has_text or any(row and row.text is not None for row in rows)
+                has_duration = has_duration or any(timed)
+                timed_digest.add(timed)
+                if not has_duration:
+                    untimed_digest.add(rows)
+    digest = timed_digest if has_duration else untimed_digest
+    table.notes.update(digest=str(digest), starts=starts, has_text=has_text)

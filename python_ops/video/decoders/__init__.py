@@ -1,0 +1,1 @@
+"""The ways from a row's file to its frames, and the choice among them."""

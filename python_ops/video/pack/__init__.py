@@ -1,0 +1,1 @@
+"""Encoding videos again, for `pack video`."""
