@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dali_pipelines.cli.output import AsJson, reporting
+from dali_pipelines.cli.common.output import AsJson, reporting
 
 app = typer.Typer(
     help="Look at, check, time and repack training data for the dali-pipelines loaders.",
@@ -72,8 +72,8 @@ def check(
 ) -> None:
     """Read every sample, list all problems, and summarise the data. Status 1 if there are any."""
     with reporting(as_json):
-        from dali_pipelines.cli.check import run
-        from dali_pipelines.cli.user_data import UserData
+        from dali_pipelines.cli.check.command import run
+        from dali_pipelines.cli.common.user_data import UserData
 
         if not run(UserData(data, tars, tokenizer, settings), write_clean, as_json):
             raise typer.Exit(1)
@@ -91,8 +91,8 @@ def preview(
 ) -> None:
     """Write one self-contained page of training batches, as the model gets them."""
     with reporting(as_json):
-        from dali_pipelines.cli.preview import run
-        from dali_pipelines.cli.user_data import UserData
+        from dali_pipelines.cli.common.user_data import UserData
+        from dali_pipelines.cli.preview.command import run
 
         run(UserData(data, tars, tokenizer, settings), output, batches, as_json)
 
@@ -109,7 +109,7 @@ def bench(
     """Time loading by decoder and worker count, and say what to change."""
     with reporting(as_json):
         from dali_pipelines.cli.bench import run
-        from dali_pipelines.cli.user_data import UserData
+        from dali_pipelines.cli.common.user_data import UserData
 
         run(UserData(data, tars, tokenizer, settings), seconds, as_json)
 
@@ -118,7 +118,7 @@ def bench(
 def doctor(as_json: AsJson = False) -> None:
     """Show versions and GPUs, and compare every route on this machine with the CPU route."""
     with reporting(as_json):
-        from dali_pipelines.cli.doctor import run
+        from dali_pipelines.cli.doctor.command import run
 
         if not run(as_json):
             raise typer.Exit(1)
@@ -163,7 +163,7 @@ def lidar(
 ) -> None:
     """Rewrite clips uncompressed, so that a window is a direct read. They stay NPZ files."""
     with reporting(as_json):
-        from dali_pipelines.cli.pack_lidar import run
+        from dali_pipelines.cli.pack.lidar import run
 
         if not run(source, destination, dry_run, as_json):
             raise typer.Exit(1)
@@ -204,7 +204,7 @@ def video(
     named and left out, with status 1.
     """
     with reporting(as_json):
-        from dali_pipelines.cli.pack_video import run
+        from dali_pipelines.cli.pack.video import run
         from python_ops.video.pack.reencode import Encoding
 
         encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None

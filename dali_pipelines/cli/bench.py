@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from typing import Any
 
-from dali_pipelines.cli.output import progress, say, show_json, show_table
-from dali_pipelines.cli.pack_advice import pack_advice
-from dali_pipelines.cli.user_data import UserData
+from dali_pipelines.cli.common.output import progress, say, show_json, show_table
+from dali_pipelines.cli.common.user_data import UserData
+from dali_pipelines.cli.pack.advice import pack_advice
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.placement import resolve_workers
 from python_ops.errors import Mismatch, summary

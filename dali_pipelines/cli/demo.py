@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
-from dali_pipelines.cli.output import say, show_json, show_table
+from dali_pipelines.cli.common.output import say, show_json, show_table
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import write_clips

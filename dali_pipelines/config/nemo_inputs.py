@@ -12,7 +12,7 @@ from dali_pipelines.config.block import Block, read_yaml, unquoted
 from dali_pipelines.config.nemo_mix import Mix
 from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops import arguments
-from python_ops.duplex.conversions import Overlap, ReverseRole, SpeechRows
+from python_ops.duplex.lhotse.conversions import Overlap, ReverseRole, SpeechRows
 
 _CONVERSIONS: dict[str, Any] = {
     "s2s_duplex_overlap_as_s2s_duplex": Overlap,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from python_ops import arguments
-from python_ops.duplex.conversation import Roles
-from python_ops.duplex.speakers import ASSIGNED, ByChannel, ByFunction
+from python_ops.duplex.conversation.structs import Roles
+from python_ops.duplex.lhotse.speakers import ASSIGNED, ByChannel, ByFunction
 from python_ops.errors import Mismatch
 from python_ops.storage.tables import Table
 

@@ -9,11 +9,11 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_workers
 from dali_pipelines.engine.source import Source
 from python_ops import arguments
-from python_ops.duplex.catalog import index_cuts
-from python_ops.duplex.conversions import Conversion, SpeechRows
-from python_ops.duplex.inputs import is_endless
-from python_ops.duplex.records import RecordMaker
-from python_ops.duplex.script import Rules
+from python_ops.duplex.index.catalog import index_cuts
+from python_ops.duplex.index.records import RecordMaker
+from python_ops.duplex.lhotse.conversions import Conversion, SpeechRows
+from python_ops.duplex.lhotse.inputs import is_endless
+from python_ops.duplex.tokens.tokenizing import Rules
 from python_ops.errors import Mismatch
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand

@@ -1,1 +1,1 @@
-"""Conversations: cuts, token channels and edits to their turns."""
+"""Two-party conversations: from Lhotse cuts to audio and a token channel for each role."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.duplex.conversation import Audio, Conversation, Track
+from python_ops.duplex.conversation.structs import Audio, Conversation, Track
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
 from python_ops.media.audio.decode import decode
@@ -119,7 +119,7 @@ class AudioReader:
 
     def _through_lhotse(self, talk: Conversation) -> tuple[np.ndarray, int]:
         """Mixed cuts, padding, transforms, and sources that are no file."""
-        from python_ops.duplex.lhotse_audio import LhotseCut
+        from python_ops.duplex.lhotse.loading import LhotseCut
 
         inherit.adopt("lhotse")
         return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from python_ops.augment.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.catalog import DuplexRows
-from python_ops.duplex.conversation import Conversation, TextExample
-from python_ops.duplex.edges import Windowing
-from python_ops.duplex.excerpts import LeftOut
-from python_ops.duplex.interruption import Interruption, interrupt_audio
-from python_ops.duplex.overhang import without_overhang
+from python_ops.duplex.conversation.structs import Conversation, TextExample
+from python_ops.duplex.index.catalog import DuplexRows
 from python_ops.duplex.reads import DuplexReads
-from python_ops.duplex.script import Rules, write_script
+from python_ops.duplex.tokens.interruption import Interruption, interrupt_audio
+from python_ops.duplex.tokens.tokenizing import Rules, write_script
 from python_ops.duplex.untranscribed import find_untranscribed
-from python_ops.duplex.windows import cut_out
+from python_ops.duplex.windows.edges import Windowing
+from python_ops.duplex.windows.excerpts import LeftOut
+from python_ops.duplex.windows.overhang import without_overhang
+from python_ops.duplex.windows.split import cut_out
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from python_ops.duplex.catalog import DuplexRows
-from python_ops.duplex.commands import is_command
-from python_ops.duplex.conversation import Audio, Conversation, Roles
-from python_ops.duplex.edges import Windowing
-from python_ops.duplex.windows import cut_out
+from python_ops.duplex.conversation.structs import Audio, Conversation, Roles
+from python_ops.duplex.index.catalog import DuplexRows
+from python_ops.duplex.lhotse.commands import is_command
+from python_ops.duplex.windows.edges import Windowing
+from python_ops.duplex.windows.split import cut_out
 from python_ops.media.audio.wav import wav_header
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw

@@ -1,1 +1,1 @@
-"""Tables of rows, as spreadsheets and scripts save them."""
+"""Manifests, CSV and TSV tables, and WebDataset samples, as indexed rows. Decodes no media."""

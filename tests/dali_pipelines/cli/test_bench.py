@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dali_pipelines.cli import bench
-from dali_pipelines.cli.user_data import UserData
+from dali_pipelines.cli.common.user_data import UserData
 from dali_pipelines.video.nvdec import routes
 from dali_pipelines.video.nvdec.readers import Readers
 from tests.support.cli import command

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from dali_pipelines.cli import doctor
-from dali_pipelines.cli.doctor_routes import Route, routes
-from dali_pipelines.cli.doctor_trial import examine, opener
+from dali_pipelines.cli.doctor import command as doctor
+from dali_pipelines.cli.doctor.routes import Route, routes
+from dali_pipelines.cli.doctor.trial import examine, opener
 from dali_pipelines.video import graphs
 from dali_pipelines.video.nvdec import decoder
 from dali_pipelines.video.nvdec import routes as dali_routes

@@ -188,7 +188,12 @@ def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, m
     os.remove(options["tokenizer"])
     expected = epoch(threads)
     threads.close()
-    for step in "duplex.script.strip_marks", "duplex.audio.decode", "augment.response._convolve":
+    steps = (
+        "duplex.tokens.tokenizing.strip_marks",
+        "duplex.audio.decode",
+        "augment.response._convolve",
+    )
+    for step in steps:
         monkeypatch.delattr(f"python_ops.{step}")  # from this process alone
     assert epoch(processes) == expected
     assert processes.stats.augmented == threads.stats.augmented

@@ -1,0 +1,1 @@
+"""`dali-pipelines doctor`."""

@@ -1,0 +1,156 @@
+"""`dali-pipelines pack video`."""
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from dali_pipelines.cli.common.output import progress, say, show_json
+from dali_pipelines.cli.pack.encoded import encode_all, work_folder
+from dali_pipelines.cli.pack.shard_writer import ShardWriter, read_row
+from dali_pipelines.cli.pack.source_names import source_names
+from python_ops.errors import DataError, redact
+from python_ops.rows.forms import form_of
+from python_ops.storage.files import Storage, default_storage
+from python_ops.storage.paths import expand
+from python_ops.storage.tars import FileRef
+from python_ops.video.catalog import index_video
+from python_ops.video.pack.reencode import Encoding
+
+_LEFT_OUT = "left-out.ndjson"
+"""Not ".jsonl", which `check` and `bench` would take for a second manifest of the folder."""
+
+
+def run(
+    manifest: str,
+    destination: Path,
+    shard_bytes: int,
+    encoding: Encoding | None,
+    workers: int | None,
+    as_json: bool,
+    text_encoding: str,
+) -> bool:
+    """With no `encoding`, videos are copied. False if some rows were left out."""
+    if destination.exists() and any(destination.iterdir()):
+        raise ValueError(f"{destination} is not empty: give a new folder")
+    if os.path.ismount(destination := destination.resolve()):
+        raise ValueError(f"{destination} is a mount point: give a new folder inside it")
+    packing = _Packing(default_storage(text_encoding), manifest, lenient=encoding is not None)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with work_folder(destination) as work:
+        if encoding:
+            packing.encode(encoding, work, workers)
+        # The folder appears whole or not at all.
+        shutil.rmtree(folder := work / "shards", ignore_errors=True)
+        folder.mkdir()
+        result: dict[str, Any] = packing.write(folder, shard_bytes)
+        for path in folder.iterdir():  # A power cut must not take both them and the work folder.
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+        os.replace(folder, destination)
+    result["manifest"] = f"{destination}/manifest.jsonl"
+    result["tar_filepaths"] = f"{destination}/shard-{{000000..{result['shards'] - 1:06}}}.tar"
+    if encoding:
+        left_out = f"{destination}/{_LEFT_OUT}" if packing.left_out else None
+        result |= {"reused": packing.reused, "problems": packing.problems, "left_out": left_out}
+    if as_json:
+        show_json(result)
+    else:
+        _show(result, packing.part.count)
+    return not packing.problems
+
+
+def _show(result: dict[str, Any], rows: int) -> None:
+    if result.get("reused"):
+        say(f"Reused {result['reused']} videos that an earlier run had encoded.")
+    say("Wrote {rows} rows of {videos} videos in {shards} shards. Load them with".format(**result))
+    say("  VideoTextLoader({manifest!r}, tar_filepaths={tar_filepaths!r}, ...)".format(**result))
+    if result.get("problems"):
+        say(f"{rows - result['rows']} of {rows} rows were not packed.", "red")
+    if result.get("left_out"):
+        say(f"Once their files are mended, pack {result['left_out']} into another folder.")
+
+
+class _Packing:
+    """A bad row stops a copy, which is soon made again. A `lenient` run, which may have taken days,
+    names the row and goes on without it."""
+
+    def __init__(self, storage: Storage, manifest: str, lenient: bool) -> None:
+        self._storage, self._manifest, self._lenient = storage, manifest, lenient
+        paths = expand("MANIFEST", manifest)
+        manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
+        self.part = index_video(self._storage, manifests, shards, {})
+        if not self.part.count:
+            raise DataError(manifest, "", "has no rows")
+        self.problems: list[str] = []
+        self.left_out: list[int] = []
+        self.reused = 0
+        self._encoded: dict[FileRef, FileRef] = {}
+        self._rows_of: dict[FileRef, list[int]] = defaultdict(list)
+        for index in range(self.part.count):
+            with self._leaving_out([]):  # A broken line cannot be written out as a row.
+                video = self.part.entry(index).video
+                self._rows_of[video].append(index)
+        has_rows = form_of(paths) == "manifests"
+        self._names = source_names(self._rows_of, paths if has_rows else [], manifest)
+
+    def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
+        if workers is None:
+            from dali_pipelines.engine.placement import resolve_workers  # It imports torch.
+
+            workers = resolve_workers(None, 1)
+        firsts = [(video, rows[0]) for video, rows in self._rows_of.items()]
+        videos = ((video, self.part.entry(row).location) for video, row in firsts)
+        with closing(encode_all(self._storage, videos, encoding, work, workers)) as outcomes:
+            for outcome in progress(outcomes, "Encoding", len(firsts), logged=True):
+                if isinstance(outcome.result, DataError):
+                    self._leave_out(self._rows_of.pop(outcome.source), outcome.result)
+                else:
+                    self._encoded[outcome.source] = FileRef(outcome.result)
+                    self.reused += outcome.reused
+
+    def write(self, folder: Path, shard_bytes: int) -> dict[str, int]:
+        with closing(ShardWriter(self._storage, folder, shard_bytes)) as writer:
+            for video, indices in progress(self._rows_of.items(), "Packing", len(self._rows_of)):
+                rows = []
+                for index in indices:
+                    with self._leaving_out([index]):
+                        rows.append(read_row(self._storage, self.part, index, self._names[video]))
+                if rows:
+                    writer.add(self._encoded.get(video, video), rows)
+        if not writer.rows:
+            raise DataError(
+                self._manifest, "", f"has no row that can be packed: {self.problems[0]}"
+            )
+        writer.write_manifest()
+        if self.left_out:
+            lines = (json.dumps(self._as_it_was(index)) + "\n" for index in sorted(self.left_out))
+            (folder / _LEFT_OUT).write_text("".join(lines))
+        return {"rows": writer.rows, "videos": writer.videos, "shards": writer.shards}
+
+    @contextmanager
+    def _leaving_out(self, rows: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if not self._lenient:
+                raise
+            self._leave_out(rows, error)
+
+    def _leave_out(self, rows: list[int], error: DataError) -> None:
+        say(f"not packed: {error}", "red", aside=True)
+        self.problems.append(str(error))
+        if not self.part.tars:  # A manifest cannot point into a shard.
+            self.left_out += rows
+
+    def _as_it_was(self, index: int) -> dict[str, Any]:
+        """A row whose paths hold from any folder. They lose their passwords: shards get shared."""
+        fields, entry = self.part.fields(index), self.part.entry(index)
+        files = {"video": entry.video, "audio": entry.audio_file, "text": entry.text_file}
+        fields.pop("video_filename", None)
+        found = ((kind, file) for kind, file in files.items() if isinstance(file, FileRef))
+        return fields | {f"{kind}_filepath": redact(file.path) for kind, file in found}

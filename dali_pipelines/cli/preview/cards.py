@@ -1,0 +1,169 @@
+"""One piece of HTML for each sample of a batch. All text goes through `text`."""
+
+import html
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dali_pipelines.cli.preview.pictures import (
+    audio_uri,
+    birds_eye,
+    frame_image,
+    image_uri,
+    range_image,
+)
+from python_ops.duplex.dataset import DuplexDataset
+from python_ops.duplex.tokens.channels import ChannelWriter
+from python_ops.errors import printable
+from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders.route import Video
+
+SECONDS_PLAYED = 60
+_FRAMES_SHOWN, _SAMPLED_SHOWN, _SWEEPS_SHOWN = 10, 32, 3
+_COLUMN, _WAVE, _LANE = 13, 80, 84
+Piece = Callable[[int], str]
+
+
+def text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def _card(title: object, facts: str, body: str) -> str:
+    return f"<article><h3>{text(title)} <small>{text(facts)}</small></h3>{body}</article>"
+
+
+def _figure(image: np.ndarray, caption: str) -> str:
+    picture = f'<img alt="{text(caption)}" src="{image_uri(image)}">'
+    return f"<figure>{picture}<figcaption>{text(caption)}</figcaption></figure>"
+
+
+def _chips(tokens: list[int], piece: Piece) -> str:
+    return (
+        '<p class="tokens">' + " ".join(f"<span>{text(piece(t))}</span>" for t in tokens) + "</p>"
+    )
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int)).tolist()
+
+
+def video_card(
+    name: str,
+    sample: dict[str, Any],
+    video: Video,
+    rows: VideoDataset,
+    sound: tuple[np.ndarray | str | None, int],
+    piece: Piece,
+) -> str:
+    """`sound` is samples, or why there are none, and their rate."""
+    clip = sample["video"].movedim((0, 1, 2, 3), rows.transform.axes)
+    figures = []
+    for number in _spread(len(clip), _SAMPLED_SHOWN if rows.sampling else _FRAMES_SHOWN):
+        # `map` may have changed the frames, and then their times are not known.
+        when = f", {video.times[number]:.2f} s" if len(video.times) == len(clip) else ""
+        image = frame_image(clip[number], rows.transform.normalization)
+        figures.append(_figure(image, f"frame {number}{when}"))
+    body = f'<div class="strip">{"".join(figures)}</div>{_player(*sound)}'
+    body += f'<p class="said">{text(sample["text"])}</p>'
+    facts = "{} frames of {}x{}".format(*clip.shape)
+    if clip.shape[1:3] != video.size:
+        facts += ", from {}x{}".format(*video.size)
+    if "tokens" in sample:
+        facts += f", {len(sample['tokens'])} tokens"
+        body += _chips(sample["tokens"].tolist(), piece)
+    return _card(name, facts, body)
+
+
+def _player(audio: np.ndarray | str | None, rate: int) -> str:
+    if not isinstance(audio, np.ndarray):
+        return f"<p><small>No sound: {text(audio)}</small></p>" if audio else ""
+    played = audio[: SECONDS_PLAYED * rate]
+    note = f"<small>The first {SECONDS_PLAYED} s.</small>" * (len(played) < len(audio))
+    return f'<p><audio controls src="{audio_uri(played, rate)}"></audio>{note}</p>'
+
+
+def duplex_cards(batch: Any, rows: DuplexDataset, piece: Piece) -> Iterator[str]:
+    data, writer, rate = batch["audio_data"], rows.rules.writer, rows.rules.grid.rate
+    for row, name in enumerate(data["sample_id"] if data else []):
+        audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
+        lanes = {
+            who: data[f"{key}_tokens"][row, : data[f"{key}_token_lens"][row]].tolist()
+            for who, key in (("user", "source"), ("agent", "target"))
+        }
+        body = _side("user", audio, rate)
+        if rows.target_rate:
+            spoken = data["target_audio"][row, : data["target_audio_lens"][row]].numpy()
+            body += _side("agent", spoken, rows.target_rate)
+        body += f'<div class="timeline">{_timeline(audio, lanes, writer, piece)}</div>'
+        body += f'<p><b class="user">user</b> {text(data["source_texts"][row])}</p>'
+        body += f'<p><b class="agent">agent</b> {text(data["target_texts"][row])}</p>'
+        if "prompt_tokens" in data:
+            body += _chips(
+                data["prompt_tokens"][row, : data["prompt_token_lens"][row]].tolist(), piece
+            )
+        yield _card(
+            name,
+            f"{data['task'][row]}, {len(audio) / rate:.2f} s, {len(lanes['user'])} frames",
+            body,
+        )
+    if texts := batch["text_data"]:
+        for tokens, count in zip(texts["text_tokens"], texts["text_token_lens"], strict=True):
+            yield _card("text only", f"{int(count)} tokens", _chips(tokens[:count].tolist(), piece))
+
+
+def _side(who: str, audio: np.ndarray, rate: int) -> str:
+    player = f'<audio controls src="{audio_uri(audio, rate)}"></audio>'
+    return f'<p><b class="{who}">{who}</b></p>{player}'
+
+
+def _timeline(
+    audio: np.ndarray, lanes: dict[str, list[int]], writer: ChannelWriter, piece: Piece
+) -> str:
+    """The waveform above both token channels, a frame to a column."""
+    grid = writer.grid
+    width = max(1, round(len(audio) / grid.hop * _COLUMN))
+    peaks = [np.abs(part).max(initial=0) for part in np.array_split(audio, width)]
+    scale = (_WAVE / 2 - 2) / max(*peaks, 1e-4)
+    strokes = "".join(
+        f"M{x} {_WAVE / 2 - p * scale:.0f}v{2 * p * scale + 1:.0f}" for x, p in enumerate(peaks)
+    )
+    parts, bottom = [f'<path class="wave" d="{strokes}"/>'], _WAVE + 2 * _LANE
+    for second in range(int(len(audio) / grid.rate) + 1):
+        x = second * grid.rate / grid.hop * _COLUMN
+        parts.append(
+            f'<path class="tick" d="M{x:.0f} 0V{bottom + 14}"/>'
+            f'<text x="{x + 3:.0f}" y="{bottom + 13}">{second} s</text>'
+        )
+    for lane, (who, tokens) in enumerate(lanes.items()):
+        top = _WAVE + lane * _LANE
+        for frame, token in enumerate(tokens):
+            if token != writer.pad:
+                label = {writer.bos: "BOS", writer.eos: "EOS"}.get(token)
+                parts.append(
+                    f'<g transform="translate({frame * _COLUMN} {top})">'
+                    f"<title>frame {frame}, id {token}</title>"
+                    f'<rect class="{who} {"edge" if label else ""}" '
+                    f'width="{_COLUMN - 1}" height="{_LANE - 4}"/>'
+                    f'<text transform="translate(10 {_LANE - 8}) rotate(-90)">'
+                    f"{text(label or piece(token)[:12])}</text></g>"
+                )
+    return (
+        f'<svg role="img" width="{width + _COLUMN}" height="{bottom + 18}">{"".join(parts)}</svg>'
+    )
+
+
+def lidar_cards(batch: Any) -> Iterator[str]:
+    for row, name in enumerate(batch["clip_path"]):
+        sweeps, rays = batch["video"][row, 0].numpy(), batch["sensor_ray_directions"][row].numpy()
+        images = [
+            _figure(range_image(sweeps[n]), f"video[{n}]")
+            for n in _spread(len(sweeps), _SWEEPS_SHOWN)
+        ]
+        bounds = batch["sensor_depth_bounds"][row].tolist()
+        above = _figure(birds_eye(sweeps[0], rays, *bounds), "video[0] from above, 100 m across")
+        facts = f"{len(sweeps)} sweeps from {int(batch['window_start'][row])}"
+        facts += f", {(sweeps > -1).mean():.0%} returns"
+        if "moving_box_valid" in batch:
+            facts += f", up to {int(batch['moving_box_valid'][row].sum(1).max())} moving boxes"
+        yield _card(name, facts, f'<div class="lidar"><div>{"".join(images)}</div>{above}</div>')

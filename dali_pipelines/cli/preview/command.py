@@ -1,0 +1,115 @@
+"""`dali-pipelines preview`."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, cast
+
+from dali_pipelines.cli.check.clean import refuse_overwriting
+from dali_pipelines.cli.common.output import progress, say, show_json
+from dali_pipelines.cli.common.user_data import UserData
+from dali_pipelines.cli.preview.cards import duplex_cards, lidar_cards, text
+from dali_pipelines.cli.preview.video import VideoPreview
+from dali_pipelines.duplex.kind import DuplexKind
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.video.loader import VideoTextLoader
+from python_ops.duplex.dataset import DuplexDataset
+from python_ops.errors import DataError, redact
+from python_ops.storage.atomic import write_atomically
+
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; margin: 24px auto; padding: 0 16px; max-width: 1400px;
+       color: #1c2330; background: #f4f5f7; overflow-wrap: anywhere }
+h1 { font-size: 20px } h2 { font-size: 16px; margin-top: 28px }
+h3 { font-size: 15px; margin: 0 0 8px }
+small, figcaption { color: #5b6472; font-weight: normal; font-size: 12px }
+article { background: white; border: 1px solid #dde0e6; border-radius: 8px; padding: 14px;
+          margin: 12px 0 }
+figure { margin: 0 } img { display: block; width: 100% } p { margin: 6px 0 0 }
+.said { font-size: 17px }
+.strip { display: grid; grid-template-columns: repeat(auto-fill, minmax(118px, 1fr)); gap: 4px }
+.tokens span { background: #e8ebf0; border-radius: 4px; padding: 1px 5px; font: 12px monospace }
+.lidar { display: grid; grid-template-columns: 5fr 2fr; gap: 12px }
+.timeline { overflow-x: auto; margin: 8px 0 } svg text { font: 11px monospace; fill: #1c2330 }
+.wave { stroke: #46536b } .tick { stroke: #c9ced8 } audio { width: 100% }
+rect.user { fill: #d5e6fb } rect.user.edge { fill: #8fbcf5 } b.user { color: #1b62bd }
+rect.agent { fill: #fde5c8 } rect.agent.edge { fill: #f6b566 } b.agent { color: #a85a00 }
+</style>"""
+# In threads, as the stand-in for a tokenizer learns its words while it loads.
+_FORCED: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
+_BATCH_SIZE = 4
+
+Cards = Callable[[Any], Iterable[str]]
+
+
+def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
+    refuse_overwriting(output, [data.path])
+    title = text(redact(data.path))
+    parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
+    loader, cards = _open(data)
+    shown = None
+    try:
+        if both_sides := _with_agent(data, loader):
+            shown = _shown(both_sides, _duplex_cards(data, both_sides), batches)
+            loader = both_sides
+    except DataError as error:  # Nobody has asked for the agent's audio.
+        parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
+    parts += shown or _shown(loader, cards, batches)
+    with write_atomically(output) as file:
+        file.write("\n".join(parts).encode())
+    if as_json:
+        show_json(
+            {
+                "output": str(output),
+                "batches": loader.stats.batches,
+                "samples": loader.stats.samples,
+            }
+        )
+    else:
+        say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
+
+
+def _shown(loader: BaseLoader, cards: Cards, batches: int) -> list[str]:
+    parts, count = [], min(batches, len(loader))
+    with loader:
+        for batch in progress(itertools.islice(loader, batches), "Loading", count):
+            parts += [f"<h2>Batch {loader.stats.batches}</h2>", *cards(batch)]
+    return parts
+
+
+def _open(data: UserData) -> tuple[BaseLoader, Cards]:
+    """The loader, and what turns its batches into cards."""
+    settings, defaults, forced = data.settings, data.batches_of(_BATCH_SIZE), dict(_FORCED)
+    if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
+        forced |= {"audio": settings.get("audio", True), "return_dict": True}
+    loader = data.open(defaults, **forced)
+    rows = loader._kind.dataset
+    if isinstance(rows, DuplexDataset):
+        return loader, _duplex_cards(data, loader)
+    if not isinstance(loader, VideoTextLoader):
+        return loader, lidar_cards
+    # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
+    defaults |= {"tokenizer": None, "prefetch": 1}
+    loader = data.open(defaults, **forced | {"return_dict": True})
+    return loader, VideoPreview(loader, data.piece, settings.get("audio") is False).cards
+
+
+def _with_agent(data: UserData, loader: BaseLoader) -> BaseLoader | None:
+    """The same duplex data with the agent's audio, if every cut has it and it was not asked for."""
+    rows = loader._kind.dataset
+    if not isinstance(rows, DuplexDataset) or rows.target_rate:
+        return None
+    if any(part.table.notes.get("lacks_target") for part in rows.catalog.sources):
+        return None
+    options = {"target_sample_rate": rows.rules.grid.rate, "on_error": "raise"}
+    return data.open(data.batches_of(_BATCH_SIZE), **_FORCED, **options)
+
+
+def _duplex_cards(data: UserData, loader: BaseLoader) -> Cards:
+    kind = cast(DuplexKind, loader._kind)
+    kind.flat = False  # The cards show the keys that a flat batch leaves out.
+    return lambda batch: duplex_cards(batch, kind.dataset, data.piece)

@@ -1,0 +1,1 @@
+"""A conversation and the time marks in its turns. All other duplex code builds on these."""

@@ -1,0 +1,1 @@
+"""The cached table of a source's conversations, windows and texts."""

@@ -1,0 +1,122 @@
+"""One source of conversations or texts, indexed once and then read row by row."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from python_ops.duplex.conversation.structs import Broken, Conversation, TextExample, Window
+from python_ops.duplex.index.blocks import decode, join_blocks
+from python_ops.duplex.index.parallel import map_on_cores
+from python_ops.duplex.index.records import RecordMaker
+from python_ops.duplex.lhotse.inputs import (
+    Item,
+    cut_set_items,
+    fetch_together,
+    manifest_items,
+    manifest_lines,
+    shar_items,
+    shar_shards,
+)
+from python_ops.duplex.lhotse.speakers import ByFunction
+from python_ops.errors import DataError
+from python_ops.plan.catalog import SourceRows, within
+from python_ops.storage.files import Storage
+from python_ops.storage.members import Members
+from python_ops.storage.tables import Table, TableWriter, cached_table
+
+_LAYOUT = 2
+"""Raise it when the same cuts give other records, so that cached ones are not trusted."""
+
+
+@dataclass(kw_only=True)
+class DuplexRows(SourceRows):
+    table: Table
+    kept: np.ndarray
+
+    @property
+    def manifests(self) -> list[str]:
+        """The files that hold the rows, unless they are Shar's or a `CutSet`'s."""
+        return self.table.notes.get("manifests", [])
+
+    def line(self, index: int) -> tuple[str, int]:
+        record, _ = self._read(index)
+        return record.file, record.line
+
+    def record(self, index: int) -> tuple[Conversation | TextExample, Window | None]:
+        """A row. For a window, the whole cut that it belongs to, and the window."""
+        record, window = self._read(index)
+        if isinstance(record, Broken):
+            raise DataError(record.file, record.location, record.cause)
+        return record, window
+
+    def _read(self, index: int) -> tuple[Conversation | TextExample | Broken, Window | None]:
+        record = decode(self.table.record(place := int(self.kept[index])))
+        if isinstance(record, Window):
+            return cast(Conversation, decode(self.table.record(place - record.number - 1))), record
+        return record, None
+
+
+def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> Table:
+    """`data` is a `CutSet`, or a list of paths, or of Shar shards as their files by field."""
+    if not (isinstance(data, list) and isinstance(data[0], str | dict)):
+        blocks = maker.blocks(cut_set_items(data))
+        return cached_table(storage.cache, "", None, lambda t: join_blocks(t, blocks, maker.roles))
+    # Nothing tells whether a function is the one that an earlier index was made with, or whether a
+    # copy of it in another process would give the same.
+    has_function = isinstance(maker.assignment, ByFunction)
+    shars = [[each] if isinstance(each, dict) else shar_shards(storage, each) for each in data]
+    files = [path for path, shards in zip(data, shars, strict=True) if not shards]
+    files += [file for shards in shars for shard in shards or [] for file in shard.values()]
+
+    def items() -> Iterator[Item]:
+        for path, shards in zip(data, shars, strict=True):
+            if shards is None:
+                yield from manifest_items(storage, path)
+            for shard in shards or []:
+                yield from shar_items(storage, shard)
+
+    def fill(table: TableWriter) -> None:
+        fetch_together(storage, files)
+        members = Members(storage, maker.tars) if maker.tars else None
+        if members:
+            for row in (item.content for item in items()):
+                if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
+                    members.claim(row["audio_filepath"], row.get("shard_id"), True)
+        if members or any(shars) or has_function:
+            join_blocks(table, maker.blocks(items(), members), maker.roles)
+        else:  # Each line is all that its records depend on.
+            runs = (lines for path in data for lines in manifest_lines(storage, path))
+            with closing(map_on_cores(maker.blocks_of_lines, runs, cores)) as made:
+                join_blocks(table, itertools.chain.from_iterable(made), maker.roles)
+        table.notes["manifests"] = [] if any(shars) else data
+
+    key = _LAYOUT, data, storage.versions(files + maker.tars), maker, os.getcwd(), storage.encoding
+    return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
+
+
+def select_rows(
+    table: Table,
+    bounds: tuple[float | None, float | None],
+    text_seconds: Callable[[TextExample], float] | None,
+) -> DuplexRows:
+    """The rows within the duration bounds. `text_seconds` is needed only for a duration budget."""
+    columns, digest = table.columns, table.notes["digest"]
+    passes = within(columns["duration"], bounds) & within(columns["parent_duration"], bounds)
+    kept = np.flatnonzero(passes & columns["is_row"].view(bool))
+    durations = columns["duration"][kept]
+    if text_seconds and columns["is_text"].any():
+        for place in np.flatnonzero(columns["is_text"][kept]):
+            durations[place] = text_seconds(
+                cast(TextExample, decode(table.record(int(kept[place]))))
+            )
+        digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
+    groups = columns["asr"][kept]
+    return DuplexRows(
+        count=len(kept), digest=digest, durations=durations, groups=groups, table=table, kept=kept
+    )

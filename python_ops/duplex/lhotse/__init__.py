@@ -1,0 +1,1 @@
+"""Reading Lhotse's cuts and Shar folders as conversations."""

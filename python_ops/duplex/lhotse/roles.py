@@ -1,0 +1,114 @@
+"""Each role's own audio, where the user and the agent are on different channels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Track, Turn
+from python_ops.duplex.lhotse.cuts import Cut, checking_fields, supervisions
+from python_ops.duplex.lhotse.recordings import (
+    Shar,
+    audio_of,
+    channel_numbers,
+    channels_of,
+    plain_cuts,
+)
+from python_ops.errors import BadData
+from python_ops.storage.tars import FileRef
+
+Choice = Mapping[int, list[int]]
+"""The channels to take from a cut, or from those that it is mixed from, by their `id()`."""
+
+
+def separate_roles(
+    cut: Cut, raw: dict[str, Any], shar: Shar, roles: Roles, choose_source: bool
+) -> None:
+    """Go by the channels that the turns are on. A custom `target_audio` stays the agent's audio."""
+    with checking_fields():
+        if len(available_channels(raw, shar)) > 1:
+            _separate(cut, raw, shar, roles, choose_source)
+
+
+def _separate(cut: Cut, raw: dict[str, Any], shar: Shar, roles: Roles, choose_source: bool) -> None:
+    talk, turns = cut.conversation, iter(cut.conversation.turns)
+    users, agents, all_apart = {}, {}, True
+    for _, plain in plain_cuts(raw):
+        spoken: dict[str | None, set[int]] = {"user": set(), "agent": set(), None: set()}
+        for supervision in supervisions(plain):
+            spoken[roles.of(next(turns))].update(channels_of(supervision))
+        if sides := _sides(plain, shar, spoken["user"], spoken["agent"]):
+            users[id(plain)], agents[id(plain)] = sides
+        elif spoken["user"] or spoken["agent"]:
+            all_apart = False
+    if users and choose_source:
+        talk.audio = side_audio(raw, users, talk, shar, roles.user_turns(talk.turns))
+        talk.hears_agent = talk.hears_agent and not all_apart
+    if cut.has_own_target or (talk.task == "asr" and not roles.agent_turns(talk.turns)):
+        return
+    if all_apart and agents and all(agents.values()):
+        audio = side_audio(_without_noise(raw), agents, talk, shar, roles.agent_turns(talk.turns))
+        cut.use_channel_as_target(replace(audio, is_target=True))
+
+
+def available_channels(raw: dict[str, Any], shar: Shar) -> list[int]:
+    """A cut may have turns on more of its recording's channels than it names itself."""
+    if "recording" in shar:
+        return channels_of(raw)
+    if "tracks" in raw:
+        return max((available_channels(cut, shar) for _, cut in plain_cuts(raw)), key=len)
+    sources = (raw.get("recording") or {}).get("sources", ())
+    return [channel for source in sources for channel in channel_numbers(source["channels"])]
+
+
+def _sides(
+    plain: dict[str, Any], shar: Shar, user: set[int], agent: set[int]
+) -> tuple[list[int], list[int]] | None:
+    """The user's and the agent's channels, or None if they share some or it cannot be told.
+
+    A role that says nothing in this cut gets what the other leaves.
+    """
+    own, available = set(channels_of(plain)), set(available_channels(plain, shar))
+    if not (user or agent) or user & agent or not user | agent <= available:
+        return None
+    if not agent:
+        if not user <= own:
+            return None
+        agent = own - user if len(own - user) == 1 else set()
+    user = user or own - agent
+    return (sorted(user), sorted(agent)) if user else None
+
+
+def side_audio(
+    raw: dict[str, Any], choice: Choice, talk: Conversation, shar: Shar, turns: list[Turn]
+) -> Audio:
+    """The chosen channels, on which `turns` are spoken."""
+    if isinstance(place := shar.get("recording"), FileRef):
+        stored, wanted = sorted(channels_of(raw)), next(iter(choice.values()))
+        if not set(wanted) <= set(stored):
+            raise BadData(f"has only the channels {stored}, but {wanted} are wanted")
+        return Audio(0, talk.duration, [Track(*place, [stored.index(n) for n in wanted])])
+    audio = audio_of(_on_channels(raw, choice), talk.duration, talk.file, shar)
+    if audio.tracks and len(raw["recording"]["sources"]) > 1:
+        # A speaker's own file may stop when they hang up.
+        audio.needed = max([0.0, *(turn.end for turn in turns)])
+    return audio
+
+
+def _on_channels(raw: dict[str, Any], choice: Choice) -> dict[str, Any]:
+    if "tracks" in raw:
+        cuts = [(track, _on_channels(track["cut"], choice)) for track in raw["tracks"]]
+        return raw | {"tracks": [track | {"cut": cut, "type": cut["type"]} for track, cut in cuts]}
+    if (channels := choice.get(id(raw))) is None or "recording" not in raw:
+        return raw
+    if len(channels) == 1 and not isinstance(raw.get("channel"), list):
+        return raw | {"channel": channels[0]}
+    return raw | {"channel": channels, "type": "MultiCut"}
+
+
+def _without_noise(raw: dict[str, Any]) -> dict[str, Any]:
+    """Without what Lhotse's `mix` has added at some SNR and has no turns."""
+    if "tracks" not in raw:
+        return raw
+    kept = [t for t in raw["tracks"] if t.get("snr") is None or supervisions(t["cut"])]
+    return raw | {"tracks": kept}

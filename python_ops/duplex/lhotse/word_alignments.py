@@ -1,0 +1,119 @@
+"""Time marks from the word alignments of Lhotse's supervisions."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from python_ops.duplex.conversation.marks import Marked, format_marks, has_marks, strip_marks
+from python_ops.duplex.conversation.structs import ALIGNMENT_UNIT, Turn
+from python_ops.duplex.lhotse.recordings import plain_cuts
+from python_ops.errors import BadData
+from python_ops.media.audio.mono import TOLERANCE_SECONDS
+from python_ops.storage.lines import MOST_SECONDS, parse_seconds
+
+Word = tuple[str, float, float]
+_MARKS_A_SECOND = round(1 / ALIGNMENT_UNIT)
+
+
+def mark_words(raw: dict[str, Any], turns: list[Turn]) -> bool:
+    """Replace each of a cut's turns that has an alignment. Returns whether any has."""
+    found = False
+    for number, (supervision, zero) in enumerate(_with_recording_time(raw)):
+        if words := _words(supervision):
+            written = strip_marks(turns[number].text).split()
+            # The text has the capitals and punctuation, which aligners drop.
+            words = _respelled(words, written) if len(written) == len(words) else words
+            turns[number], found = _aligned(turns[number], words, zero).with_alignment(), True
+    return found
+
+
+def attach_alignments(raw: dict[str, Any], turns: list[Turn], every_turn: bool) -> None:
+    """Set `aligned` in the turns without marks that overhang the cut, or in all of them.
+
+    Nobody has asked for this. So a turn keeps its own words, and an alignment that does not fit it
+    is passed over: the turn is then kept whole.
+    """
+    for number, (supervision, zero) in enumerate(_with_recording_time(raw)):
+        turn = turns[number]
+        if (every_turn or turn.overhang) and "alignment" in supervision:
+            with suppress(BadData):
+                if not has_marks(turn.text) and (words := _words(supervision)):
+                    words = _respelled(words, turn.text.split())
+                    turns[number] = _aligned(turn, words, _turn_start(turn, words, zero))
+
+
+def _turn_start(turn: Turn, words: list[Word], zero: float) -> float:
+    """On the alignment's clock. That should be the recording's, on which the turn starts at `zero`.
+
+    Shar forgets where a cut began. Words that fill their turn still show where they lie in it.
+    """
+    first, last, length = words[0][1], words[-1][2], turn.end - turn.start
+    fits = zero - TOLERANCE_SECONDS <= first and last <= zero + length + TOLERANCE_SECONDS
+    if fits or length - (last - first) > 2 * TOLERANCE_SECONDS:
+        return zero
+    return (first + last - length) / 2
+
+
+def _with_recording_time(raw: dict[str, Any]) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each supervision, and its start in the recording, which is what alignments count from."""
+    for _, cut in plain_cuts(raw):
+        for turn in cut.get("supervisions") or []:
+            yield turn, float(cut.get("start", 0)) + float(turn["start"])
+
+
+def _words(supervision: dict[str, Any]) -> list[Word]:
+    words = []
+    try:
+        for item in (supervision.get("alignment") or {}).get("word") or ():
+            if isinstance(item, dict):  # as Lhotse wrote them before 1.8
+                item = item["symbol"], item["start"], item["duration"]
+            word, start, duration, *_ = item
+            if word.strip():  # An empty one is a pause.
+                start = parse_seconds("a word's start", start, -MOST_SECONDS)
+                end = start + parse_seconds("a word's duration", duration)
+                words.append((word.strip(), start, end))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise BadData(
+            f"the alignment of its turn {supervision.get('id')} is no list of symbol, start "
+            "and duration"
+        ) from None
+    return words
+
+
+def _respelled(words: list[Word], written: list[str]) -> list[Word]:
+    """The `written` words at the alignment's times. Those that it lacks share the time between."""
+    if not written:
+        return words
+    if len(written) == len(words):
+        return [(own, start, end) for own, (_, start, end) in zip(written, words, strict=True)]
+    timed: list[Word] = []
+    theirs = [_letters(word) for word, *_ in words]
+    matcher = difflib.SequenceMatcher(None, list(map(_letters, written)), theirs, autojunk=False)
+    for _, low, high, first, last in matcher.get_opcodes():
+        if high - low == last - first:
+            timed += _respelled(words[first:last], written[low:high])
+        elif high > low:
+            start = words[first][1] if first < last or not first else words[first - 1][2]
+            end = words[last - 1][2] if first < last else words[min(last, len(words) - 1)][1]
+            timed.append((" ".join(written[low:high]), start, max(start, end)))
+    return timed
+
+
+def _letters(word: str) -> str:
+    return "".join(filter(str.isalnum, word)).casefold()
+
+
+def _aligned(turn: Turn, words: list[Word], zero: float) -> Turn:
+    pairs, length = [], turn.end - turn.start
+    for word, start, end in words:
+        if start < zero - TOLERANCE_SECONDS or end > zero + length + TOLERANCE_SECONDS:
+            raise BadData(
+                f"the word {word!r} is aligned at {start:g} to {end:g} s, but its turn lies at "
+                f"{zero:g} to {zero + length:g} s: alignments count from the recording's start"
+            )
+        first, last = (round(min(max(0, t - zero), length) * _MARKS_A_SECOND) for t in (start, end))
+        pairs.append(Marked(first, last, [word]))
+    return replace(turn, aligned=format_marks(pairs))

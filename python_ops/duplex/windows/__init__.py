@@ -1,0 +1,1 @@
+"""Cutting long conversations into windows, and the turns that cross an edge."""

@@ -1,0 +1,106 @@
+"""Where to cut a long conversation into windows.
+
+The usual edges are found once, when the cut is indexed. Training moves each of them a little, by
+looking only at the turns and edges near it, so a window costs the same in a cut of any length.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from python_ops.duplex.conversation.marks import Piece, pieces_of
+from python_ops.duplex.conversation.structs import Span, Turn
+from python_ops.duplex.windows.excerpts import gaps_between
+from python_ops.plan.randomness import KeyedRandom
+
+MOST_MOVE = 0.4
+"""Of the way to the next usual edge, so that two edges never meet."""
+_USUAL_SHARE, _LEAST_SHARE = 0.8, 0.1  # of the longest window. The rest is room to move in.
+CLEARANCE = 0.1
+"""The seconds between a turn and an edge, so that the turn's EOS has a frame."""
+_SMALL_OVERLAP = 1.0  # seconds
+_GRID = 50  # a second. Those times are whole samples at every common rate.
+
+
+@dataclass(frozen=True)
+class Windowing:
+    seconds: float
+    """The longest window: a whole number of samples."""
+    rate: int
+    mark_seconds: float
+    """What one time mark counts."""
+
+    def usual_edges(self, duration: float, near: Callable[[float, float], list[Turn]]) -> list:
+        """From 0 to `duration`. `near` gives the turns that touch a span."""
+        edges, least = [0.0], _LEAST_SHARE * self.seconds
+        while (left := duration - edges[-1]) > self.seconds:
+            # An edge that fell a little short must not cost a further window.
+            count = max(2, math.ceil(left / (_USUAL_SHARE * self.seconds) - 0.25))
+            goal = edges[-1] + left / count
+            low, high = edges[-1] + least, min(edges[-1] + self.seconds, duration - least)
+            edges.append(self.nearest_edge(near(low, high), low, high, goal))
+        return [*edges, duration]
+
+    def nearest_edge(self, turns: Sequence[Turn], low: float, high: float, goal: float) -> float:
+        """In a pause if there is one; else where a turn starts or ends; else anywhere."""
+        ends = [(t, t) for turn in turns for t in (turn.start, turn.end) if low <= t <= high]
+        places = self._pauses(turns, low, high) or ends or [(low, high)]
+        times = [self._time(place, goal) for place in places]
+        return min((abs(time - goal), time) for time in times)[1]
+
+    def phrases(self, turn: Turn) -> list[Piece]:
+        """Those of its pieces that a window must hold whole, and can."""
+        pieces = pieces_of(turn, self.mark_seconds)
+        longest = self.seconds + 1 / self.rate
+        return [p for p in pieces if p.is_phrase and p.end - max(0, p.start) <= longest]
+
+    def overrun(self, turns: Sequence[Turn], edge: float) -> float:
+        """How far the window before an edge must go past it, to finish its phrases."""
+        low, high = edge - 1 / self.rate, edge + 1 / self.rate
+        crossing = (turn for turn in turns if turn.start < low and turn.end > high)
+        phrases = (phrase for turn in crossing for phrase in self.phrases(turn))
+        return max((p.end - edge for p in phrases if p.start < low and p.end > high), default=0.0)
+
+    def moved(
+        self, number: int, usual: Mapping[int, float], turns: Sequence[Turn], rng: KeyedRandom
+    ) -> float:
+        """Odd edges move as far as their neighbours' usual places allow, and then the even ones.
+
+        No move makes a window too short for a phrase that it would else have held.
+        """
+        edge = usual[number]
+        if number - 1 not in usual or number + 1 not in usual:  # The cut's own ends stay.
+            return edge
+        before, after = usual[number - 1], usual[number + 1]
+        low, high = edge - MOST_MOVE * (edge - before), edge + MOST_MOVE * (after - edge)
+        if not number % 2:
+            before, after = (self.moved(number + side, usual, turns, rng) for side in (-1, 1))
+        latest, earliest = before + self.seconds, after + self.overrun(turns, after) - self.seconds
+        low, high = min(edge, max(low, earliest)), max(edge, min(high, latest))
+        if pauses := self._pauses(turns, low, high):
+            place = rng.pick(f"place {number}", pauses)
+            return self._time(place, rng.uniform(f"time {number}", *place))
+        most = max(_SMALL_OVERLAP, self.overrun(turns, edge))
+        starts = (round(turn.start * self.rate) / self.rate for turn in turns)
+        times = [
+            time
+            for time in starts
+            if low <= time <= high and self.overrun(turns, time) <= min(most, latest - time)
+        ]
+        return rng.pick(f"place {number}", sorted({edge, *times}))
+
+    def _pauses(self, turns: Sequence[Turn], low: float, high: float) -> list[Span]:
+        """Those between turns, or if there are none, those between timed words."""
+        turns = [turn for turn in turns if turn.start <= high and turn.end >= low]
+        if gaps := gaps_between([(turn.start, turn.end) for turn in turns], low, high):
+            return gaps
+        pieces = (piece for turn in turns for piece in pieces_of(turn, self.mark_seconds))
+        return gaps_between([(piece.start, piece.end) for piece in pieces], low, high)
+
+    def _time(self, place: Span, wanted: float) -> float:
+        """The time in a place that is nearest to `wanted`, clear of its ends, and on a sample."""
+        clearance = min(CLEARANCE, (place[1] - place[0]) / 4)
+        time = min(max(wanted, place[0] + clearance), place[1] - clearance)
+        if place[0] <= (on_grid := round(time * _GRID) / _GRID) <= place[1]:
+            time = on_grid
+        return round(time * self.rate) / self.rate

@@ -1,0 +1,139 @@
+"""What an excerpt of a conversation keeps of the turns that cross its edges.
+
+An excerpt is one of our windows, or a cut that Lhotse has taken from a longer one. A timed word
+belongs to the excerpt that holds its middle. A phrase, whose words have no times, cannot be
+divided: it belongs to the one where it begins, and is silenced in any other.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from python_ops.duplex.conversation.marks import Piece, format_marks, pieces_of
+from python_ops.duplex.conversation.structs import GRACE_SECONDS, Conversation, Roles, Span, Turn
+
+_DUST = 1e-6
+
+
+class LeftOut(NamedTuple):
+    """A turn, or a phrase of one, that no sample holds whole."""
+
+    name: str
+    words: int
+
+
+@dataclass
+class Excerpt:
+    """Takes the turns from `start` to `end`, and lets a phrase go on until `latest`."""
+
+    name: str
+    mark_seconds: float
+    start: float = -math.inf
+    end: float = math.inf
+    latest: float = math.inf
+    slack: float = _DUST
+    """By how much the edges may be off, as they are rounded to samples."""
+
+    turns: list[Turn] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    last_phrase_end: float = -math.inf
+    _heard: list[tuple[Turn, Span]] = field(default_factory=list)
+    _silenced: list[tuple[Turn, Span]] = field(default_factory=list)
+
+    def add(self, turn: Turn) -> None:
+        first, last = turn.audible
+        if self._begins(first):
+            if last <= self.end + self.slack and not turn.overhang:
+                self._heard.append((turn, (first, last)))
+                self.turns.append(turn)
+                return
+        elif last <= self.start + self.slack or first >= self.latest:
+            return
+        timed = turn.with_alignment()
+        pieces = pieces_of(timed, self.mark_seconds)
+        kept = [piece for piece in pieces if self._takes(timed, piece)]
+        self._heard += [(turn, (piece.start, piece.end)) for piece in kept]
+        if len(kept) == len(pieces):
+            self.turns.append(turn)
+        elif kept:
+            self.turns.append(self._shortened(timed, kept))
+
+    def silence(self, turn: Turn) -> None:
+        """For a turn that another excerpt is known to hold whole."""
+        self._silenced.append((turn, turn.audible))
+
+    def applied_to(self, talk: Conversation, roles: Roles) -> Conversation:
+        """With these turns, and without the sound of those whose text is elsewhere or lost."""
+        if not self._silenced:
+            return replace(talk, turns=self.turns)
+        source = self._silence(roles, "user", ("user",))
+        if talk.hears_agent:
+            source += self._silence(roles, "agent", ("user", "agent"))
+        target = talk.target and replace(
+            talk.target, muted=self._silence(roles, "agent", ("agent",))
+        )
+        return replace(
+            talk, turns=self.turns, audio=replace(talk.audio, muted=source), target=target
+        )
+
+    def _begins(self, time: float) -> bool:
+        return self.start <= time + self.slack < self.end
+
+    def _takes(self, turn: Turn, piece: Piece) -> bool:
+        first, last = turn.audible
+        if piece.is_phrase:
+            return self._takes_phrase(turn, piece, max(piece.start, first), min(piece.end, last))
+        # A word of no length at its turn's very end must go where the turn does.
+        middle = max(turn.start + 2 * self.slack, min(piece.middle, turn.end - 2 * self.slack))
+        if turn.overhang and not first <= middle + _DUST < last:
+            return False
+        if turn.overhang and not turn.overhang.has_neighbour and last - first <= GRACE_SECONDS:
+            # Shar hides a neighbour. To that one the turn is within the grace, and so is whole.
+            self._silenced.append((turn, (first, last)))
+            return False
+        if middle >= self.end:
+            self._silenced.append((turn, (max(piece.start, self.end), piece.end)))
+        return self.start <= middle < self.end
+
+    def _takes_phrase(self, turn: Turn, piece: Piece, first: float, last: float) -> bool:
+        """`first` to `last` is as much of it as the cut's audio holds."""
+        has_neighbour = bool(turn.overhang and turn.overhang.has_neighbour)
+        is_neighbours = has_neighbour and not first <= piece.middle + _DUST < last
+        is_whole = max(first - piece.start, piece.end - last) <= GRACE_SECONDS + _DUST
+        if self._begins(first):
+            if is_whole and not is_neighbours and last <= self.latest + self.slack:
+                self.last_phrase_end = max(self.last_phrase_end, last)
+                return True
+            if piece.words and not (is_neighbours and last - first <= GRACE_SECONDS + _DUST):
+                name = turn.overhang.name if turn.overhang else self.name
+                at = piece.start - turn.start if turn.overhang else piece.start
+                where = f"{turn.speaker}, {at:.2f} to {at + piece.end - piece.start:.2f} s"
+                self.left_out.append(LeftOut(f"{name} ({where})", piece.words))
+        self._silenced.append((turn, (first, last)))
+        return False
+
+    def _shortened(self, turn: Turn, kept: list[Piece]) -> Turn:
+        """Where the cut was padded, the turn must not reach into the padding."""
+        (first, last), unit = turn.audible, turn.unit or self.mark_seconds
+        skipped = math.floor((first - turn.start) / unit) if first > _DUST else 0
+        pairs = [piece.marks.earlier(skipped) for piece in kept if piece.marks]
+        start = turn.start + skipped * unit
+        return replace(turn, start=start, end=last, text=format_marks(pairs), spills=True)
+
+    def _silence(self, roles: Roles, role: str, spared: tuple[str, ...]) -> list[Span]:
+        """The times of a role's silenced speech, less those in which a `spared` role is heard."""
+        heard = [span for turn, span in self._heard if roles.of(turn) in spared]
+        spans = (span for turn, span in self._silenced if roles.of(turn) == role)
+        return [gap for start, end in spans for gap in gaps_between(heard, start, end)]
+
+
+def gaps_between(spans: list[Span], low: float, high: float) -> list[Span]:
+    """What the spans leave of `low` to `high`. Where two touch, that is a single time."""
+    gaps = []
+    for start, end in [*sorted(spans), (high, math.inf)]:
+        if (stop := min(start, high)) > low - 1e-7:
+            gaps.append((low, max(low, stop)))
+        low = max(low, end)
+    return gaps
