@@ -8,8 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dali_pipelines.cli.check.clean import refuse_overwriting, write_manifest
-from dali_pipelines.cli.common.output import progress, say, show_facts, show_json
+from dali_pipelines.cli.common.output import (
+    progress,
+    refuse_overwriting,
+    say,
+    show_facts,
+    show_json,
+    write_manifest,
+)
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments

@@ -10,13 +10,13 @@ from dali_pipelines.config.nemo_batching import batching_of
 from dali_pipelines.config.nemo_inputs import HARMLESS, mix_of
 from dali_pipelines.config.nemo_loader import NemoDuplexLoader
 from dali_pipelines.duplex.loader import DuplexLoader
-from python_ops import arguments
-from python_ops.duplex.config import (
+from dali_pipelines.duplex.options import (
     DATA_DEFAULTS,
     MODEL_DEFAULTS,
     refuse_other_datasets,
     unsupported_dataset,
 )
+from python_ops import arguments
 
 _DATASET_NUMBERS = (
     "frame_length",

@@ -11,8 +11,7 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.source import Source
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.errors import BadData, DataError, blame, redact
-from python_ops.rows.forms import form_of
-from python_ops.rows.records import file_records, parse_record
+from python_ops.rows.records import file_records, form_of, parse_record
 from python_ops.storage.paths import expand
 
 # Audio settings that NeMo's video data sets accept and never use, and choices of order.

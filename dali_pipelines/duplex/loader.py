@@ -4,8 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
-from dali_pipelines.duplex.options import alignment_of, rules_of, windowing_of
-from dali_pipelines.duplex.roles import RoleOptions
+from dali_pipelines.duplex.options import (
+    DATA_DEFAULTS,
+    MODEL_DEFAULTS,
+    RoleOptions,
+    alignment_of,
+    rules_of,
+    settings_of,
+    windowing_of,
+)
 from dali_pipelines.duplex.sources import check_contents, index_source, indexing_cores
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
@@ -23,12 +30,11 @@ from python_ops import arguments
 from python_ops.augment.bank import Bank
 from python_ops.augment.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.config import DATA_DEFAULTS, MODEL_DEFAULTS, settings_of
 from python_ops.duplex.conversation.structs import TextExample
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.index.catalog import select_rows
 from python_ops.duplex.index.records import RecordMaker
-from python_ops.duplex.lhotse.speakers import RoleFunction
+from python_ops.duplex.lhotse.roles import RoleFunction
 from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import Catalog
 from python_ops.samples.loading import Map

@@ -1,11 +1,9 @@
 """A conversation's audio."""
 
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
 
 from python_ops.duplex.conversation.structs import Audio, Conversation, Track
+from python_ops.duplex.lhotse.recordings import check_declared
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
 from python_ops.media.audio.decode import decode
@@ -17,9 +15,6 @@ from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
 from python_ops.workers import inherit
-
-# A file may be that much longer than its recording says, and a cut that much longer again.
-_MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
 
 
 class AudioReader:
@@ -123,32 +118,6 @@ class AudioReader:
 
         inherit.adopt("lhotse")
         return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()
-
-
-def check_declared(audio: Audio) -> None:
-    """Refuse audio that goes on long after its recording's declared end."""
-    if audio.seconds and audio.declared_seconds:
-        _check_within(audio.offset + audio.seconds, audio.declared_seconds)
-    elif audio.cut:
-        _check_tracks_within(audio.cut)
-
-
-def _check_within(end: float, declared: float) -> None:
-    if end > declared + _MOST_SECONDS_PAST:
-        raise BadData(
-            f"ends at {end:g} s, but its recording declares {declared:g} s, and a cut may go at "
-            f"most {_MOST_SECONDS_PAST:g} s past that: are its start and duration in seconds?"
-        )
-
-
-def _check_tracks_within(cut: dict[str, Any]) -> None:
-    """The same for a cut that Lhotse loads, which would pad it to any length."""
-    for track in cut.get("tracks", ()):
-        _check_tracks_within(track["cut"])
-    # Lhotse reports a field that is missing or no number.
-    with suppress(KeyError, TypeError, ValueError):
-        end = float(cut["start"]) + float(cut["duration"])
-        _check_within(end, float(cut["recording"]["duration"]))
 
 
 def _side_by_side(parts: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:

@@ -1,9 +1,11 @@
-"""A conversation as a sample: its audio and both token channels. Or a text's tokens."""
+"""The duplex data set: loading a conversation or a text as a sample, and the bytes it will read."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,23 +13,28 @@ from msgspec.structs import replace
 
 from python_ops.augment.degradation import Degradation
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.structs import Conversation, TextExample
+from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, TextExample
 from python_ops.duplex.index.catalog import DuplexRows
-from python_ops.duplex.reads import DuplexReads
-from python_ops.duplex.tokens.interruption import Interruption, interrupt_audio
-from python_ops.duplex.tokens.tokenizing import Rules, write_script
+from python_ops.duplex.lhotse.recordings import is_command
+from python_ops.duplex.tokens.tokenizing import Interruption, Rules, interrupt_audio, write_script
 from python_ops.duplex.untranscribed import find_untranscribed
 from python_ops.duplex.windows.edges import Windowing
-from python_ops.duplex.windows.excerpts import LeftOut
-from python_ops.duplex.windows.overhang import without_overhang
+from python_ops.duplex.windows.excerpts import LeftOut, without_overhang
 from python_ops.duplex.windows.split import cut_out
 from python_ops.errors import DataError, blame
+from python_ops.media.audio.wav import wav_header
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
+from python_ops.read_ahead.reads import ByteRange, Read, Reads
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
+from python_ops.storage.extents import Extent
+from python_ops.storage.tars import FileRef
 
 _CLEAN_TASKS = ("asr", "s2s_duplex_overlap_as_s2s_duplex")
 CHANNELS = ("source", "target", "prompt")
+
+_MOST_OF_IT = 0.85  # of a recording, from which all of it is read ahead
+_HEAD_BYTES = 4096
 
 
 @dataclass(eq=False)
@@ -76,7 +83,7 @@ class DuplexDataset(Dataset):
         name = f"cut {talk.id}-{window.number}" if window else f"cut {talk.id}"
         return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
 
-    def reads(self) -> DuplexReads:
+    def reads(self) -> "DuplexReads":
         rows = self.catalog, self.windowing, self.rules.roles
         return DuplexReads(self.reader.storage, *rows, self.train, bool(self.target_rate))
 
@@ -142,3 +149,47 @@ class DuplexDataset(Dataset):
                 hop = grid.hop * rate / grid.rate
                 audio[key] = interrupt_audio(audio[key], cut, hop, side is not talk, empty)
         return audio
+
+
+@dataclass(eq=False)
+class DuplexReads(Reads):
+    catalog: Catalog[DuplexRows]
+    windowing: Windowing | None
+    roles: Roles
+    train: bool
+    with_target: bool
+
+    def of(self, draw: Draw) -> Iterator[Read]:
+        part, index = self.catalog.locate(draw.row)
+        whole, window = part.record(index)
+        if not isinstance(whole, Conversation):
+            return
+        talk = whole
+        if window and self.windowing:
+            lap = draw.lap if self.train else None
+            talk, _ = cut_out(whole, window, self.windowing, self.roles, lap)
+        for audio in filter(None, (talk.audio, talk.target if self.with_target else None)):
+            stored = audio.declared_seconds or whole.audio.offset + whole.audio.seconds
+            is_whole = audio.seconds >= _MOST_OF_IT * stored
+            for track in audio.tracks:
+                if track.data is None:
+                    place = FileRef(track.path, track.member)
+                    yield Read(place, math.inf if is_whole else 0, partial(_wav_spans, audio))
+            yield from (Read(FileRef(path), 0) for path in _files_of(audio.cut or {}))
+
+
+def _wav_spans(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
+    """Only in WAV does a time tell its bytes. The worker seeks in other formats."""
+    yield 0, _HEAD_BYTES
+    if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):
+        start, size = (int(s * wav.rate) * wav.block for s in (audio.offset, audio.seconds))
+        yield wav.start + start - _HEAD_BYTES, wav.start + start + size + _HEAD_BYTES
+
+
+def _files_of(cut: dict[str, Any]) -> Iterator[str]:
+    """Of a cut that Lhotse mixes or transforms."""
+    for track in cut.get("tracks", ()):
+        yield from _files_of(track["cut"])
+    for source in (cut.get("recording") or {}).get("sources", ()):
+        if source["type"] in ("file", "url") and not is_command(source["type"], source["source"]):
+            yield str(source["source"])

@@ -1,4 +1,7 @@
-"""Rows in the forms that users have them, each turned into one line of JSON, its record."""
+"""The forms that rows come in: JSON lines, tables, dicts, or bare files.
+
+Whatever its form, each row becomes one line of JSON, called its record.
+"""
 
 import datetime
 import math
@@ -7,18 +10,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData
+from python_ops.errors import BadData, Mismatch
 from python_ops.rows.header import Schema, find_header
 from python_ops.rows.table import table_rows
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import Runs, json_lines, parse_object, whole_lines
 from python_ops.storage.paths import base_name
+from python_ops.storage.tars import TAR_SUFFIXES
 from python_ops.storage.text import NOT_TEXT
+
+VIDEO_SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
+)  # fmt: skip
+"""These mark a shard's member as a video."""
+LOOSE_SUFFIXES = (*VIDEO_SUFFIXES, ".ogv", ".mts", ".m2ts", ".mxf")
+"""These mark a file outside a shard as one."""
+
+Form = Literal["manifests", "shards", "videos"]
 
 _PATH_FIELDS = ("video_filepath", "video_filename")
 _TEXT_FIELDS = ("text", "text_filepath", "normalized_text", "lang")
@@ -28,6 +41,34 @@ _SCHEMA = Schema(_PATH_FIELDS, KNOWN_FIELDS, seconds=("duration", "offset"))
 
 _BROKEN = b"\n"
 """Begins a record that holds a cause in place of a row. No line of a file can begin with it."""
+
+
+def form_of(paths: list[str]) -> Form:
+    """The one form that all of the files have."""
+    first = _form(paths[0])
+    for path in paths:
+        if (form := _form(path)) != first:
+            raise Mismatch(
+                path,
+                "",
+                f"counts among {form} by its name, but {paths[0]} among {first}: narrow the "
+                "pattern, or give each kind as a Source of its own",
+            )
+    return first
+
+
+def _form(path: str) -> Form:
+    name = base_name(path).lower()
+    if name.endswith(TAR_SUFFIXES):
+        return "shards"
+    return "videos" if name.endswith(LOOSE_SUFFIXES) else "manifests"
+
+
+def video_rows(paths: list[str]) -> Iterator[dict[str, str]]:
+    """A row for each whole video, with the local `.txt` file of its name as the text."""
+    for path in paths:
+        text = os.path.splitext(path)[0] + ".txt"
+        yield {"video_filepath": path} | ({"text_filepath": text} if os.path.isfile(text) else {})
 
 
 def parse_record(record: bytes) -> dict[str, Any]:

@@ -12,15 +12,13 @@ import msgspec
 from python_ops.errors import BadData, Unreachable, raise_machine_fault
 from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.rows.manifest import Row, RowDigest, parse_lines, parse_row
+from python_ops.rows.records import VIDEO_SUFFIXES
 from python_ops.storage.files import Storage, each_file
 from python_ops.storage.lines import decode_text, parse_object, read_small
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import Member, Sidecar, TarIndex, clean_name, open_member, tar_index
 
-VIDEO_SUFFIXES = (
-    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
-)  # fmt: skip
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 _RULES = 3
 """Raise it when the same files give other placings, so that cached ones are not trusted."""

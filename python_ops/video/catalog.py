@@ -12,9 +12,8 @@ import numpy as np
 
 from python_ops.errors import DataError, blame
 from python_ops.plan.catalog import SourceRows, within
-from python_ops.rows.forms import form_of, video_rows
 from python_ops.rows.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
-from python_ops.rows.records import parse_record
+from python_ops.rows.records import form_of, parse_record, video_rows
 from python_ops.rows.shards import Placing, index_samples, match_members
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small

@@ -1,14 +1,36 @@
-"""`dali-pipelines check`."""
+"""Reading every sample, reporting the bad ones, and writing a manifest of the rest."""
 
+import codecs
+import csv
+import io
+import itertools
+import json
+import os
+from array import array
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dali_pipelines.cli.check.clean import CleanManifest
-from dali_pipelines.cli.check.summary import Summary
-from dali_pipelines.cli.check.transcripts import Transcripts
-from dali_pipelines.cli.common.output import progress, say, show_facts, show_json
+from dali_pipelines.cli.check.summary import Summary, Transcripts
+from dali_pipelines.cli.common.output import (
+    progress,
+    refuse_overwriting,
+    say,
+    show_facts,
+    show_json,
+    write_lines,
+    write_manifest,
+)
 from dali_pipelines.cli.common.user_data import UserData
+from dali_pipelines.duplex.loader import DuplexLoader
+from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.video.loader import VideoTextLoader
+from python_ops.duplex.lhotse.inputs import manifest_items
+from python_ops.duplex.lhotse.recordings import with_absolute_paths
 from python_ops.errors import DataError, bare
+from python_ops.rows.records import is_table, separator_of
+from python_ops.storage.tars import FileRef
+from python_ops.storage.text import UTF8
 
 
 def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
@@ -59,3 +81,76 @@ def _show(
     for problem in problems:
         say(str(problem), "red")
     say(f"{len(problems)} of {facts['samples']} samples have problems.", "bold")
+
+
+def _table_line(values: Iterable[Any], separator: str) -> bytes:
+    cells = (v if v is None or isinstance(v, str) else json.dumps(v) for v in values)
+    csv.writer(line := io.StringIO(), delimiter=separator).writerow(cells)
+    return line.getvalue().encode()
+
+
+class CleanManifest:
+    def __init__(self, loader: BaseLoader, path: Path) -> None:
+        self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
+        dataset: Any = loader._kind.dataset
+        self._storage = (dataset.reader if isinstance(loader, DuplexLoader) else dataset).storage
+        part = self._catalog.sources[0]
+        self._inputs: list[str] = getattr(part, "manifests", [])
+        if not self._inputs or len(self._catalog.sources) > 1:
+            raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
+        refuse_overwriting(path, self._inputs)
+        self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
+        if self._separator and not all(is_table(self._storage, each) for each in self._inputs):
+            # Cells are text, so the numbers and lists of JSON would not come back as they were.
+            raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
+        self._good, self._bad_lines = array("q"), set[tuple[str, int]]()
+
+    def add(self, row: int, outcome: Any) -> None:
+        if not isinstance(outcome, DataError):
+            self._good.append(row)
+        elif isinstance(self._loader, DuplexLoader):
+            self._bad_lines.add(self._catalog.sources[0].line(row))
+
+    def write(self) -> None:
+        if self._separator:
+            self._write_table(self._separator)
+            return
+        video = isinstance(self._loader, VideoTextLoader)
+        write_manifest(self._path, self._video_rows() if video else self._cuts())
+
+    def _write_table(self, separator: str) -> None:
+        found = dict.fromkeys(name for row in self._video_rows() for name in row)
+        names = list(found) or ["video_filepath"]
+        rows = itertools.chain([names], (map(row.get, names) for row in self._video_rows()))
+        # The BOM keeps it UTF-8 for a loader that still needs `encoding` for the transcripts.
+        bom = [codecs.BOM_UTF8] * (self._storage.encoding != UTF8)
+        write_lines(self._path, itertools.chain(bom, (_table_line(r, separator) for r in rows)))
+
+    def _moves(self, manifest: str) -> bool:
+        """Whether paths relative to the old manifest would be wrong in the new one."""
+        return os.path.realpath(os.path.dirname(manifest)) != os.path.realpath(self._path.parent)
+
+    def _video_rows(self) -> Iterator[dict[str, Any]]:
+        part = self._catalog.sources[0]
+        for row in self._good:
+            fields = part.fields(row)
+            if self._moves(part.line(row)[0]):
+                entry = part.entry(row)
+                for key, place in (
+                    ("video_filepath", entry.video),
+                    ("text_filepath", entry.text_file),
+                    ("audio_filepath", entry.audio_file),
+                ):
+                    if isinstance(place, FileRef) and place.member is None:
+                        fields[key] = place.path
+            yield fields
+
+    def _cuts(self) -> Iterator[dict[str, Any]]:
+        for path in self._inputs:
+            for item in manifest_items(self._storage, path):
+                if isinstance(item.content, dict) and (path, item.line) not in self._bad_lines:
+                    yield (
+                        with_absolute_paths(item.content, path)
+                        if self._moves(path)
+                        else item.content
+                    )

@@ -1,15 +1,26 @@
-"""What `check` adds up about the samples that load."""
+"""What `check` adds up over the samples that load: their media, and their transcripts."""
 
+import heapq
 from array import array
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
+from dali_pipelines.duplex.kind import KEEPING_WORDS
+from python_ops.duplex.conversation.marks import strip_marks
 from python_ops.duplex.conversation.structs import Conversation
+from python_ops.duplex.dataset import DuplexDataset
+from python_ops.duplex.windows.excerpts import LeftOut
 from python_ops.errors import redact
+from python_ops.rows.records import KNOWN_FIELDS
 from python_ops.samples.sample import Dataset, Sample
+from python_ops.text.tokenizers import Tokenizer
+from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
+
+_KNOWN_FIELDS = {*KNOWN_FIELDS, "source_filename"}
+_STRETCHES_SHOWN = 5
 
 
 class Summary:
@@ -70,3 +81,103 @@ class Summary:
             path, member = part.entry(index).video
             name = redact(path) + (f" ({member.name})" if member else "")
             self._refused[video.nvdec_obstacle][name] = None
+
+
+class Transcripts:
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._texts = self._empty = self._ready = self._tokens = self._unknown = 0
+        self._other_fields: Counter[str] = Counter()
+        """Fields with text in them, in the rows that have no transcript."""
+        self._left_out: dict[LeftOut, None] = {}
+        self._untranscribed: list[tuple[float, str]] = []
+        """The seconds and the place of each stretch of speech that has no turn."""
+
+    def add(self, sample: Sample) -> None:
+        if isinstance(self._dataset, VideoDataset):
+            self._add_row(self._dataset, sample)
+        elif isinstance(self._dataset, DuplexDataset) and not sample.part:
+            rules = self._dataset.rules
+            text = strip_marks("{source_texts} {target_texts}".format(**sample.fields))
+            ids = rules.encode(text)
+            self._add_text(text, len(ids), sum(token == rules.unk for token in ids))
+            self._add_gaps(sample, sample.notes)
+
+    def result(self) -> dict[str, Any]:
+        if not self._texts:
+            return {}
+        facts: dict[str, Any] = {"empty_transcripts": self._empty, "unknown_tokens": self._unknown}
+        if isinstance(self._dataset, VideoDataset):
+            facts["rows_with_token_labels"] = self._ready
+        else:
+            facts["words_left_out"] = sum(turn.words for turn in self._left_out)
+            facts["seconds_without_turn"] = round(sum(s for s, _ in self._untranscribed), 2)
+        return facts
+
+    def warnings(self) -> list[str]:
+        found = []
+        if 2 * self._empty > self._texts:
+            if isinstance(self._dataset, VideoDataset):
+                others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
+                hint = (
+                    f"They are read from the field {self._dataset.catalog.sources[0].text_field!r}"
+                )
+                if others:
+                    hint += f"; these rows have {others}, which text_field can name"
+            else:
+                hint = "They are the texts of the turns whose speakers are among the roles"
+            found.append(f"{self._empty} of {self._texts} transcripts are empty. {hint}.")
+        if 2 * self._unknown > self._tokens:
+            found.append(
+                f"{self._unknown / self._tokens:.0%} of the tokens are unknown. Do the texts have "
+                "the letter case and the alphabet of the tokenizer or the labels?"
+            )
+        if self._left_out:
+            found.append(
+                f"{sum(turn.words for turn in self._left_out)} words are left out and silenced, "
+                f"first those of {next(iter(self._left_out)).name}. {KEEPING_WORDS}."
+            )
+        if self._untranscribed:
+            longest = heapq.nlargest(_STRETCHES_SHOWN, self._untranscribed)
+            found.append(
+                f"{len(self._untranscribed)} long stretches sound like speech but have no turn, so "
+                "a model would learn to ignore them. The longest: "
+                + "; ".join(place for _, place in longest)
+                + "."
+            )
+        return found
+
+    def _add_gaps(self, sample: Sample, talk: Conversation) -> None:
+        left_out: Any = sample.counts.get("left_out", ())
+        self._left_out |= dict.fromkeys(left_out)
+        for role, start, end in talk.untranscribed:
+            times = f"{talk.window_start + start:.1f} to {talk.window_start + end:.1f} s"
+            self._untranscribed.append((end - start, f"cut {talk.id}, {role}'s audio, {times}"))
+
+    def _add_row(self, dataset: VideoDataset, sample: Sample) -> None:
+        part, index = dataset.catalog.locate(sample.draw.row)
+        labels, encoder = part.entry(index).row.token_labels, dataset.text.encoder
+        if labels is not None:
+            self._ready, self._texts = self._ready + 1, self._texts + 1
+            self._empty += not labels
+            return
+        text, ids = sample.fields["text"], sample.fields.get("tokens", ())
+        ids = ids[len(dataset.text.start) : len(ids) - len(dataset.text.end)]
+        if isinstance(encoder, Tokenizer):
+            self._add_text(text, len(ids), int((ids == encoder.unk).sum()))
+        else:
+            unknown: Any = sample.counts["unknown_characters"]
+            self._add_text(
+                text, len(ids) + unknown * bool(encoder and encoder.drops_unknown), unknown
+            )
+        if not text.strip():
+            fields = part.fields(index).items()
+            named = (name for name, value in fields if value and isinstance(value, str))
+            self._other_fields.update(name for name in named if name not in _KNOWN_FIELDS)
+
+    def _add_text(self, text: str, tokens: int, unknown: int) -> None:
+        words = len(text.split())
+        self._texts, self._empty = self._texts + 1, self._empty + (not words)
+        self._unknown += unknown
+        # The space before an unknown word is a known token, which would hide half of the harm.
+        self._tokens += max(unknown, tokens - min(words, unknown))

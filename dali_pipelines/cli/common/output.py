@@ -1,10 +1,13 @@
 """What commands print. Text from users' files is never read as markup or terminal codes."""
 
+import gzip
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -14,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from python_ops.errors import BadData, DataError, printable, redact
+from python_ops.storage.atomic import write_atomically
 
 T = TypeVar("T")
 
@@ -94,3 +98,21 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return str(value)
+
+
+def write_manifest(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_lines(path, (json.dumps(row).encode() + b"\n" for row in rows))
+
+
+def write_lines(path: Path, lines: Iterable[bytes]) -> None:
+    with write_atomically(path) as file:
+        if path.suffix == ".gz":
+            with gzip.GzipFile(fileobj=file, mode="wb", filename="") as packed:
+                packed.writelines(lines)
+        else:
+            file.writelines(lines)
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[str]) -> None:
+    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is the input: write to another file")

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dali_pipelines.cli.common.recognise import is_config
+from dali_pipelines.cli.common.user_data import is_config
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.errors import BadData, DataError, redact
 from python_ops.media.video.container import open_video

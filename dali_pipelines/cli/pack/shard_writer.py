@@ -1,24 +1,27 @@
-"""Videos, their rows and their sound files as WebDataset shards, with a manifest."""
+"""Writing videos, their rows and their sound files as WebDataset shards, with a manifest."""
 
 import json
 import os
+import posixpath
 import sys
 import tarfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from python_ops.errors import blame
 from python_ops.media.audio.track_choice import held_for_sound
 from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.timing import Segment
-from python_ops.rows.shards import VIDEO_SUFFIXES
+from python_ops.rows.records import VIDEO_SUFFIXES
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
-from python_ops.storage.paths import base_name
+from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import VideoRows
 
@@ -141,3 +144,41 @@ def _audio_suffix(place: FileRef) -> str:
     """One that is not taken for another video, or for the sample's row or transcript."""
     suffix = _suffix(place)
     return ".audio" if suffix in (*VIDEO_SUFFIXES, ".json", ".txt", "") else suffix
+
+
+def source_names(
+    videos: Iterable[FileRef], manifests: list[str], pattern: str = ""
+) -> dict[FileRef, str]:
+    """Relative paths, as shards get shared: no home folder, host or signature comes along.
+
+    A member keeps its name. A file below the manifests' folder is named from there. Other files are
+    named from the folder that they have in common, but keep their own folder at least, and all
+    that the `pattern` which found them has matched with a wildcard.
+    """
+    home = _common(_parts(manifest)[:-1] for manifest in manifests)
+    names, outside = {}, {}
+    for video in videos:
+        parts = _parts(video.path)
+        if video.member:
+            names[video] = video.member.name
+        elif manifests and parts[: len(home)] == home:
+            names[video] = "/".join(parts[len(home) :])
+        else:
+            outside[video] = parts
+    root = _common(parts[:-2] for parts in outside.values())
+    given = _parts(absolute(pattern))
+    fixed = list(takewhile(lambda part: "*" not in part, given))
+    if fixed != given and root[: len(fixed)] == fixed:
+        root = fixed
+    return names | {video: "/".join(parts[len(root) :]) for video, parts in outside.items()}
+
+
+def _parts(path: str) -> list[str]:
+    if is_remote(path):
+        is_quoted, path = path.startswith("http"), urlsplit(path, allow_fragments=False).path
+        path = unquote(path) if is_quoted else path
+    return posixpath.normpath(path).lstrip("/").split("/")
+
+
+def _common(folders: Iterable[list[str]]) -> list[str]:
+    return list(posixpath.commonprefix(list(folders)))

@@ -1,21 +1,36 @@
-"""`dali-pipelines preview`."""
+"""Loading a few batches of any kind of data, and writing them as one HTML page."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from dali_pipelines.cli.check.clean import refuse_overwriting
-from dali_pipelines.cli.common.output import progress, say, show_json
+import msgspec
+import numpy as np
+
+from dali_pipelines.cli.common.output import progress, refuse_overwriting, say, show_json
 from dali_pipelines.cli.common.user_data import UserData
-from dali_pipelines.cli.preview.cards import duplex_cards, lidar_cards, text
-from dali_pipelines.cli.preview.video import VideoPreview
+from dali_pipelines.cli.preview.cards import (
+    SECONDS_PLAYED,
+    Piece,
+    duplex_cards,
+    lidar_cards,
+    text,
+    video_card,
+)
 from dali_pipelines.duplex.kind import DuplexKind
 from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.job import Job
+from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.video.loader import VideoTextLoader
+from dali_pipelines.video.sound import sound_of
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import DataError, redact
+from python_ops.plan.steps import Draw
 from python_ops.storage.atomic import write_atomically
+from python_ops.video.catalog import Entry
+from python_ops.video.dataset import VideoDataset
+from python_ops.video.decoders.route import Video
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -44,6 +59,8 @@ _FORCED: dict[str, Any] = {"device": "cpu", "worker_type": "thread"}
 _BATCH_SIZE = 4
 
 Cards = Callable[[Any], Iterable[str]]
+
+_RATE = 16000
 
 
 def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
@@ -113,3 +130,70 @@ def _duplex_cards(data: UserData, loader: BaseLoader) -> Cards:
     kind = cast(DuplexKind, loader._kind)
     kind.flat = False  # The cards show the keys that a flat batch leaves out.
     return lambda batch: duplex_cards(batch, kind.dataset, data.piece)
+
+
+class _OneByOne(Kind):
+    """Gives a list with a batch for each sample, so that their sizes need not agree."""
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__(kind.dataset, kind.filters, kind.padded)
+        self.name, self.stats_type, self.in_order = kind.name, kind.stats_type, True
+        self._kind = kind
+
+    def prepare(self, target: Target, draw: Draw) -> Any:
+        return self._kind.prepare(target, draw)
+
+    def batch(self, job: Job) -> list[tuple[Draw, Video, dict[str, Any]]]:
+        samples, kept, batches = job.samples, [], []
+        for sample in samples:
+            job.samples = [sample]
+            if batch := self._kind.batch(job):  # It may load the sample anew, or find it bad.
+                batches.append((sample.draw, job.samples[0].notes, batch))
+                kept += job.samples
+        job.samples = kept
+        return batches
+
+    def close(self) -> None:
+        self._kind.close()
+
+
+class VideoPreview:
+    def __init__(self, loader: BaseLoader, piece: Piece, silent: bool) -> None:
+        """Changes what `loader` yields to what `cards` takes. Unless `silent`, sound is also played
+        where the loader was not asked for it."""
+        loader._kind = _OneByOne(loader._kind)
+        rows = loader._kind.dataset
+        assert isinstance(rows, VideoDataset)
+        self._rows = rows
+        self._sound = rows.sound or (
+            None if silent else sound_of(True, _RATE, None, True, loader._options, rows.storage)
+        )
+        labels = getattr(rows.text.encoder, "labels", None)
+        self._piece = (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else piece
+
+    def cards(self, batches: list[tuple[Draw, Video, dict[str, Any]]]) -> Iterator[str]:
+        rows = self._rows
+        for draw, video, batch in batches:
+            part, index = rows.catalog.locate(draw.row)
+            entry = part.entry(index)
+            sample = {key: value[0] for key, value in batch.items()}
+            sound = sample["audio"].numpy() if rows.sound else self._listen(entry, video, draw)
+            yield video_card(
+                redact(entry.row.video_filepath),
+                sample,
+                video,
+                rows,
+                (sound, self._sound.rate if self._sound else _RATE),
+                self._piece,
+            )
+
+    def _listen(self, entry: Entry, video: Video, draw: Draw) -> np.ndarray | str | None:
+        """The sound; or what is wrong with it, which is no fault of a sample that needs none."""
+        if self._sound is None:
+            return None
+        # A little more than is played, so that the card can tell that it was cut.
+        span = msgspec.structs.replace(video.span, seconds=min(video.seconds, SECONDS_PLAYED + 1))
+        try:
+            return self._sound.load(entry, span, draw.rng, np.empty)[0]
+        except DataError as error:
+            return None if error.cause.startswith("has no audio track") else str(error)

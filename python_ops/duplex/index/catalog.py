@@ -11,9 +11,8 @@ from typing import Any, cast
 import numpy as np
 
 from python_ops.duplex.conversation.structs import Broken, Conversation, TextExample, Window
-from python_ops.duplex.index.blocks import decode, join_blocks
 from python_ops.duplex.index.parallel import map_on_cores
-from python_ops.duplex.index.records import RecordMaker
+from python_ops.duplex.index.records import RecordMaker, decode, join_blocks
 from python_ops.duplex.lhotse.inputs import (
     Item,
     cut_set_items,
@@ -23,7 +22,7 @@ from python_ops.duplex.lhotse.inputs import (
     shar_items,
     shar_shards,
 )
-from python_ops.duplex.lhotse.speakers import ByFunction
+from python_ops.duplex.lhotse.roles import ByFunction
 from python_ops.errors import DataError
 from python_ops.plan.catalog import SourceRows, within
 from python_ops.storage.files import Storage

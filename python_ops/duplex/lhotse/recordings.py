@@ -1,21 +1,29 @@
-"""Where the audio of a Lhotse cut, in its dictionary form, is found."""
+"""Where a cut's audio is stored, and whether reading it would run a shell command.
+
+Cuts are in Lhotse's dictionary form here, and such a dictionary is called `raw`.
+"""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from python_ops.duplex.conversation.structs import Audio, Track
-from python_ops.duplex.lhotse.commands import is_command
-from python_ops.errors import BadData
+from python_ops.errors import BadData, Mismatch
+from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tars import FileRef
 
 _DIRECT_SOURCES = {"file", "url", "memory"}
+_MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
+"""One tolerance for a file longer than its recording says, and one for a cut longer than that."""
 
 Shar = Mapping[str, FileRef | str]
 """The members that hold a Shar cut's audio fields, or why one is missing."""
+
+_SHELL_SYNTAX = re.compile(r"[^\w@%+=:,./-]")
 
 
 def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
@@ -119,3 +127,74 @@ def channel_numbers(value: Any) -> list[int]:
         if (numbers := list(map(int, listed))) == list(map(float, listed)):
             return numbers
     raise BadData(f"has the channel {value!r}, but channels are whole numbers")
+
+
+def check_declared(audio: Audio) -> None:
+    """Refuse audio that goes on long after its recording's declared end."""
+    if audio.seconds and audio.declared_seconds:
+        _check_within(audio.offset + audio.seconds, audio.declared_seconds)
+    elif audio.cut:
+        _check_tracks_within(audio.cut)
+
+
+def _check_within(end: float, declared: float) -> None:
+    if end > declared + _MOST_SECONDS_PAST:
+        raise BadData(
+            f"ends at {end:g} s, but its recording declares {declared:g} s, and a cut may go at "
+            f"most {_MOST_SECONDS_PAST:g} s past that: are its start and duration in seconds?"
+        )
+
+
+def _check_tracks_within(cut: dict[str, Any]) -> None:
+    """The same for a cut that Lhotse loads, which would pad it to any length."""
+    for track in cut.get("tracks", ()):
+        _check_tracks_within(track["cut"])
+    # Lhotse reports a field that is missing or no number.
+    with suppress(KeyError, TypeError, ValueError):
+        end = float(cut["start"]) + float(cut["duration"])
+        _check_within(end, float(cut["recording"]["duration"]))
+
+
+def is_command(kind: Any, source: Any) -> bool:
+    """Whether an audio source of this type is a command line."""
+    return kind == "command" or (kind == "url" and str(source).startswith("pipe:"))
+
+
+def name_reaches_shell(path: Any) -> bool:
+    """Lhotse pastes the names of SPHERE and Opus files into command lines, without escaping."""
+    name = "" if isinstance(path, bytes) else str(path)
+    if name.lower().endswith(".opus"):
+        return "'" in name
+    return name.lower().endswith(".sph") and _SHELL_SYNTAX.search(name) is not None
+
+
+def has_command(value: Any, lhotse_opens_files: bool = False) -> bool:
+    """Whether there is one at any depth of a cut's dictionary.
+
+    The names of files are harmless where we open them ourselves. Lhotse opens those within a
+    transform, such as a room's impulse response.
+    """
+    if isinstance(value, list | tuple):
+        return any(has_command(item, lhotse_opens_files) for item in value)
+    if not isinstance(value, dict):
+        return False
+    if "source" in value and is_command(value.get("type"), value["source"]):
+        return True
+    if lhotse_opens_files and (
+        name_reaches_shell(value.get("source")) or isinstance(value.get("sampling_rate"), str)
+    ):
+        return True
+    return any(
+        has_command(item, lhotse_opens_files or key == "transforms") for key, item in value.items()
+    )
+
+
+def refusal(path: str, location: str) -> Mismatch:
+    """It does not quote the command, which may hold a password."""
+    return Mismatch(
+        path,
+        location,
+        "loading its audio would run a shell command. If you trust this data, pass "
+        "allow_commands=True (on the command line, --set allow_commands=true, or for align "
+        "--allow-commands)",
+    )

@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from python_ops.duplex.conversation.marks import Piece, pieces_of
 from python_ops.duplex.conversation.structs import Span, Turn
-from python_ops.duplex.windows.excerpts import gaps_between
 from python_ops.plan.randomness import KeyedRandom
 
 MOST_MOVE = 0.4
@@ -20,6 +21,13 @@ CLEARANCE = 0.1
 """The seconds between a turn and an edge, so that the turn's EOS has a frame."""
 _SMALL_OVERLAP = 1.0  # seconds
 _GRID = 50  # a second. Those times are whole samples at every common rate.
+
+_CELLS = 8  # candidates in the length of a window, besides the starts of phrases
+_REACH = 2  # in windows, by which an edge may lie from its first guess
+_SHORTEST = 0.05  # of the longest window
+
+# Costs, in seconds of overlap.
+_LOST_WORD, _SPLIT_WORD, _SPLIT_TURN, _NO_CLEARANCE = 1000.0, 1.0, 0.5, 0.05
 
 
 @dataclass(frozen=True)
@@ -104,3 +112,78 @@ class Windowing:
         if place[0] <= (on_grid := round(time * _GRID) / _GRID) <= place[1]:
             time = on_grid
         return round(time * self.rate) / self.rate
+
+
+def gaps_between(spans: list[Span], low: float, high: float) -> list[Span]:
+    """What the spans leave of `low` to `high`. Where two touch, that is a single time."""
+    gaps = []
+    for start, end in [*sorted(spans), (high, math.inf)]:
+        if (stop := min(start, high)) > low - 1e-7:
+            gaps.append((low, max(low, stop)))
+        low = max(low, end)
+    return gaps
+
+
+def best_edges(
+    windowing: Windowing, guess: list[float], near: Callable[[float, float], list[Turn]]
+) -> list[float]:
+    """As many edges as `guess` has, from 0 to the cut's end. `near` gives the turns of a span."""
+    longest, duration, slack = windowing.seconds, guess[-1], 1 / windowing.rate
+    turns = near(0, duration)
+    phrases = [phrase for turn in turns for phrase in windowing.phrases(turn)]
+    starts, ends, words = (
+        np.array(sorted((max(0, p.start), min(p.end, duration), p.words + 0.1) for p in phrases))
+        .reshape(-1, 3)
+        .T
+    )
+    times, costs = _candidates(windowing, guess, near, starts)
+    costs += _SPLIT_TURN * (_overrun([(t.start, t.end) for t in turns], times, slack) > 0)
+    pieces = (piece for turn in turns for piece in pieces_of(turn, windowing.mark_seconds))
+    timed = [(piece.start, piece.end) for piece in pieces if not piece.is_phrase]
+    costs += _SPLIT_WORD * (_overrun(timed, times, slack) > 0)
+    costs += _overrun(list(zip(starts, ends, strict=True)), times, slack)
+
+    steps, before, total = [], np.zeros(1), np.zeros(1)
+    for edge in guess[1:]:
+        if edge == duration:
+            here, own_cost = np.array([duration]), np.zeros(1)
+        else:
+            low, high = np.searchsorted(times, [edge - _REACH * longest, edge + _REACH * longest])
+            here, own_cost = times[low:high], costs[low:high]
+        some = slice(*np.searchsorted(starts, [before[0] - slack, here[-1]]))
+        begins, lengths = starts[some] + slack, here - before[:, None]
+        too_late = (begins >= before[:, None]) & (ends[some] > before[:, None] + longest + slack)
+        lost = (too_late * words[some]) @ (begins[:, None] < here)
+        cost = total[:, None] + _LOST_WORD * lost + (lengths / longest) ** 2  # Even is better.
+        cost[(lengths < _SHORTEST * longest) | (lengths > longest + slack / 2)] = np.inf
+        steps.append((before, cost.argmin(axis=0)))
+        before, total = here, cost.min(axis=0) + own_cost
+    edges, chosen = [duration], 0
+    for before, best in reversed(steps):
+        chosen = best[chosen]
+        edges.append(float(before[chosen]))
+    return edges[::-1] if np.isfinite(total[0]) else guess
+
+
+def _candidates(
+    windowing: Windowing,
+    guess: list[float],
+    near: Callable[[float, float], list[Turn]],
+    starts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Times in rising order, and their costs so far."""
+    costs = {round(t * windowing.rate) / windowing.rate: _NO_CLEARANCE for t in starts.tolist()}
+    costs |= dict.fromkeys(guess, 0.0)
+    cell = windowing.seconds / _CELLS
+    for low in np.arange(0, guess[-1], cell).tolist():
+        high = min(low + cell, guess[-1])
+        costs[windowing.nearest_edge(near(low, high), low, high, (low + high) / 2)] = 0.0
+    times = sorted(costs)
+    return np.array(times), np.array([costs[time] for time in times])
+
+
+def _overrun(spans: list[tuple[float, float]], times: np.ndarray, slack: float) -> np.ndarray:
+    """For each time, how long the spans that began before it still go on."""
+    starts, ends = np.array([(-np.inf, -np.inf), *sorted(spans)]).T
+    overrun = np.maximum.accumulate(ends)[np.searchsorted(starts, times - slack) - 1] - times
+    return np.where(overrun > slack, overrun, 0)

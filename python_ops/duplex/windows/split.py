@@ -8,8 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Turn, Window
-from python_ops.duplex.windows.edge_search import best_edges
-from python_ops.duplex.windows.edges import CLEARANCE, MOST_MOVE, Windowing
+from python_ops.duplex.windows.edges import CLEARANCE, MOST_MOVE, Windowing, best_edges
 from python_ops.duplex.windows.excerpts import Excerpt, LeftOut
 from python_ops.plan.randomness import KeyedRandom, key_of
 

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from lhotse import CutSet
 
-from python_ops.duplex.ctc import best_path
+from python_ops.duplex.alignment import best_path
 from tests.support.cli import command
 from tests.support.duplex import EOS, Numbers, loader_of, make_cut, placed, rows, speechlike
 

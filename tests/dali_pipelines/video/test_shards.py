@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
-from dali_pipelines.cli.pack.source_names import source_names
+from dali_pipelines.cli.pack.shard_writer import source_names
 from python_ops.storage.tars import FileRef
 from tests.support.cli import command
 from tests.support.compare import epoch
