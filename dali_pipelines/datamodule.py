@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
 
-from dali_pipelines.config.block import Block
+from dali_pipelines.config.block import ConfigBlock
 from dali_pipelines.config.dispatch import loader_at
 from dali_pipelines.config.location import Location, find_block, open_config
 from dali_pipelines.engine.base import BaseLoader
@@ -125,7 +125,9 @@ class DataModule(LightningDataModule):
             mesh = getattr(trainer.lightning_module, "device_mesh", None)
             if mesh is not None and "world_size" not in self._overrides:
                 options["global_rank"], options["world_size"] = data_parallel_ranks(mesh)
-        if at_once > 1 and not Block(location.node, None, location.inherited).has("num_workers"):
+        if at_once > 1 and not ConfigBlock(location.node, None, location.inherited).has(
+            "num_workers"
+        ):
             cores = resolve_workers(None, trainer.world_size if trainer else 1)
             options["num_workers"] = max(1, cores // at_once)
         return loader_at(location, options | self._overrides)

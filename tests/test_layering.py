@@ -1,6 +1,7 @@
 """What may import what."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,66 @@ import pytest
 import dali_pipelines
 import python_ops
 from tests.support.kinds import KINDS
+
+ROOT = Path(python_ops.__file__).parent.parent
+
+
+def names_imported(node):
+    """Dotted names, from functions too, but not from under `if TYPE_CHECKING`."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert not node.level, "a relative import would escape these tests"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    for child in node.orelse if for_types else ast.iter_child_nodes(node):
+        yield from names_imported(child)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """For each of our modules, the modules of ours that it imports."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in ("python_ops", "dali_pipelines")
+        for path in (ROOT / package).rglob("*.py")
+    }
+    found = {}
+    for module, path in paths.items():
+        names = names_imported(ast.parse(path.read_text()))
+        found[module] = {n if n in paths else n.rpartition(".")[0] for n in names} & paths.keys()
+    assert "dali_pipelines.cli.bench" in found["dali_pipelines.cli.app"]  # from within a function
+    return found
+
+
+def test_no_modules_import_each_other(imports):
+    graphlib.TopologicalSorter(imports).prepare()  # Its CycleError lists the modules.
+
+
+@pytest.mark.parametrize("package", ["python_ops.duplex", "dali_pipelines.cli"])
+def test_no_folders_of_a_package_import_each_other(imports, package):
+    def folder(module):
+        return module if ROOT.joinpath(*module.split(".")).is_dir() else module.rpartition(".")[0]
+
+    folders = graphlib.TopologicalSorter()
+    for module, imported in imports.items():
+        if module.startswith(package):
+            folders.add(folder(module), *set(map(folder, imported)) - {folder(module)})
+    assert package in folders.static_order()
+
+
+@pytest.mark.parametrize(
+    ("layer", "above"),
+    [
+        ("media", ["rows", "plan", "video", "duplex", "lidar", "samples", "workers"]),
+        ("rows", ["media", "video", "duplex", "lidar"]),
+    ],
+    ids=["media", "rows"],
+)
+def test_a_layer_imports_nothing_above_it(imports, layer, above):
+    inside = [module for module in imports if module.startswith(f"python_ops.{layer}.")]
+    pairs = [(module, name) for module in inside for name in sorted(imports[module])]
+    assert pairs and not [pair for pair in pairs if pair[1].split(".")[1] in above]
 
 
 def test_python_ops_imports_neither_dali_nor_the_loaders():

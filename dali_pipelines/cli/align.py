@@ -24,7 +24,12 @@ from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation.structs import Conversation, Roles
 from python_ops.duplex.lhotse.cuts import MARK_UNIT_FIELD, checking_fields, parse_cut, supervisions
 from python_ops.duplex.lhotse.inputs import Item, manifest_items, shar_items, shar_shards
-from python_ops.duplex.lhotse.recordings import Shar, channels_of, plain_cuts, with_absolute_paths
+from python_ops.duplex.lhotse.recordings import (
+    SharMembers,
+    channels_of,
+    plain_cuts,
+    with_absolute_paths,
+)
 from python_ops.duplex.lhotse.roles import available_channels, side_audio
 from python_ops.errors import BadData, DataError, Mismatch, blame
 from python_ops.storage.paths import absolute, is_remote
@@ -106,9 +111,9 @@ def run(
 
 
 def _sides(
-    talk: Conversation, raw: dict[str, Any], shar: Shar, wanted: Roles
+    talk: Conversation, raw: dict[str, Any], shar: SharMembers, wanted: Roles
 ) -> Iterator[tuple[Conversation, set[int]]]:
-    """The numbers of the wanted turns, by the audio to hear them in: that of their own channels."""
+    """The conversation on each set of channels, with the numbers of the wanted turns on them."""
     by_channels: dict[tuple[int, ...], set[int]] = defaultdict(set)
     for number, (turn, own) in enumerate(zip(talk.turns, supervisions(raw), strict=True)):
         if wanted.of(turn):

@@ -36,7 +36,7 @@ def run(data: UserData, seconds: float, as_json: bool) -> None:
     decoders = [data.settings.get("decoder")]
     if kind == "video" and decoders == [None]:
         decoders = list(_DECODERS)
-    runs, left_out = _race(data, defaults, decoders, cores, seconds)
+    runs, left_out = _time_decoders(data, defaults, decoders, cores, seconds)
     if not runs:
         raise ValueError(f"no decoder takes this data: {left_out}")
     best = max(runs, key=_rate)
@@ -61,11 +61,11 @@ def run(data: UserData, seconds: float, as_json: bool) -> None:
         say(line)
 
 
-def _race(
+def _time_decoders(
     data: UserData, defaults: dict[str, Any], decoders: list[Any], cores: int, seconds: float
 ) -> tuple[list[Run], dict[str, str]]:
     """The runs of each decoder that works, and for each of the others why it is left out."""
-    # The most workers go first. They get through the most clips, and so best show who takes them.
+    # Time the most workers first: they decode the most clips, and so best show any fallback.
     counts = sorted({cores, *(2**n for n in range(cores.bit_length()))}, reverse=True)
     setups = [(decoder, workers) for decoder in decoders for workers in counts]
     runs: list[Run] = []
@@ -124,8 +124,8 @@ def _verdict(best: Run, runs: list[Run]) -> str:
 
 
 def _time(loader: BaseLoader, seconds: float) -> Run:
-    """Over as many epochs as it takes. The first batch counts for nothing: it starts the workers,
-    builds the pipelines, and is where DALI's frames are compared with PyAV's."""
+    """Time the loader for `seconds`, over as many epochs as it takes. The first batch is left out:
+    it starts the workers, builds the pipelines, and has DALI's frames compared with PyAV's."""
     started, samples = None, 0
     totals: dict[str, Any] = {name: Counter() for name in _COUNTERS}
 

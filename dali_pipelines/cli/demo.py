@@ -25,7 +25,7 @@ def run(device: str, as_json: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         common: dict[str, Any] = {"device": device, "cache_dir": folder / "cache"}
-        # As on real data, though so little would load sooner in threads.
+        # Use processes, as real data would, though threads would be quicker for so little.
         common |= {"worker_type": "process", "num_workers": 2}
         say("Making videos, conversations, LiDAR clips and a tokenizer...", aside=True)
         tokenizer = write_tokenizer(folder)
@@ -73,8 +73,8 @@ def _video(loader: VideoTextLoader) -> dict[str, Any]:
 
 
 def _epoch(loader: BaseLoader) -> tuple[Any, float]:
-    """The first batch, and the seconds that all took."""
-    loader._rehearse = True  # Else a CPU would go its own way, without DALI.
+    """The first batch, and the seconds that the whole epoch took."""
+    loader._rehearse = True  # Run the DALI graphs on a CPU too, which would skip them.
     with loader:
         start = time.perf_counter()
         first, *_ = loader

@@ -53,7 +53,7 @@ def unquoted(value: Any) -> Any:
     return value
 
 
-class Block:
+class ConfigBlock:
     """Values are resolved only when taken, so an override can stand in for a `???`."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Block:
             self.keys.remove("datasets")
         self._unused = dict.fromkeys(self.keys)
         self.overrides = dict(overrides or {})
-        """Those that are left once the keys are taken go to the loader."""
+        """The overrides that no key has taken go to the loader."""
 
     def has(self, *keys: str) -> bool:
         return any(

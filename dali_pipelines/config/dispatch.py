@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dali_pipelines.config.block import Block, unquoted
+from dali_pipelines.config.block import ConfigBlock, unquoted
 from dali_pipelines.config.location import Location, find_block, locate, open_config
 from dali_pipelines.config.nemo_lhotse import duplex_loader
 from dali_pipelines.config.nemo_video import video_loader
@@ -42,7 +42,7 @@ def from_config(config: Any, **overrides: Any) -> BaseLoader:
 
 
 def loader_at(location: Location, overrides: Mapping[str, Any]) -> BaseLoader:
-    block = Block(location.node, overrides, location.inherited)
+    block = ConfigBlock(location.node, overrides, location.inherited)
     train = overrides.get("train", location.train)
     if block.has("cuts_path", "shar_path", "input_cfg"):
         return duplex_loader(block, location.section, location.model, train)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipelines.config.block import Block, unquoted
+from dali_pipelines.config.block import ConfigBlock, unquoted
 from python_ops import arguments
 from python_ops.plan.catalog import SourceRows
 
@@ -47,7 +47,7 @@ class Buckets:
         part.groups = part.groups.astype(np.int32) * len(self.bins) + buckets.astype(np.int32)
 
 
-def batching_of(block: Block, options: dict[str, Any]) -> Quadratic | Buckets | None:
+def batching_of(block: ConfigBlock, options: dict[str, Any]) -> Quadratic | Buckets | None:
     """`options` are those that the block gives the loader. They are changed to fit."""
     sizes = unquoted(block.take("bucket_batch_size"))
     quadratic = unquoted(block.take("quadratic_duration"))

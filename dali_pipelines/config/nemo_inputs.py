@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from omegaconf import OmegaConf
 
-from dali_pipelines.config.block import Block, read_yaml, unquoted
+from dali_pipelines.config.block import ConfigBlock, read_yaml, unquoted
 from dali_pipelines.config.nemo_mix import Mix
 from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops import arguments
@@ -44,12 +44,12 @@ class _Inherited(NamedTuple):
     level: int = 0
 
 
-def mix_of(block: Block, channel_field: str | None) -> Mix:
+def mix_of(block: ConfigBlock, channel_field: str | None) -> Mix:
     mix = _data(block, _Inherited(ConvertedSource("", tags={}, channel_field=channel_field)))
     return mix if isinstance(mix, Mix) else Mix([mix], [None])
 
 
-def _data(block: Block, above: _Inherited) -> Mix | ConvertedSource:
+def _data(block: ConfigBlock, above: _Inherited) -> Mix | ConvertedSource:
     listed, shar, cuts = (block.take(key) for key in ("input_cfg", "shar_path", "cuts_path"))
     above = above._replace(text_field=block.take("text_field", above.text_field))
     own_temperatures = unquoted(block.take("reweight_temperature"))
@@ -77,7 +77,7 @@ def _listed(listed: Any, above: _Inherited, own_temperatures: Any) -> Mix:
     if isinstance(below, list):
         temperature, below = below[0] if below else 1.0, below[1:]
     inherited = above._replace(temperatures=below, level=above.level + 1)
-    entries = [Block(entry) for entry in listed]
+    entries = [ConfigBlock(entry) for entry in listed]
     weights = [unquoted(entry.take("weight")) for entry in entries]
     mix = Mix.of(
         [_entry(entry, inherited) for entry in entries],
@@ -96,7 +96,7 @@ def _depth(mix: Any) -> int:
     return 1 + max(map(_depth, mix.members)) if isinstance(mix, Mix) and not mix.by_size else 0
 
 
-def _entry(entry: Block, above: _Inherited) -> Mix | ConvertedSource:
+def _entry(entry: ConfigBlock, above: _Inherited) -> Mix | ConvertedSource:
     if (kind := entry.take("type")) in ("nemo", "nemo_tarred"):
         raise ValueError(f"an entry of type {kind} is speech with no turns. {FOR_SPEECH_ROWS}")
     kind, source = arguments.choice("type", kind, _TYPES), above.source
@@ -121,7 +121,7 @@ def _entry(entry: Block, above: _Inherited) -> Mix | ConvertedSource:
     return found
 
 
-def _conversion(kind: str, entry: Block, text_field: str | None) -> Any:
+def _conversion(kind: str, entry: ConfigBlock, text_field: str | None) -> Any:
     conversion = _CONVERSIONS[kind]
     fields = {"text_field": text_field} if text_field and conversion is SpeechRows else {}
     try:

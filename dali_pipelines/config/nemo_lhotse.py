@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from dali_pipelines.config.block import Block, lookup, unquoted
+from dali_pipelines.config.block import ConfigBlock, lookup, unquoted
 from dali_pipelines.config.nemo_batching import batching_of
 from dali_pipelines.config.nemo_inputs import HARMLESS, mix_of
 from dali_pipelines.config.nemo_loader import NemoDuplexLoader
@@ -50,7 +50,7 @@ class MissingTokenizer(ValueError):
     pass
 
 
-def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoader:
+def duplex_loader(block: ConfigBlock, data: Any, model: Any, train: bool) -> DuplexLoader:
     """`data` and `model` are the sections of those names, if the whole config was given."""
     _refuse_other_models(block, data, model)
     if block.overrides.get("tokenizer") is None:
@@ -97,7 +97,7 @@ def duplex_loader(block: Block, data: Any, model: Any, train: bool) -> DuplexLoa
     return NemoDuplexLoader(mix, finite, batching, options | block.overrides)
 
 
-def _refuse_other_models(block: Block, data: Any, model: Any) -> None:
+def _refuse_other_models(block: ConfigBlock, data: Any, model: Any) -> None:
     refuse_other_datasets([*block.keys, *(data or ()), *(model or ())])
     # A duplex model has its preprocessor within `perception`.
     front = model.get("preprocessor") if model else None
@@ -105,7 +105,7 @@ def _refuse_other_models(block: Block, data: Any, model: Any) -> None:
         raise unsupported_dataset("model.preprocessor", "speech recognition")
 
 
-def _speech_to_speech(block: Block, data: Any) -> dict[str, Any]:
+def _speech_to_speech(block: ConfigBlock, data: Any) -> dict[str, Any]:
     """A config does not say which of NeMo's data sets it is for: its training script does."""
     asked = block.overrides.get("target_sample_rate") is not None
     rate = unquoted(block.take("target_sample_rate", lookup(data, "target_sample_rate")))

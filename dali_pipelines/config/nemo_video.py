@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from dali_pipelines.config.block import Block, lookup, unquoted
+from dali_pipelines.config.block import ConfigBlock, lookup, unquoted
 from dali_pipelines.config.nemo_inputs import FOR_SPEECH_ROWS
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.source import Source
@@ -23,7 +23,7 @@ _ROWS_LOOKED_AT = 100
 _SPECIAL_IDS = ("unk_index", "blank_index", "bos_id", "eos_id", "pad_id")
 
 
-def video_loader(block: Block, model: Any, train: bool) -> VideoTextLoader:
+def video_loader(block: ConfigBlock, model: Any, train: bool) -> VideoTextLoader:
     _refuse_speech(block)
     options: dict[str, Any] = {"train": train, "include_end_frame": True}
     options |= block.take_numbers(
@@ -64,7 +64,7 @@ def video_loader(block: Block, model: Any, train: bool) -> VideoTextLoader:
     return VideoTextLoader(data, **(options | block.overrides))
 
 
-def _refuse_speech(block: Block) -> None:
+def _refuse_speech(block: ConfigBlock) -> None:
     """A block for speech recognition has the same keys, so only its first rows give it away."""
     first = block.peek("manifest_filepath")
     while isinstance(first, list | tuple) and first:

@@ -39,12 +39,12 @@ class DuplexStats(Stats):
     words_left_out: int = 0
     """The words of those turns."""
     left_out: Counter[LeftOut] = field(default_factory=Counter)
-    """Their names. Two cuts may each have a part of one turn, which still counts once."""
+    """Those turns, by name. Two cuts may overlap one turn, which still counts once."""
     augmented: Counter[str] = field(default_factory=Counter)
     """Samples by stage: "noise", "room", "mic", "codec" and "interruption"."""
 
     def add(self, batch: Stats) -> None:
-        """It warns of the epoch's first loss of each kind."""
+        """Add a batch's counts, and warn of the epoch's first loss of each kind."""
         assert isinstance(batch, DuplexStats)
         new = [turn for turn in batch.left_out if turn not in self.left_out]
         batch.turns_left_out, batch.words_left_out = len(new), sum(turn.words for turn in new)

@@ -134,7 +134,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
             arguments.refuse("target_sample_rate", None, "given for batch_format='s2s'")
         if target_sample_rate is not None:
             target_sample_rate = arguments.integer("target_sample_rate", target_sample_rate, 1)
-        who = RoleOptions.of(input_roles, output_roles, user_channel, agent_channel)
+        role_options = RoleOptions.of(input_roles, output_roles, user_channel, agent_channel)
         swap = arguments.flag("aug_by_swap_role", aug_by_swap_role) and settings.train
         bounds = arguments.duration_range(min_duration, max_duration)
         column = _column(channel, user_channel)
@@ -143,7 +143,9 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         storage, limit = settings.storage(encoding), settings.max_sample_bytes
         allow_commands = arguments.flag("allow_commands", allow_commands)
         reader = AudioReader(storage, column, limit, allow_commands)
-        rules = rules_of(tokenizer, grid, who.roles, data_keys, model_keys, settings.train, s2s)
+        rules = rules_of(
+            tokenizer, grid, role_options.roles, data_keys, model_keys, settings.train, s2s
+        )
         windowing = windowing_of(window, rules, bounds)
         alignment = alignment_of(rules, model_keys, reader)
         bank = Bank(storage, limit)
@@ -152,13 +154,14 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
 
         sources = [source for source in as_sources("cuts", cuts) if source.weight != 0]
         maker = RecordMaker(
-            who.roles, swap, settings.fields, who.assignment, bool(target_sample_rate),
-            data_keys.flag("use_word_alignments"), windowing, channel == "auto", allow_commands,
+            role_options.roles, swap, settings.fields, role_options.assignment,
+            bool(target_sample_rate), data_keys.flag("use_word_alignments"), windowing,
+            channel == "auto", allow_commands,
         )  # fmt: skip
         self._start_workers(settings, DuplexDataset)
         cores = indexing_cores(settings)
         tables = {id(source): index_source(source, storage, maker, cores) for source in sources}
-        who.check(list(tables.values()), sources[0].label)
+        role_options.check(list(tables.values()), sources[0].label)
         check_contents([(source, tables[id(source)]) for source in sources], maker, rules)
 
         def text_seconds(example: TextExample) -> float:

@@ -16,7 +16,7 @@ from python_ops.duplex.alignment import Aligner
 from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation.structs import Roles
 from python_ops.duplex.lhotse.roles import ASSIGNED, ByChannel, ByFunction
-from python_ops.duplex.tokens.tokenizing import Rules
+from python_ops.duplex.tokens.tokenizing import TokenRules
 from python_ops.duplex.windows.edges import Windowing
 from python_ops.errors import Mismatch
 from python_ops.media.audio.timing import Grid
@@ -59,8 +59,8 @@ MCQ_PROMPT = "Answer the following multiple choice question with an explanation 
 
 def refuse_other_datasets(keys: Iterable[Any]) -> None:
     present = set(keys)
-    for dataset, telling in _OTHER_DATASETS.items():
-        if found := [key for key in telling if key in present]:
+    for dataset, own_keys in _OTHER_DATASETS.items():
+        if found := [key for key in own_keys if key in present]:
             raise unsupported_dataset(", ".join(found), dataset)
 
 
@@ -72,9 +72,9 @@ def unsupported_dataset(evidence: str, dataset: str) -> ValueError:
     )
 
 
-def settings_of(name: str, given: Any, defaults: dict[str, Any], elsewhere: Mapping) -> Settings:
+def settings_of(name: str, values: Any, defaults: dict[str, Any], elsewhere: Mapping) -> Settings:
     """The known keys of one mapping. Users pass whole configs, so other keys are allowed."""
-    settings = Settings(name, given, defaults)
+    settings = Settings(name, values, defaults)
     refuse_other_datasets(settings.others)
     for key in settings.others:
         if key in DATA_DEFAULTS | MODEL_DEFAULTS:
@@ -98,7 +98,7 @@ def rules_of(
     model_cfg: Settings,
     train: bool,
     s2s: bool,
-) -> Rules:
+) -> TokenRules:
     adapted = adapt(tokenizer)
     if adapted.bos is None or adapted.eos is None:
         arguments.refuse("tokenizer", tokenizer, "one that has BOS and EOS")
@@ -110,7 +110,7 @@ def rules_of(
     if s2s and model_cfg.flag("predict_user_text"):
         warnings.warn("predict_user_text has no effect with batch_format='s2s'", stacklevel=4)
     unit = grid.frame_length if cfg["timestamp_unit"] is None else cfg["timestamp_unit"]
-    return Rules(
+    return TokenRules(
         encode=adapted.encode,
         bos=adapted.bos,
         eos=adapted.eos,
@@ -130,7 +130,7 @@ def rules_of(
 
 
 def windowing_of(
-    window: Any, rules: Rules, bounds: tuple[float | None, float | None]
+    window: Any, rules: TokenRules, bounds: tuple[float | None, float | None]
 ) -> Windowing | None:
     if window is None:
         return None
@@ -141,7 +141,7 @@ def windowing_of(
     return Windowing(seconds, rules.grid.rate, rules.mark_seconds)
 
 
-def alignment_of(rules: Rules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:
+def alignment_of(rules: TokenRules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:
     device = checked_device("force_align_device", model_cfg["force_align_device"] or "auto")
     if not model_cfg.flag("force_align_user_text"):
         return None
@@ -157,7 +157,7 @@ class RoleOptions:
     roles: Roles
     assignment: ByChannel | ByFunction | None
     labels: tuple[str, str]
-    """What messages call the two arguments."""
+    """How messages name the user's and the agent's argument."""
 
     @classmethod
     def of(cls, users: Any, agents: Any, user_channel: Any, agent_channel: Any) -> "RoleOptions":
@@ -178,7 +178,8 @@ class RoleOptions:
         )
 
     def check(self, tables: list[Table], first: str) -> None:
-        """`first` is what errors call the data."""
+        """Refuse a role with no speaker; warn of speakers with no role. `first` names the
+        data."""
         if not any(table.notes.get("has_cuts") for table in tables):
             return
         speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)

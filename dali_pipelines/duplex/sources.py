@@ -13,7 +13,7 @@ from python_ops.duplex.index.catalog import index_cuts
 from python_ops.duplex.index.records import RecordMaker
 from python_ops.duplex.lhotse.conversions import Conversion, SpeechRows
 from python_ops.duplex.lhotse.inputs import is_endless
-from python_ops.duplex.tokens.tokenizing import Rules
+from python_ops.duplex.tokens.tokenizing import TokenRules
 from python_ops.errors import Mismatch
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
@@ -22,7 +22,7 @@ from python_ops.storage.tables import Table
 
 @dataclass(frozen=True, repr=False)
 class ConvertedSource(Source):
-    """A source with what only `from_config` can ask for."""
+    """A `Source` with the options that only `from_config` can set."""
 
     conversion: Conversion | None = None
     channel_field: str | None = None
@@ -30,7 +30,7 @@ class ConvertedSource(Source):
 
 
 def indexing_cores(settings: Options) -> int:
-    """As many as the loader has workers, unless it is to start no process."""
+    """How many processes may index: as many as there are workers, or 1 with threads only."""
     if settings.worker_type == "thread":
         return 1
     workers = resolve_workers(settings.num_workers, settings.world_size or 1)
@@ -38,7 +38,7 @@ def indexing_cores(settings: Options) -> int:
 
 
 def index_source(source: Source, storage: Storage, common: RecordMaker, cores: int) -> Table:
-    """`common` has the settings that all of the loader's sources share."""
+    """Index one source. `common` has the settings that all of the loader's sources share."""
     data, conversion = source.path, getattr(source, "conversion", None)
     tars = [] if source.tar_filepaths is None else expand("tar_filepaths", source.tar_filepaths)
     if tars and not isinstance(conversion, SpeechRows):
@@ -56,7 +56,7 @@ def index_source(source: Source, storage: Storage, common: RecordMaker, cores: i
 
 
 def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:
-    """From the files of each field of a Shar, each shard's file for each field."""
+    """Regroup a Shar's files from lists by field to a dict for each shard."""
     files = {field: expand(f"shar_path's {field}", paths) for field, paths in patterns.items()}
     counts = {field: len(paths) for field, paths in files.items()}
     if "cuts" not in files or len(set(counts.values())) > 1:
@@ -66,8 +66,10 @@ def _shar_fields(patterns: Mapping) -> list[dict[str, str]]:
     return [dict(zip(files, shard, strict=True)) for shard in zip(*files.values(), strict=True)]
 
 
-def check_contents(indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: Rules) -> None:
-    """Say where the data and the options do not go together."""
+def check_contents(
+    indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: TokenRules
+) -> None:
+    """Raise or warn where the data and the options do not go together."""
     for source, table in indexed:
         if rules.s2s and table.columns["is_text"].any():
             raise Mismatch(source.label, "", "has texts, for which batch_format='s2s' has no place")

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.marks import Marked, format_marks, has_marks
+from python_ops.duplex.conversation.marks import MarkedWords, format_marks, has_marks
 from python_ops.duplex.conversation.structs import GRACE_SECONDS, Conversation, Turn
 from python_ops.errors import blame
 from python_ops.media.audio.mono import resample
@@ -36,12 +36,13 @@ class Aligner:
         self._lock = Lock()
 
     def __reduce__(self) -> tuple:
-        return Aligner, (self._name, self._frame_length, self._reader)  # without the loaded model
+        return Aligner, (self._name, self._frame_length, self._reader)  # The model is not pickled.
 
     def marked_texts(
         self, talk: Conversation, wanted: Container[int], device: str
     ) -> dict[int, str | None]:
-        """By number, each `wanted` turn that lacked marks, with them; None where that fails."""
+        """The `wanted` turns that lacked time marks, by their number: each one's text with marks,
+        or None where it cannot be aligned."""
         turns = {
             number: turn
             for number, turn in enumerate(talk.turns)
@@ -62,7 +63,9 @@ class Aligner:
             with self._reader.storage.cache.open("alignment", key, write) as file:
                 if content := file.read():
                     break
-            self._reader.storage.cache.discard("alignment", key)  # emptied by a power cut
+            self._reader.storage.cache.discard(
+                "alignment", key
+            )  # An empty entry comes from a power cut.
         return msgspec.json.decode(content, type=dict[int, str | None])
 
     def _identity(self, talk: Conversation) -> object:
@@ -91,19 +94,19 @@ class Aligner:
         speech = audio[sample_count(begin, _RATE) : max(0, sample_count(turn.end, _RATE))]
         labels: list[int] = []
         pairs: list[tuple[int, int, list[str]]] = []
-        waiting: list[str] = []
+        soundless: list[str] = []
         for word in turn.text.split():
             if spelled := self._spell(word):
                 labels += [self._gap] * (bool(labels) and self._gap is not None)
-                pairs.append((len(labels), len(labels) + len(spelled) - 1, [*waiting, word]))
-                labels, waiting = labels + spelled, []
+                pairs.append((len(labels), len(labels) + len(spelled) - 1, [*soundless, word]))
+                labels, soundless = labels + spelled, []
             else:  # A dash or an emoji has no sound, and shares its neighbour's marks.
-                (pairs[-1][2] if pairs else waiting).append(word)
+                (pairs[-1][2] if pairs else soundless).append(word)
         if not labels or len(speech) < _RATE // 20 or not speech.any():
             return None
-        log_probs, step = self._listen(speech)
-        spans = best_path(log_probs, labels, self._blank)
-        if spans is None:
+        log_probs, step = self._log_probs(speech)
+        bounds = best_path(log_probs, labels, self._blank)
+        if bounds is None:
             return None
 
         def mark(frame: int) -> int:
@@ -111,13 +114,13 @@ class Aligner:
 
         return format_marks(
             [
-                Marked(mark(spans[first, 0]), mark(spans[last, 1]), words)
+                MarkedWords(mark(bounds[first, 0]), mark(bounds[last, 1]), words)
                 for first, last, words in pairs
             ]
         )
 
     def _spell(self, word: str) -> list[int]:
-        """The model's labels for how a word is said."""
+        """The model's labels for a word, with numbers and symbols spelled out as they are said."""
         text = word.lower()
         unspelled = any(c not in self._vocabulary and (c.isalnum() or c in "&+%") for c in text)
         if unspelled and "a" in self._vocabulary:
@@ -127,7 +130,7 @@ class Aligner:
             known[symbol] for symbol in text if symbol in known and known[symbol] != self._blank
         ]
 
-    def _listen(self, speech: np.ndarray) -> tuple[np.ndarray, float]:
+    def _log_probs(self, speech: np.ndarray) -> tuple[np.ndarray, float]:
         """Log-probabilities (frames, labels), and the seconds that a frame lasts."""
         import torch
 
@@ -135,27 +138,27 @@ class Aligner:
         speech = resample(speech, _RATE, rate)
         hop = getattr(self._model.config, "inputs_to_logits_ratio", None) or rate // 50
         size = hop * math.ceil(len(speech) / hop / math.ceil(len(speech) / rate / _WINDOW_SECONDS))
-        pieces = []
+        outputs = []
         for start in range(0, len(speech), size):
             # Half a hop more completes the window's last frame, so that windows join exactly.
             window = speech[start : start + size + hop // 2]
             inputs = self._features(window, sampling_rate=rate, return_tensors="pt")
             with torch.inference_mode():
                 logits = self._model(**inputs.to(self._model.device)).logits[0]
-            pieces.append(logits.float().log_softmax(-1).cpu().numpy())
-        return np.concatenate(pieces), hop / rate
+            outputs.append(logits.float().log_softmax(-1).cpu().numpy())
+        return np.concatenate(outputs), hop / rate
 
 
 def best_path(log_probs: np.ndarray, labels: list[int], blank: int) -> np.ndarray | None:
-    """For each label its first frame and the one after its last, (L, 2); None if it cannot fit.
+    """The most likely alignment: (labels, 2), each label's first frame and the one after its last.
 
-    State 2i + 1 is label i, and the even states are the blanks around the labels.
+    None if they cannot fit. State 2i + 1 is label i, and the even states are the blanks between.
     """
     states = np.full(2 * len(labels) + 1, blank)
     states[1::2] = labels
     if len(log_probs) < len(labels) or len(log_probs) * len(states) > _MOST_CELLS:
         return None
-    # A path may step over a blank, except the one that parts two equal labels.
+    # A path may skip a blank, unless it separates two equal labels.
     leap = np.where(states[2:] != states[:-2], 0.0, -np.inf)
     moves = np.zeros((len(log_probs), len(states)), np.int8)
     options = np.full((3, len(states)), -np.inf)

@@ -1,4 +1,4 @@
-"""A conversation's audio."""
+"""Reading one side of a conversation as mono samples at a given rate."""
 
 import numpy as np
 
@@ -21,13 +21,13 @@ class AudioReader:
     def __init__(
         self, storage: Storage, channel: int | None, max_bytes: int, allow_commands: bool
     ) -> None:
-        """`channel` None averages those that a conversation's audio has."""
+        """With `channel` None, all channels of a conversation's audio are averaged."""
         self._allow_commands = allow_commands
         self.storage, self.channel, self.max_bytes = storage, channel, max_bytes
         self._compressed = CompressedReader(storage.cache)
 
     def length(self, talk: Conversation, rate: int) -> int:
-        """In samples. A duration that cannot be right is refused here, with no file opened."""
+        """The number of samples. An impossible duration is refused before any file is opened."""
         length = sample_count(talk.duration, rate)
         with blame(talk.file, f"cut {talk.id}"):
             check_declared(talk.audio)
@@ -42,29 +42,29 @@ class AudioReader:
         empty: Empty = np.empty,
         decoded: dict[tuple, Decoded] | None = None,
     ) -> np.ndarray:
-        """The conversation's `length` samples. Their memory is taken once the file has shown
-        that it holds them. Reads that are given one `decoded` decode a common file once."""
+        """`length` float32 samples. They are allocated only after the file is found to hold them.
+        Calls that share a `decoded` dict decode a file that both need only once."""
         audio, where = talk.audio, f"cut {talk.id}"
-        heard = min(length, sample_count(audio.seconds, rate))
-        if heard:
-            parts = []
+        recorded = min(length, sample_count(audio.seconds, rate))
+        if recorded:
+            tracks = []
             for track in audio.tracks:
                 with blame(track.path, where):
-                    parts.append(self._decode(track, audio, {} if decoded is None else decoded))
-            with blame(audio.tracks[0].path if parts else talk.file, where):
-                parts = parts or [self._through_lhotse(talk)]
-                needed = heard if audio.needed is None else sample_count(audio.needed, rate)
+                    tracks.append(self._decode(track, audio, {} if decoded is None else decoded))
+            with blame(audio.tracks[0].path if tracks else talk.file, where):
+                tracks = tracks or [self._through_lhotse(talk)]
+                needed = recorded if audio.needed is None else sample_count(audio.needed, rate)
                 # In a pause, a speaker may already have hung up and their own file ended.
-                longest = max(parts, key=lambda part: len(part[0]))
-                for samples, own_rate in parts if talk.turns else [longest]:
-                    check_length(len(samples), own_rate, min(heard, needed), rate)
-                samples, own_rate = _side_by_side(parts)
+                longest = max(tracks, key=lambda decoded_track: len(decoded_track[0]))
+                for samples, own_rate in tracks if talk.turns else [longest]:
+                    check_length(len(samples), own_rate, min(recorded, needed), rate)
+                samples, own_rate = _side_by_side(tracks)
                 samples = self._wanted_channels(samples, audio)
                 out = empty((length,), np.float32)
-                render(samples, own_rate, out[:heard], rate)
+                render(samples, own_rate, out[:recorded], rate)
         else:
             out = empty((length,), np.float32)
-        out[heard:] = 0
+        out[recorded:] = 0
         if audio.only is not None:
             quiet_from = 0
             for start, end in sorted(audio.only):
@@ -76,12 +76,12 @@ class AudioReader:
         return out
 
     def _decode_file(self, track: Track, stretch: Stretch) -> Decoded:
-        place, held = FileRef(track.path, track.member), track.data
+        ref, data = FileRef(track.path, track.member), track.data
 
         def identity() -> object:
-            return place.identity(self.storage) if held is None else None
+            return ref.identity(self.storage) if data is None else None
 
-        with place.open(self.storage) if held is None else MemoryExtent(held) as extent:
+        with ref.open(self.storage) if data is None else MemoryExtent(data) as extent:
             return decode(extent, stretch, self._compressed, identity)
 
     def _decode(
@@ -92,7 +92,7 @@ class AudioReader:
         if (key := (track.path, repr(track.member), track.data, stretch)) not in decoded:
             decoded[key] = self._decode_file(track, stretch)
         samples, rate, seconds = decoded[key]
-        # Past its end a file is not decoded in full, so None also means that it is too long.
+        # Decoding stops soon after the declared end, so an unknown length means it is too long.
         is_longer = declared and (seconds is None or seconds > declared + TOLERANCE_SECONDS)
         if is_longer and stretch.reaches_declared_end:
             found = "is longer" if seconds is None else f"holds {seconds:g} s"
@@ -113,20 +113,20 @@ class AudioReader:
         return samples[:, channel : channel + 1]
 
     def _through_lhotse(self, talk: Conversation) -> tuple[np.ndarray, int]:
-        """Mixed cuts, padding, transforms, and sources that are no file."""
+        """For what only Lhotse can load: mixed cuts, padding, transforms and commands."""
         from python_ops.duplex.lhotse.loading import LhotseCut
 
         inherit.adopt("lhotse")
         return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()
 
 
-def _side_by_side(parts: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
-    if len(parts) == 1:
-        return parts[0]
-    if len({rate for _, rate in parts}) > 1:
+def _side_by_side(tracks: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int]:
+    if len(tracks) == 1:
+        return tracks[0]
+    if len({rate for _, rate in tracks}) > 1:
         raise BadData("its channels are in files of different rates")
-    columns = [to_float(column[:, None]) for samples, _ in parts for column in samples.T]
+    columns = [to_float(column[:, None]) for samples, _ in tracks for column in samples.T]
     joined = np.zeros((max(map(len, columns)), len(columns)), np.float32)
     for number, column in enumerate(columns):
         joined[: len(column), number] = column
-    return joined, parts[0][1]
+    return joined, tracks[0][1]

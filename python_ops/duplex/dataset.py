@@ -16,7 +16,7 @@ from python_ops.duplex.audio import AudioReader
 from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, TextExample
 from python_ops.duplex.index.catalog import DuplexRows
 from python_ops.duplex.lhotse.recordings import is_command
-from python_ops.duplex.tokens.tokenizing import Interruption, Rules, interrupt_audio, write_script
+from python_ops.duplex.tokens.tokenizing import Interruption, TokenRules, interrupt_audio, tokenize
 from python_ops.duplex.untranscribed import find_untranscribed
 from python_ops.duplex.windows.edges import Windowing
 from python_ops.duplex.windows.excerpts import LeftOut, without_overhang
@@ -33,14 +33,14 @@ from python_ops.storage.tars import FileRef
 _CLEAN_TASKS = ("asr", "s2s_duplex_overlap_as_s2s_duplex")
 CHANNELS = ("source", "target", "prompt")
 
-_MOST_OF_IT = 0.85  # of a recording, from which all of it is read ahead
+_WHOLE_FILE_SHARE = 0.85  # A cut with this share of its file has all of it read ahead.
 _HEAD_BYTES = 4096
 
 
 @dataclass(eq=False)
 class DuplexDataset(Dataset):
     catalog: Catalog[DuplexRows]
-    rules: Rules
+    rules: TokenRules
     reader: AudioReader
     degradation: Degradation
     degrades_every_task: bool
@@ -62,9 +62,9 @@ class DuplexDataset(Dataset):
         )  # fmt: skip
 
     def record(self, draw: Draw) -> tuple[Conversation | TextExample, list[LeftOut]]:
-        """What a draw stands for, and the text that is lost at its edges."""
-        part, index = self.catalog.locate(draw.row)
-        (talk, window), rules = part.record(index), self.rules
+        """The conversation, window or text of a draw, and the phrases lost at its edges."""
+        rows, index = self.catalog.locate(draw.row)
+        (talk, window), rules = rows.record(index), self.rules
         if isinstance(talk, TextExample):
             return talk, []
         if window and self.windowing:
@@ -73,9 +73,9 @@ class DuplexDataset(Dataset):
         return without_overhang(talk, rules.roles, rules.mark_seconds, self.may_widen)
 
     def origin(self, row: int) -> tuple[str, str]:
-        part, index = self.catalog.locate(row)
+        rows, index = self.catalog.locate(row)
         try:
-            talk, window = part.record(index)
+            talk, window = rows.record(index)
         except DataError as error:
             return error.path, error.location
         if isinstance(talk, TextExample):
@@ -87,44 +87,44 @@ class DuplexDataset(Dataset):
         rows = self.catalog, self.windowing, self.rules.roles
         return DuplexReads(self.reader.storage, *rows, self.train, bool(self.target_rate))
 
-    def load(self, draw: Draw, given: dict[int, str | None] | None, empty: Empty) -> Sample:
-        """`given` has the texts that forced alignment has marked, by the number of their turn."""
-        start, (talk, left_out), aligned = time.perf_counter(), self.record(draw), given or {}
+    def load(self, draw: Draw, prepared: dict[int, str | None] | None, empty: Empty) -> Sample:
+        """`prepared` has the texts that forced alignment has marked, by turn number."""
+        start, (talk, left_out), aligned = time.perf_counter(), self.record(draw), prepared or {}
         if isinstance(talk, TextExample):
             return Sample(draw, {"text_tokens": self.rules.text_tokens(talk)}, part="text")
         length = self.reader.length(talk, self.rules.grid.rate)
         with blame(talk.file, f"cut {talk.id}"):
             added = pick_fields(self.fields, talk.custom)
-            script = write_script(self.rules, talk, aligned, draw.rng)
+            tokenized = tokenize(self.rules, talk, aligned, draw.rng)
         seconds = {"read": time.perf_counter() - start}
-        sides = self._audio(talk, length, script.interruption, empty)
-        audio, augmented = sides["source_audio"], ["interruption"] if script.interruption else []
+        sides = self._audio(talk, length, tokenized.interruption, empty)
+        audio, augmented = sides["source_audio"], ["interruption"] if tokenized.interruption else []
         if len(audio) and (self.degrades_every_task or talk.task not in _CLEAN_TASKS):
             rate = self.rules.grid.rate
             augmented += self.degradation.apply(audio, rate, draw.rng, f"cut {talk.id}")
         fields: dict[str, object] = {
             "sample_id": talk.id,
             **sides,
-            "source_tokens": script.source_tokens,
-            "target_tokens": script.target_tokens,
-            "prompt_tokens": script.prompt,
-            "source_texts": script.source_text,
-            "target_texts": script.target_text,
+            "source_tokens": tokenized.source_tokens,
+            "target_tokens": tokenized.target_tokens,
+            "prompt_tokens": tokenized.prompt,
+            "source_texts": tokenized.source_text,
+            "target_texts": tokenized.target_text,
             "task": talk.task,
         }
         if self.windowing:
             fields["window_start"] = talk.window_start
         counts: dict[str, Any] = {
-            "tokens_lost": script.tokens_lost,
+            "tokens_lost": tokenized.tokens_lost,
             "turns_not_aligned": list(aligned.values()).count(None),
             "augmented": augmented,
             "left_out": left_out,
         }
-        notes = self._inspected(talk) if self.thorough else None
+        notes = self._with_untranscribed(talk) if self.thorough else None
         return Sample(draw, added | fields, counts=counts, notes=notes, seconds=seconds)
 
-    def _inspected(self, talk: Conversation) -> Conversation:
-        """It reads the audio again, as the sample's own may be augmented."""
+    def _with_untranscribed(self, talk: Conversation) -> Conversation:
+        """For `check`. It reads the audio again, as the sample's own may be augmented."""
         rate, decoded = self.rules.grid.rate, dict[tuple, Any]()
         length, sides = self.reader.length(talk, rate), {}
         for role, audio in ("user", talk.audio), ("agent", talk.target):
@@ -135,7 +135,7 @@ class DuplexDataset(Dataset):
         return replace(talk, untranscribed=find_untranscribed(talk, self.rules.roles, sides, rate))
 
     def _audio(
-        self, talk: Conversation, length: int, cut: Interruption | None, empty: Empty
+        self, talk: Conversation, length: int, interruption: Interruption | None, empty: Empty
     ) -> dict[str, np.ndarray]:
         grid, audio = self.rules.grid, {}
         sides = [("source_audio", talk, length, grid.rate)]
@@ -144,10 +144,12 @@ class DuplexDataset(Dataset):
             sides.append(("target_audio", agent, self.reader.length(agent, rate), rate))
         decoded: dict = {}
         for key, side, length, rate in sides:
-            audio[key] = self.reader.read(side, length, rate, np.empty if cut else empty, decoded)
-            if cut:
+            audio[key] = self.reader.read(
+                side, length, rate, np.empty if interruption else empty, decoded
+            )
+            if interruption:
                 hop = grid.hop * rate / grid.rate
-                audio[key] = interrupt_audio(audio[key], cut, hop, side is not talk, empty)
+                audio[key] = interrupt_audio(audio[key], interruption, hop, side is not talk, empty)
         return audio
 
 
@@ -160,8 +162,8 @@ class DuplexReads(Reads):
     with_target: bool
 
     def of(self, draw: Draw) -> Iterator[Read]:
-        part, index = self.catalog.locate(draw.row)
-        whole, window = part.record(index)
+        rows, index = self.catalog.locate(draw.row)
+        whole, window = rows.record(index)
         if not isinstance(whole, Conversation):
             return
         talk = whole
@@ -170,16 +172,16 @@ class DuplexReads(Reads):
             talk, _ = cut_out(whole, window, self.windowing, self.roles, lap)
         for audio in filter(None, (talk.audio, talk.target if self.with_target else None)):
             stored = audio.declared_seconds or whole.audio.offset + whole.audio.seconds
-            is_whole = audio.seconds >= _MOST_OF_IT * stored
+            is_whole = audio.seconds >= _WHOLE_FILE_SHARE * stored
             for track in audio.tracks:
                 if track.data is None:
-                    place = FileRef(track.path, track.member)
-                    yield Read(place, math.inf if is_whole else 0, partial(_wav_spans, audio))
+                    ref = FileRef(track.path, track.member)
+                    yield Read(ref, math.inf if is_whole else 0, partial(_wav_ranges, audio))
             yield from (Read(FileRef(path), 0) for path in _files_of(audio.cut or {}))
 
 
-def _wav_spans(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
-    """Only in WAV does a time tell its bytes. The worker seeks in other formats."""
+def _wav_ranges(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
+    """The bytes to fetch. Only WAV maps times to bytes; in other formats the worker seeks."""
     yield 0, _HEAD_BYTES
     if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):
         start, size = (int(s * wav.rate) * wav.block for s in (audio.offset, audio.seconds))
@@ -187,7 +189,7 @@ def _wav_spans(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
 
 
 def _files_of(cut: dict[str, Any]) -> Iterator[str]:
-    """Of a cut that Lhotse mixes or transforms."""
+    """The audio files of a cut that Lhotse mixes or transforms."""
     for track in cut.get("tracks", ()):
         yield from _files_of(track["cut"])
     for source in (cut.get("recording") or {}).get("sources", ()):

@@ -8,7 +8,7 @@ from python_ops.duplex.conversation.structs import Conversation, Roles, Turn, Un
 
 _STEP = 0.05  # seconds for each measure of loudness
 _MARGIN, _LONGEST_PAUSE, _SHORTEST = 0.25, 1.0, 3.0  # seconds
-_LEAST_SHARE = 0.4  # of a stretch that must be loud
+_LEAST_SHARE = 0.4  # How much of a stretch must be loud.
 # Loud is above all of these: -50 dBFS, 10 dB over the background, and 15 dB under the turns.
 _QUIETEST, _OVER_BACKGROUND, _UNDER_TURNS = 0.003, 3.2, 0.18
 
@@ -16,7 +16,7 @@ _QUIETEST, _OVER_BACKGROUND, _UNDER_TURNS = 0.003, 3.2, 0.18
 def find_untranscribed(
     talk: Conversation, roles: Roles, sides: Mapping[str, np.ndarray], rate: int
 ) -> list[Untranscribed]:
-    """`sides` has the samples of the "user", and perhaps of the "agent"."""
+    """`sides` has the audio samples of the "user", and perhaps of the "agent"."""
     steps = np.arange(int(talk.duration / _STEP) + 1) * _STEP
     if steps[-1] < _SHORTEST or not sides:
         return []
@@ -32,10 +32,12 @@ def find_untranscribed(
     for role, level in levels.items():
         least = max(_QUIETEST, _OVER_BACKGROUND * np.percentile(level, 2), _UNDER_TURNS * speech)
         loud = (level > least) & ~covered[role]
-        if (other := others[role]) in levels:  # Else it is the other's voice, from afar.
+        if (other := others[role]) in levels:  # Ignore the other speaker's crosstalk.
             loud &= level > levels[other] / 2
-        places = np.flatnonzero(loud)
-        for run in np.split(places, np.flatnonzero(np.diff(places) > _LONGEST_PAUSE / _STEP) + 1):
+        loud_steps = np.flatnonzero(loud)
+        for run in np.split(
+            loud_steps, np.flatnonzero(np.diff(loud_steps) > _LONGEST_PAUSE / _STEP) + 1
+        ):
             count = run[-1] + 1 - run[0] if len(run) else 0
             if count * _STEP >= _SHORTEST and len(run) >= _LEAST_SHARE * count:
                 found.append(Untranscribed(role, float(steps[run[0]]), float(steps[run[-1] + 1])))

@@ -13,21 +13,21 @@ from itertools import chain, islice, tee
 from python_ops.errors import BadData
 from python_ops.rows.header import Header
 
-Lines = Callable[[], Iterator[str]]
+ReadLines = Callable[[], Iterator[str]]
 """Reads a file's lines from its start, with their line ends."""
-Rows = Iterator[tuple[int, list[str] | str]]
+SplitRows = Iterator[tuple[int, list[str] | str]]
 """The line on which each row starts, and its cells or what is wrong with it."""
 
 _HOW_TO_QUOTE = 'a cell with a " in it must be quoted, and its own quotes doubled'
 
 
-def split_rows(lines: Lines, header: Header) -> Rows:
+def split_rows(lines: ReadLines, header: Header) -> SplitRows:
     if header.separator == "\t" and not header.quoted:
         return _TabSeparated(lines, header).rows()
     return _quoted_rows(lines, header)
 
 
-def _quoted_rows(lines: Lines, header: Header) -> Rows:
+def _quoted_rows(lines: ReadLines, header: Header) -> SplitRows:
     above = header.last_line
     reader = header.reader(islice(lines(), above, None))
     while True:
@@ -61,10 +61,12 @@ class _Quotes(enum.Enum):
 
 
 class _TabSeparated:
-    def __init__(self, lines: Lines, header: Header) -> None:
+    """Splits TSV, deciding for each row whether its quotes are text or quoting."""
+
+    def __init__(self, lines: ReadLines, header: Header) -> None:
         self._lines, self._header, self._width = lines, header, len(header.names)
 
-    def rows(self) -> Rows:
+    def rows(self) -> SplitRows:
         for line, quotes, bare, unquoted in self._readings():
             if quotes is _Quotes.EITHER:
                 yield line, self._choose(bare, unquoted)
@@ -72,7 +74,7 @@ class _TabSeparated:
                 yield line, unquoted if quotes is _Quotes.QUOTING else bare
 
     def _readings(self) -> Iterator[tuple[int, _Quotes, list[str], list[str]]]:
-        """Each row's line and quotes, and its cells if those are bare and if they are quoting."""
+        """Each row's line and kind of quotes, and its cells with quotes as text and as quoting."""
         lines = islice(enumerate(self._lines(), 1), self._header.last_line, None)
         rest: Iterator[tuple[int, str]] = lines
         while numbered := next(rest, None):

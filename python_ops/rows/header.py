@@ -22,10 +22,10 @@ class Schema:
     """The columns that a loader knows."""
 
     paths: tuple[str, ...]
-    """Every table has one of these, by which its header is recognised."""
+    """The columns of file paths. The header is recognised by having one of them."""
     known: Collection[str]
     seconds: Collection[str]
-    """Those with numbers that may have a decimal comma."""
+    """The columns of times, whose numbers may have a decimal comma."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,9 @@ def _letters(name: str) -> str:
 
 
 def _header_at(head: list[str], start: int, separator: str, schema: Schema) -> Header | None:
-    given, count = _cells(islice(head, start, None), separator)
-    known = {_letters(name): name for name in schema.known if name not in given}
-    names = [known.get(_letters(name), name) for name in given]
+    cells, count = _cells(islice(head, start, None), separator)
+    known = {_letters(name): name for name in schema.known if name not in cells}
+    names = [known.get(_letters(name), name) for name in cells]
     if not (paths := [name for name in schema.paths if name in names]):
         return None
     if twice := [name for name in names if name and names.count(name) > 1]:
@@ -117,7 +117,7 @@ def _refuse_rows_above(lines: list[str], header: Header) -> None:
 
 
 def _likeliest(head: list[str], separators: Iterable[str]) -> str:
-    """For an error, the row near the top that has the most cells."""
+    """Describe the likeliest header for an error: the row near the top with the most cells."""
     rows = (
         (number, separator, _cells([line], separator)[0])
         for number, line in enumerate(head[:20], 1)

@@ -72,7 +72,7 @@ def _seconds(name: str, value: Any) -> float:
 
 
 def parse_lines(lines: list[bytes], text_field: str = "text") -> list[Row | None]:
-    """None for a broken line, whose error is raised when a batch needs it."""
+    """The row of each record. A broken one gives None, and raises once a batch needs it."""
     try:
         rows: list[Any] = list(map(_decode_row, lines))
         if text_field != "text":
@@ -104,7 +104,7 @@ class RowDigest:
         self._encode = msgspec.json.Encoder().encode_lines
 
     def add(self, rows: list[Row | None]) -> None:
-        """The rows are changed."""
+        """Hash the rows. This strips their folders and shards in place."""
         for row in filter(None, rows):
             row.video_filepath = row.video_filepath.partition("?")[0].rpartition("/")[2]
             row.offset, row.shard_id = row.offset or None, None
@@ -135,7 +135,7 @@ def index_manifests(
 
 
 def index_list(storage: Storage, rows: Iterable[Any], text_field: str) -> Table:
-    """The same table for dicts. It is not cached, as nothing tells whether they have changed."""
+    """As `index_manifests`, for dicts. Not cached, as nothing tells whether they have changed."""
 
     def fill(table: TableWriter) -> None:
         _fill(table, [(LIST_NAME, list_records(rows))], text_field)

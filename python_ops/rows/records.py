@@ -95,7 +95,7 @@ def _suffix(path: str) -> str:
 
 
 def file_records(storage: Storage, path: str) -> Runs:
-    """A manifest's rows, each numbered by the line on which it starts."""
+    """A manifest's records, each numbered by the line on which its row starts."""
     if not is_table(storage, path):
         return json_lines(storage.chunks(path), storage.encoding)
     rows = table_rows(partial(_lines, storage, path), _SCHEMA, separator_of(path) or "\t")
@@ -103,7 +103,7 @@ def file_records(storage: Storage, path: str) -> Runs:
 
 
 def list_records(rows: Iterable[Any]) -> Runs:
-    """Dicts, each numbered by its index."""
+    """The records of some dicts, each numbered by its index."""
     return _in_runs(enumerate(map(_dict_record, rows)))
 
 
@@ -134,8 +134,8 @@ def _cells_record(fields: dict[str, Any] | str) -> bytes:
         return _broken(NOT_TEXT)
 
 
-def _plain(value: Any) -> Any:
-    """A value of a type that JSON lacks, as one that it has."""
+def _as_json_type(value: Any) -> Any:
+    """Convert a value of a type that JSON lacks to one that it has."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, datetime.date):  # such as pandas' Timestamp
@@ -145,7 +145,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is neither text, a number nor a path")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode = msgspec.json.Encoder(enc_hook=_as_json_type).encode
 
 
 def _dict_record(row: Any) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from python_ops.errors import BadData
-from python_ops.rows.cells import Lines, split_rows
+from python_ops.rows.cells import ReadLines, split_rows
 from python_ops.rows.header import Header, Schema, find_header
 from python_ops.storage.text import HAS_NUL
 
@@ -18,13 +18,13 @@ _NUMBER = re.compile(
 
 
 def table_rows(
-    lines: Lines, schema: Schema, usual_separator: str
+    lines: ReadLines, schema: Schema, usual_separator: str
 ) -> Iterator[tuple[int, dict[str, str] | str]]:
     """The line on which each row starts, and its cells that are not empty or what is wrong."""
     if not (header := find_header(lines(), schema, usual_separator)):
         return
     names, decimals = header.names, Decimals(header.separator)
-    width, least = len(names), 1 + max(place for place, name in enumerate(names) if name)
+    width, least = len(names), 1 + max(n for n, name in enumerate(names) if name)
     seconds = [name for name in names if name in schema.seconds]
     may_end_empty = cache(partial(_may_end_empty, lines, header))
     for line, cells in split_rows(lines, header):
@@ -61,7 +61,7 @@ def _is_cut_off(cell: str, follows_time: bool, header: Header) -> bool:
     return cell.startswith(" ") and bool(cell.strip())
 
 
-def _may_end_empty(lines: Lines, header: Header) -> bool:
+def _may_end_empty(lines: ReadLines, header: Header) -> bool:
     """Whether any row of the right width has an empty last cell. A longer row that ends so may then
     have been shifted by a separator in a text or a number, and not just have one to spare."""
     rows = (cells for _, cells in split_rows(lines, header) if isinstance(cells, list))
@@ -69,8 +69,10 @@ def _may_end_empty(lines: Lines, header: Header) -> bool:
 
 
 class Decimals:
-    """The numbers of one table. Each mark that could be either is read as a decimal mark, and
-    `check` says at the end whether the other numbers bear that out."""
+    """Reads one table's numbers, which may be written 1,5 or 1.234,5 or 1,234.5.
+
+    An ambiguous mark is read as a decimal mark. `check` then raises unless the rest agree.
+    """
 
     def __init__(self, separator: str) -> None:
         # Spreadsheets put semicolons between cells where the comma is taken by numbers.
@@ -78,10 +80,10 @@ class Decimals:
         self._decimal_marks: set[str] = set()
         self._group_marks: set[str] = set()
         self._first_unclear: dict[str, tuple[int, str, str]] = {}
-        """For each mark, a line, the name of a column, and the cell."""
+        """For each ambiguous mark, its first line, column name and cell."""
 
     def with_point(self, cell: str, name: str, line: int) -> str:
-        """The number as JSON spells it. A cell that is none stays as it is."""
+        """The number as JSON spells it. A cell that is not a number is returned unchanged."""
         if "." in self._decimal_marks and cell.replace(".", "", 1).isdecimal():
             return cell
         if either := _EITHER.fullmatch(cell.strip()):

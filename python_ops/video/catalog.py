@@ -11,10 +11,12 @@ import msgspec
 import numpy as np
 
 from python_ops.errors import DataError, blame
+from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.plan.catalog import SourceRows, within
 from python_ops.rows.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
 from python_ops.rows.records import form_of, parse_record, video_rows
-from python_ops.rows.shards import Placing, index_samples, match_members
+from python_ops.rows.shards import MemberRefs, index_samples, match_members
+from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
@@ -120,16 +122,16 @@ class VideoRows(SourceRows):
         audio = self._audio(fields, placing, beside)
         return Entry(row, place, text_file, f"{placing.member.name}, {location}", audio)
 
-    def _sample_entry(self, fields: dict[str, Any], placing: Placing) -> Entry:
+    def _sample_entry(self, fields: dict[str, Any], placing: MemberRefs) -> Entry:
         place = FileRef(self.tars[placing.shard], placing.member)
         with blame(place.path, fields["video_filepath"]):
             row = parse_row(fields, self.text_field)
         audio = self._audio(fields, placing, place.path)
         whole = row.duration is not None and row.offset is None and "duration" not in self.tags
-        return Entry(row, place, None, row.video_filepath, audio, placing.foreign and whole)
+        return Entry(row, place, None, row.video_filepath, audio, placing.from_other_tool and whole)
 
     def _audio(
-        self, fields: dict[str, Any], placing: Placing | None, beside: str
+        self, fields: dict[str, Any], placing: MemberRefs | None, beside: str
     ) -> FileRef | str | None:
         if placing and isinstance(placing.audio, tuple):
             return FileRef(self.tars[placing.audio[0]], placing.audio[1])
@@ -162,13 +164,18 @@ class VideoRows(SourceRows):
     def _record(self, index: int) -> int:
         return index if self.kept is None else int(self.kept[index])
 
-    def _placing(self, index: int) -> Placing:
+    def _placing(self, index: int) -> MemberRefs:
         assert self.placings is not None
-        return msgspec.msgpack.decode(self.placings.record(self._record(index)), type=Placing)
+        return msgspec.msgpack.decode(self.placings.record(self._record(index)), type=MemberRefs)
 
 
 def _where(manifest: str, number: int) -> str:
     return f"row {number}" if manifest == LIST_NAME else f"line {number}"
+
+
+def _video_seconds(extent: Extent) -> float | None:
+    with open_video(extent) as video:
+        return declared_seconds(*video)
 
 
 def index_video(
@@ -187,7 +194,8 @@ def index_video(
     lines = placings = key = None
     manifests = [LIST_NAME] if data else []
     if not data:
-        table = placings = index_samples(storage, tars, needs_durations, text_field)
+        measure = _video_seconds if needs_durations else None
+        table = placings = index_samples(storage, tars, measure, text_field)
     elif not all(isinstance(item, str) for item in data):
         table = lines = index_list(storage, data, text_field)
     elif form_of(data) == "videos":

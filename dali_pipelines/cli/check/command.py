@@ -90,12 +90,14 @@ def _table_line(values: Iterable[Any], separator: str) -> bytes:
 
 
 class CleanManifest:
+    """For `--write-clean`: collects the rows that load, and writes them as a manifest."""
+
     def __init__(self, loader: BaseLoader, path: Path) -> None:
         self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
         dataset: Any = loader._kind.dataset
         self._storage = (dataset.reader if isinstance(loader, DuplexLoader) else dataset).storage
-        part = self._catalog.sources[0]
-        self._inputs: list[str] = getattr(part, "manifests", [])
+        rows = self._catalog.sources[0]
+        self._inputs: list[str] = getattr(rows, "manifests", [])
         if not self._inputs or len(self._catalog.sources) > 1:
             raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
         refuse_overwriting(path, self._inputs)
@@ -131,26 +133,23 @@ class CleanManifest:
         return os.path.realpath(os.path.dirname(manifest)) != os.path.realpath(self._path.parent)
 
     def _video_rows(self) -> Iterator[dict[str, Any]]:
-        part = self._catalog.sources[0]
+        rows = self._catalog.sources[0]
         for row in self._good:
-            fields = part.fields(row)
-            if self._moves(part.line(row)[0]):
-                entry = part.entry(row)
-                for key, place in (
+            fields = rows.fields(row)
+            if self._moves(rows.line(row)[0]):
+                entry = rows.entry(row)
+                for key, ref in (
                     ("video_filepath", entry.video),
                     ("text_filepath", entry.text_file),
                     ("audio_filepath", entry.audio_file),
                 ):
-                    if isinstance(place, FileRef) and place.member is None:
-                        fields[key] = place.path
+                    if isinstance(ref, FileRef) and ref.member is None:
+                        fields[key] = ref.path
             yield fields
 
     def _cuts(self) -> Iterator[dict[str, Any]]:
         for path in self._inputs:
             for item in manifest_items(self._storage, path):
                 if isinstance(item.content, dict) and (path, item.line) not in self._bad_lines:
-                    yield (
-                        with_absolute_paths(item.content, path)
-                        if self._moves(path)
-                        else item.content
-                    )
+                    cut = item.content
+                    yield with_absolute_paths(cut, path) if self._moves(path) else cut

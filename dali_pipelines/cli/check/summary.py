@@ -77,13 +77,15 @@ class Summary:
         if tokens > self._longest_text[0]:
             self._longest_text = tokens, text[:200]
         if video.nvdec_obstacle:
-            part, index = self._catalog.locate(sample.draw.row)
-            path, member = part.entry(index).video
+            rows, index = self._catalog.locate(sample.draw.row)
+            path, member = rows.entry(index).video
             name = redact(path) + (f" ({member.name})" if member else "")
             self._refused[video.nvdec_obstacle][name] = None
 
 
 class Transcripts:
+    """Finds texts that load without an error and would still teach a model nothing."""
+
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         self._texts = self._empty = self._ready = self._tokens = self._unknown = 0
@@ -91,7 +93,7 @@ class Transcripts:
         """Fields with text in them, in the rows that have no transcript."""
         self._left_out: dict[LeftOut, None] = {}
         self._untranscribed: list[tuple[float, str]] = []
-        """The seconds and the place of each stretch of speech that has no turn."""
+        """The length and a description of each stretch of speech that has no turn."""
 
     def add(self, sample: Sample) -> None:
         if isinstance(self._dataset, VideoDataset):
@@ -142,7 +144,7 @@ class Transcripts:
             found.append(
                 f"{len(self._untranscribed)} long stretches sound like speech but have no turn, so "
                 "a model would learn to ignore them. The longest: "
-                + "; ".join(place for _, place in longest)
+                + "; ".join(where for _, where in longest)
                 + "."
             )
         return found
@@ -155,8 +157,8 @@ class Transcripts:
             self._untranscribed.append((end - start, f"cut {talk.id}, {role}'s audio, {times}"))
 
     def _add_row(self, dataset: VideoDataset, sample: Sample) -> None:
-        part, index = dataset.catalog.locate(sample.draw.row)
-        labels, encoder = part.entry(index).row.token_labels, dataset.text.encoder
+        rows, index = dataset.catalog.locate(sample.draw.row)
+        labels, encoder = rows.entry(index).row.token_labels, dataset.text.encoder
         if labels is not None:
             self._ready, self._texts = self._ready + 1, self._texts + 1
             self._empty += not labels
@@ -171,7 +173,7 @@ class Transcripts:
                 text, len(ids) + unknown * bool(encoder and encoder.drops_unknown), unknown
             )
         if not text.strip():
-            fields = part.fields(index).items()
+            fields = rows.fields(index).items()
             named = (name for name, value in fields if value and isinstance(value, str))
             self._other_fields.update(name for name in named if name not in _KNOWN_FIELDS)
 

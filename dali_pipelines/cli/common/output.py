@@ -1,4 +1,4 @@
-"""What commands print. Text from users' files is never read as markup or terminal codes."""
+"""What commands print and write. Users' text is never read as markup or terminal codes."""
 
 import gzip
 import json
@@ -36,7 +36,7 @@ _EXPECTED = (
 
 
 def say(text: str, style: str = "", *, aside: bool = False) -> None:
-    """`aside` goes to standard error, which leaves standard output to the result."""
+    """Print a line. An `aside` goes to standard error, leaving standard output to the result."""
     Console(stderr=aside).print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -50,7 +50,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def show_facts(facts: Iterable[tuple[str, object]]) -> None:
-    """Keys of the JSON result, as words, each beside its value."""
+    """Print a two-column table, with the underscores in its keys as spaces."""
     show_table(("", ""), ((key.replace("_", " "), value) for key, value in facts))
 
 

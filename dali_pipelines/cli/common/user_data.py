@@ -30,20 +30,12 @@ from python_ops.video.dataset import VideoDataset
 _USUAL_ROLES: dict[str, Any] = {"output_roles": ("agent", "assistant")}
 
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-_FILE_SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".gz",
-    ".txt",
-    ".npz",
-    *_TABLES,
-    *TAR_SUFFIXES,
-    *LOOSE_SUFFIXES,
-)
+_OTHER_FILES = (".json", ".jsonl", ".gz", ".txt", ".npz")
+_FILE_SUFFIXES = (*_OTHER_FILES, *_TABLES, *TAR_SUFFIXES, *LOOSE_SUFFIXES)
 _MANIFESTS = (".jsonl", ".json", ".jsonl.gz")
 
 
-class Words:
+class WordTokenizer:
     """Stands in where no tokenizer is given: one token for each word."""
 
     pad_id, bos_id, eos_id = 0, 1, 2
@@ -73,10 +65,10 @@ class UserData:
         if self.settings.get("audio"):
             self.settings.setdefault("return_dict", True)
         self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
-        self._words = Words()
+        self._words = WordTokenizer()
 
     def open(self, defaults: dict[str, Any] | None = None, **forced: Any) -> BaseLoader:
-        """`defaults` apply to plain data, where no setting says otherwise."""
+        """A loader with the settings and `forced`. `defaults` fill the gaps, except in a config."""
         options = self.settings | forced
         if self.tokenizer is not None:
             options["tokenizer"] = self.tokenizer
@@ -99,7 +91,7 @@ class UserData:
         """Defaults for `open`. Under a duration budget, a batch size would be a second limit."""
         return {} if "max_batch_duration" in self.settings else {"batch_size": size}
 
-    def piece(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         """A token as text, for people to read."""
         tokenizer: Any = self._words if self.tokenizer is None else self.tokenizer
         lookup = getattr(tokenizer, "id_to_piece", None) or tokenizer.convert_ids_to_tokens
@@ -113,8 +105,8 @@ class UserData:
             loader = from_config(self.path, **options)
         except MissingTokenizer:
             return from_config(self.path, **options, tokenizer=self._words)
-        rows = loader._kind.dataset
-        if isinstance(rows, VideoDataset) and rows.text.encoder is None:
+        dataset = loader._kind.dataset
+        if isinstance(dataset, VideoDataset) and dataset.text.encoder is None:
             return from_config(self.path, **options, tokenizer=self._words)
         return loader
 
@@ -137,7 +129,7 @@ def is_config(data: str) -> bool:
 
 
 def recognise(storage: Storage, data: str) -> tuple[str, str | list[str] | None, list[str] | None]:
-    """ "video", "duplex" or "lidar"; the loader's data; and the shards, for video."""
+    """The kind ("video", "duplex" or "lidar"), the loader's data, and any video shards."""
     paths = expand("DATA", data)
     with blame(paths[0]):
         files = [] if paths[0].lower().endswith(_FILE_SUFFIXES) else storage.list_files(paths[0])

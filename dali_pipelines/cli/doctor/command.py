@@ -27,7 +27,7 @@ from dali_pipelines.engine.placement import resolve_workers
 from python_ops.errors import redact
 
 ROUTE_SECONDS = 120.0
-"""For a route that is stuck where the loader's own `timeout` cannot end it."""
+"""The time limit of a route, for hangs that the loader's own `timeout` cannot end."""
 
 _RELEVANT = re.compile(r"(CUDA|NVIDIA)_VISIBLE_DEVICES$|NVIDIA_DRIVER_CAPABILITIES$|DALI_")
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.I)
@@ -94,7 +94,7 @@ def gpu_count() -> int:
 
 
 def describe() -> dict[str, Any]:
-    """All that can be told without using a GPU."""
+    """The versions and hardware that can be found without using a GPU."""
     return {
         "dali-pipelines": metadata.version("dali-pipelines"),
         "Python": platform.python_version(),
@@ -116,7 +116,7 @@ def describe() -> dict[str, Any]:
 
 
 def describe_gpu(index: int) -> dict[str, Any]:
-    """This makes a CUDA context on it."""
+    """One GPU's properties. This creates a CUDA context on it."""
     properties = torch.cuda.get_device_properties(index)
     return {
         "name": properties.name,

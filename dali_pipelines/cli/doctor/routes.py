@@ -1,4 +1,4 @@
-"""What `doctor` runs, on which files, and what is to come of it."""
+"""The routes that `doctor` runs: each is a loader, a device, options and a synthetic file."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,30 +23,30 @@ class Route:
     device: str
     kind: Literal["video", "duplex", "lidar"]
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The loader's, fit for JSON: a transform is the dict of its arguments."""
+    """The loader's options as JSON values: a transform is the dict of its arguments."""
     film: Film | None = None
     rows: int = 4
     obstacle: str | None = None
-    """Words from the reason for which the decoder must give way to PyAV, or the reader refuse."""
+    """If set, the decoder must fall back to PyAV, or the reader refuse, for this reason."""
 
 
 @dataclass(frozen=True)
 class _Case:
-    """A film with some options, which makes a route with each of its decoders."""
+    """A synthetic video and loader options. It gives one route for each of its decoders."""
 
     film: Film
     name: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     decoders: tuple[str, ...] = _DALI
     obstacles: Mapping[str, str] = field(default_factory=dict)
-    """By decoder."""
+    """The `Route.obstacle` to expect, by decoder."""
     rows: int = 4
     in_process: bool = False
-    """Whether a worker process loads it even on a CPU. The others save the time to start one."""
+    """Whether to load it in a worker process even on a CPU. Others use threads, to be quick."""
 
 
 def routes(device: str) -> list[Route]:
-    """For "cpu" or "cuda"."""
+    """Every route for a device, "cpu" or "cuda"."""
     gpu, common = device == "cuda", {"batch_size": 3, "num_workers": 1, "worker_type": "process"}
     found = [Route("duplex", device, "duplex", common)]
     for mode in "tokenizer", "diffusion":

@@ -24,14 +24,14 @@ from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import FPS
 
 PIXEL_TOLERANCE = 3.0
-"""Of 255, on average in a frame. A frame's neighbours differ from it by 10 or more."""
+"""A frame's mean difference, out of 255. Neighbouring frames differ by 10 or more."""
 VALUE_TOLERANCE = 1e-6
 BATCH_SECONDS = 30.0
 # Where each row starts and ends, in thirtieths of its film. Most start inside a GOP and cross one.
-_SPANS = (0, 30), (3, 17), (11, 29), (6, 24)
+_ROW_RANGES = (0, 30), (3, 17), (11, 29), (6, 24)
 
 
-class Wrong(Exception):
+class RouteFailure(Exception):
     """A route ran, but not as it should."""
 
 
@@ -65,20 +65,20 @@ def examine(route: Route, folder: Path) -> dict[str, Any]:
             result["detail"] = _against_cpu(route, folder, result)
             result["ok"] = True
         except Exception as error:  # One broken route must not hide the state of the others.
-            name = "" if isinstance(error, Wrong) else f"{type(error).__name__}: "
+            name = "" if isinstance(error, RouteFailure) else f"{type(error).__name__}: "
             result["detail"] = name + " ".join(str(error).split())[-300:]  # DALI's gist comes last.
             result["error"] = traceback.format_exc()
     with suppress(RuntimeError):  # The route's error may have been the end of CUDA.
         result["free_gpu_bytes_after"] = _free_bytes(route)
     result["warnings"] = texts = [str(warning.message) for warning in warned]
-    # Such as that worker processes cannot start, or that DALI failed.
+    # A fallback fails the route: worker processes could not start, say, or DALI failed.
     if slower := [text for text in texts if "which is slower" in text]:
         result |= {"ok": False, "detail": f"{result['detail']}; {slower[0]}"}
     return result | {"seconds": round(time.perf_counter() - started, 2)}
 
 
 def opener(route: Route, folder: Path) -> Callable[..., BaseLoader]:
-    """Makes the route's loader from its options, with any that it is given in their place."""
+    """A function that makes the route's loader. Its keywords override the route's options."""
     options = {**route.options, "cache_dir": folder / "cache", "timeout": BATCH_SECONDS}
     if route.kind == "lidar":
         root = folder / "lidar"
@@ -100,7 +100,7 @@ def _free_bytes(route: Route) -> int | None:
 
 
 def _write_rows(route: Route, folder: Path) -> Path:
-    """The rows come from two files in turn, whose frames have different numbers."""
+    """Write the route's manifest. Its rows alternate between two files with different frames."""
     film, lines = route.film, []
     assert film is not None
     for number in range(route.rows):
@@ -108,7 +108,9 @@ def _write_rows(route: Route, folder: Path) -> Path:
         if not path.exists():
             write_film(draft := folder / "draft.mp4", film, first=128 * (number % 2))
             draft.rename(path)
-        start, stop = (film.frames * part // 30 for part in _SPANS[number % len(_SPANS)])
+        start, stop = (
+            film.frames * bound // 30 for bound in _ROW_RANGES[number % len(_ROW_RANGES)]
+        )
         row = {"offset": start / FPS, "duration": (stop - start) / FPS, "text": "a " * number}
         lines.append(json.dumps({"video_filepath": str(path), **row}) + "\n")
     (manifest := folder / "rows.jsonl").write_text("".join(lines))
@@ -116,7 +118,7 @@ def _write_rows(route: Route, folder: Path) -> Path:
 
 
 def _against_cpu(route: Route, folder: Path, result: dict[str, Any]) -> str:
-    """Says how near the batches are, or raises. Notes in `result` who decoded them."""
+    """Say how far the batches are from the CPU's, or raise. Notes their decoders in `result`."""
     make, decoder = opener(route, folder), route.options.get("decoder")
     ours: list[torch.Tensor] = []
     theirs: list[torch.Tensor] = []
@@ -133,7 +135,7 @@ def _against_cpu(route: Route, folder: Path, result: dict[str, Any]) -> str:
             for name in "decoded_by", "fallback_reasons":
                 result[name] = dict(getattr(loader.stats, name, {}))
     if loader.stats.fallback_batches:
-        raise Wrong(f"{loader.stats.fallback_batches} batches were finished on the host")
+        raise RouteFailure(f"{loader.stats.fallback_batches} batches were finished on the host")
     plainest = {"worker_type": "thread"} | ({"decoder": "pyav"} if decoder else {})
     with make(device="cpu", **plainest) as reference:
         each_tensor(list(reference), theirs.append)
@@ -148,15 +150,15 @@ def _check_decoders(route: Route, decoded_by: dict[str, int], reasons: dict[str,
     asked = route.options["decoder"]
     if route.obstacle:
         if reasons != {route.obstacle: route.rows}:
-            raise Wrong(f"{asked} should take no clip ({route.obstacle}), but: {decoded_by}")
+            raise RouteFailure(f"{asked} should take no clip ({route.obstacle}), but: {decoded_by}")
     elif decoded_by != {"dali_reader" if asked == "auto" else asked: route.rows}:
-        raise Wrong(f"fell back to PyAV: {reasons or decoded_by}")
+        raise RouteFailure(f"fell back to PyAV: {reasons or decoded_by}")
 
 
 def _difference(route: Route, got: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The largest of any value, or for frames the largest mean of any frame, of 255."""
+    """The largest difference of any value; for video, of any frame's mean, out of 255."""
     if (got.shape, got.dtype, got.device.type) != (wanted.shape, wanted.dtype, route.device):
-        raise Wrong(f"gave {got.dtype} {list(got.shape)} on {got.device}")
+        raise RouteFailure(f"gave {got.dtype} {list(got.shape)} on {got.device}")
     got, is_float = got.cpu(), got.is_floating_point()
     if route.kind == "video" and got.dim() == 5:
         # Floats are gray, so in any layout the first three axes count frames.
@@ -170,7 +172,7 @@ def _difference(route: Route, got: torch.Tensor, wanted: torch.Tensor) -> float:
     elif torch.equal(got, wanted):
         return 0.0
     else:
-        raise Wrong("gave other lengths, tokens or ids")
+        raise RouteFailure("gave other lengths, tokens or ids")
     if not worst <= allowed:  # NaN fails too.
-        raise Wrong(f"differs by {worst:.3g}, where {allowed:g} is allowed")
+        raise RouteFailure(f"differs by {worst:.3g}, where {allowed:g} is allowed")
     return worst

@@ -26,13 +26,14 @@ _WORTHWHILE = 1.8
 
 
 def pack_advice(loader: BaseLoader, data: str) -> str | None:
-    """None where it would not pay. `data` is as the user gave it."""
-    rows = loader._kind.dataset
-    assert isinstance(rows, VideoDataset)
-    if not (tried := list(_some_videos(loader, rows))):
+    """A `pack video` command to try, or None if it would not pay. `data` is the DATA
+    argument."""
+    dataset = loader._kind.dataset
+    assert isinstance(dataset, VideoDataset)
+    if not (tried := list(_some_videos(loader, dataset))):
         return None
     videos = [video for video, _ in tried]
-    side = max(_side_needed(video, rows) for video in videos)
+    side = max(_side_needed(video, dataset) for video in videos)
     pixels = np.array([math.prod(video.size) * video.decoded for video in videos])
     shrinking = np.array([min(1, side / min(video.size)) ** 2 for video in videos])
     too_large = pixels.sum() >= _WORTHWHILE * (pixels * shrinking).sum()
@@ -50,44 +51,47 @@ def pack_advice(loader: BaseLoader, data: str) -> str | None:
     gop = _SHORT_GOP if decoded > 1.5 * kept else _LONG_GOP
     options = (f"--short-side {side} " if too_large else "") + f"--gop {gop}"
     why = ", and ".join(reasons).capitalize()
-    if source := _source(rows, data):
+    if source := _source(dataset, data):
         command = f"dali-pipelines pack video {shlex.quote(source)} packed_videos {options}"
         return f"{why}. Try: {command}"
     return f"{why}. Give the loose videos, or shards, to `dali-pipelines pack video {options}`."
 
 
-def _some_videos(loader: BaseLoader, rows: VideoDataset) -> Iterator[tuple[Video, float]]:
+def _some_videos(loader: BaseLoader, dataset: VideoDataset) -> Iterator[tuple[Video, float]]:
     """Rows from all over the data, as PyAV decodes them, each with its frames a second."""
     for row in np.unique(np.linspace(0, loader._planner.rows - 1, _SAMPLES).astype(int)).tolist():
         with suppress(DataError, BadData):
-            video = rows.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
-            part, index = rows.catalog.locate(row)
-            with part.entry(index).video.open(rows.storage) as extent, open_video(extent) as opened:
+            video = dataset.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
+            rows, index = dataset.catalog.locate(row)
+            with (
+                rows.entry(index).video.open(dataset.storage) as extent,
+                open_video(extent) as opened,
+            ):
                 yield video, float(frame_rate(opened[1]))
 
 
 def _decoded_once_packed(video: Video, fps: float) -> float:
-    """With `_SHORT_GOP`. On average, half a GOP leads up to each frame that stands alone, or to the
-    first of frames that are close together."""
+    """The frames to decode after packing with `_SHORT_GOP`. On average, half a GOP leads up to each
+    frame that stands alone, or to the first of frames that are close together."""
     lead = _SHORT_GOP / 2
     return min(video.frames * (lead + 1), lead + video.seconds * fps)
 
 
-def _side_needed(video: Video, rows: VideoDataset) -> int:
+def _side_needed(video: Video, dataset: VideoDataset) -> int:
     """The shortest side at which the transform never has to enlarge. A crop that follows no scaling
     counts pixels, and would show something else of a smaller frame."""
-    kept = framing_to_keep(video.framing, rows.transform, rows.train)
+    kept = framing_to_keep(video.framing, dataset.transform, dataset.train)
     if not kept.scaled:
         return min(video.size)
     scale = max(new / old for new, old in zip(kept.scaled, kept.region.size, strict=True))
     return 2 * math.ceil(round(scale * min(video.size), 6) / 2)
 
 
-def _source(rows: VideoDataset, data: str) -> str | None:
+def _source(dataset: VideoDataset, data: str) -> str | None:
     """What to give `pack video`, which takes no folder, config, or manifest of shards."""
-    part, *others = rows.catalog.sources
-    if others or (part.tars and part.manifests):
+    rows, *others = dataset.catalog.sources
+    if others or (rows.tars and rows.manifests):
         return None
     if not (os.path.isdir(data) or is_config(data)):
         return redact(data)
-    return None if LIST_NAME in part.manifests else redact(",".join(part.manifests or part.tars))
+    return None if LIST_NAME in rows.manifests else redact(",".join(rows.manifests or rows.tars))

@@ -19,25 +19,22 @@ def run(source: str, destination: Path, dry_run: bool, as_json: bool) -> bool:
     for root in (Path(root).resolve() for root in roots if not is_remote(root)):
         if destination.resolve().is_relative_to(root):
             raise ValueError(f"{destination} is inside {source}, which is never written to")
-    part = index_clips(storage, roots, {})
-    if not part.count:
+    clips = index_clips(storage, roots, {})
+    if not clips.count:
         raise DataError(source, "", "has no NPZ clips")
     work: dict[Path, ClipFile] = {}
     problems, seen, before, after = [], set[Path](), 0, 0
-    for index in progress(range(part.count), "Measuring", part.count):
+    for index in progress(range(clips.count), "Measuring", clips.count):
         try:
-            clip = part.clip(index)
+            clip = clips.clip(index)
             with blame(*clip.origin), clip.place.open(storage) as extent:
                 archive, target = Archive(extent), destination / clip.name
                 if ".." in PurePosixPath(clip.name).parts or target in seen:
                     raise BadData("has a name that repeats, or that leads out of the new folder")
                 seen.add(target)
                 if not _already_packed(storage, target, archive):
-                    work[target], before, after = (
-                        clip,
-                        before + extent.size,
-                        after + packed_size(archive),
-                    )
+                    before, after = before + extent.size, after + packed_size(archive)
+                    work[target] = clip
         except DataError as error:
             problems.append(str(error))
     existing = next(folder for folder in (destination.absolute() / "x").parents if folder.exists())
@@ -62,11 +59,11 @@ def run(source: str, destination: Path, dry_run: bool, as_json: bool) -> bool:
         except DataError as error:
             problems.append(str(error))
     if as_json:
-        show_json({"clips": part.count, "written": written, "bytes": after, "problems": problems})
+        show_json({"clips": clips.count, "written": written, "bytes": after, "problems": problems})
     else:
         for problem in problems:
             say(f"not packed: {problem}", "red")
-        say(f"Wrote {written} of {part.count} clips to {destination}.")
+        say(f"Wrote {written} of {clips.count} clips to {destination}.")
     return not problems
 
 

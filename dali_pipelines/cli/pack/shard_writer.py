@@ -38,9 +38,9 @@ class PackedRow(NamedTuple):
     location: str
 
 
-def read_row(storage: Storage, part: VideoRows, index: int, source_name: str) -> PackedRow:
-    """Raises `DataError` for a file that cannot be opened, before any of the sample is written."""
-    fields, entry = part.fields(index), part.entry(index)
+def read_row(storage: Storage, rows: VideoRows, index: int, source_name: str) -> PackedRow:
+    """Read a row for packing. A file that cannot be opened raises before anything is written."""
+    fields, entry = rows.fields(index), rows.entry(index)
     if entry.text_file:
         fields["text"] = entry.transcript(storage)
     if entry.audio:
@@ -85,7 +85,7 @@ class ShardWriter:
         return len(self._lines)
 
     def add(self, video: FileRef, rows: Sequence[PackedRow]) -> None:
-        """One sample: a video, and all its rows."""
+        """Write one sample: a video, and all its rows."""
         key = f"{self.videos:09}"  # WebDataset needs a key without dots.
         members = {key + _video_suffix(video): (video, rows[0].location)}
         named = [row.fields | {"video_filepath": key + _video_suffix(video)} for row in rows]
@@ -101,14 +101,14 @@ class ShardWriter:
         if len(named) == 1 and isinstance(named[0].get("text"), str):
             sample["txt"] = named[0]["text"].encode()
         self._writer.write({"__key__": key, **sample})
-        for name, (place, location) in members.items():
-            self._copy(name, place, location)
+        for name, (ref, location) in members.items():
+            self._copy(name, ref, location)
         self.videos, self.shards = self.videos + 1, self._writer.shard
         for row, fields in zip(rows, named, strict=True):
             self._lines[row.number] = json.dumps({**fields, "shard_id": self.shards - 1}) + "\n"
 
     def write_manifest(self) -> None:
-        """The rows keep the order that they had."""
+        """Write the rows in their original order."""
         with open(self._folder / "manifest.jsonl", "w") as file:
             file.writelines(self._lines[index] for index in sorted(self._lines))
 
@@ -117,43 +117,45 @@ class ShardWriter:
             self._writer.close()
 
     def _open(self, name: str) -> BinaryIO:
-        """WebDataset does not close a shard's file, so a full disk could go unnoticed."""
+        """Open the next shard and close the last. WebDataset does not, and so hides a full
+        disk."""
         self._file.close()
         return self._file.enter_context(open(name, "wb"))
 
-    def _copy(self, name: str, place: FileRef, location: str) -> None:
-        """Into the current shard, a block at a time. WebDataset would want it all in memory."""
-        with blame(place.path, location), place.open(self._storage) as extent:
+    def _copy(self, name: str, ref: FileRef, location: str) -> None:
+        """Stream a file into the current shard. WebDataset would want it all in memory."""
+        with blame(ref.path, location), ref.open(self._storage) as extent:
             member = tarfile.TarInfo(name)
             member.size, member.mode, member.mtime = extent.size, 0o444, int(time.time())
             self._writer.tarstream.tarstream.addfile(member, extent.file())
             self._writer.size += extent.size
 
 
-def _suffix(place: FileRef) -> str:
-    name = base_name(place.member.name if place.member else place.path)
+def _suffix(ref: FileRef) -> str:
+    name = base_name(ref.member.name if ref.member else ref.path)
     return os.path.splitext(name)[1].lower()
 
 
-def _video_suffix(place: FileRef) -> str:
+def _video_suffix(ref: FileRef) -> str:
     """The loader goes by a file's content, so its suffix only has to mark it as a video."""
-    return _suffix(place) if _suffix(place) in VIDEO_SUFFIXES else ".mp4"
+    return _suffix(ref) if _suffix(ref) in VIDEO_SUFFIXES else ".mp4"
 
 
-def _audio_suffix(place: FileRef) -> str:
-    """One that is not taken for another video, or for the sample's row or transcript."""
-    suffix = _suffix(place)
+def _audio_suffix(ref: FileRef) -> str:
+    """A suffix that is not mistaken for another video, or for the sample's row or transcript."""
+    suffix = _suffix(ref)
     return ".audio" if suffix in (*VIDEO_SUFFIXES, ".json", ".txt", "") else suffix
 
 
 def source_names(
     videos: Iterable[FileRef], manifests: list[str], pattern: str = ""
 ) -> dict[FileRef, str]:
-    """Relative paths, as shards get shared: no home folder, host or signature comes along.
+    """Each video's `source_filename`. It keeps folder names, which are often class labels, but is
+    relative, as shards get shared: no home folder, host or signature comes along.
 
     A member keeps its name. A file below the manifests' folder is named from there. Other files are
-    named from the folder that they have in common, but keep their own folder at least, and all
-    that the `pattern` which found them has matched with a wildcard.
+    named from the folder that they have in common, but keep their own folder at least, and all that
+    the `pattern` which found them has matched with a wildcard.
     """
     home = _common(_parts(manifest)[:-1] for manifest in manifests)
     names, outside = {}, {}
@@ -166,9 +168,9 @@ def source_names(
         else:
             outside[video] = parts
     root = _common(parts[:-2] for parts in outside.values())
-    given = _parts(absolute(pattern))
-    fixed = list(takewhile(lambda part: "*" not in part, given))
-    if fixed != given and root[: len(fixed)] == fixed:
+    pattern_parts = _parts(absolute(pattern))
+    fixed = list(takewhile(lambda part: "*" not in part, pattern_parts))
+    if fixed != pattern_parts and root[: len(fixed)] == fixed:
         root = fixed
     return names | {video: "/".join(parts[len(root) :]) for video, parts in outside.items()}
 

@@ -55,7 +55,7 @@ def run(
         shutil.rmtree(folder := work / "shards", ignore_errors=True)
         folder.mkdir()
         result: dict[str, Any] = packing.write(folder, shard_bytes)
-        for path in folder.iterdir():  # A power cut must not take both them and the work folder.
+        for path in folder.iterdir():  # Sync first: the work folder is deleted next.
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
         os.replace(folder, destination)
@@ -67,7 +67,7 @@ def run(
     if as_json:
         show_json(result)
     else:
-        _show(result, packing.part.count)
+        _show(result, packing.source_rows.count)
     return not packing.problems
 
 
@@ -83,24 +83,24 @@ def _show(result: dict[str, Any], rows: int) -> None:
 
 
 class _Packing:
-    """A bad row stops a copy, which is soon made again. A `lenient` run, which may have taken days,
-    names the row and goes on without it."""
+    """One run of `pack video`. A bad row stops a copy, which is quick to repeat. A `lenient` run
+    re-encodes, which may take days, so it names the row and goes on without it."""
 
     def __init__(self, storage: Storage, manifest: str, lenient: bool) -> None:
         self._storage, self._manifest, self._lenient = storage, manifest, lenient
         paths = expand("MANIFEST", manifest)
         manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
-        self.part = index_video(self._storage, manifests, shards, {})
-        if not self.part.count:
+        self.source_rows = index_video(self._storage, manifests, shards, {})
+        if not self.source_rows.count:
             raise DataError(manifest, "", "has no rows")
         self.problems: list[str] = []
         self.left_out: list[int] = []
         self.reused = 0
         self._encoded: dict[FileRef, FileRef] = {}
         self._rows_of: dict[FileRef, list[int]] = defaultdict(list)
-        for index in range(self.part.count):
+        for index in range(self.source_rows.count):
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
-                video = self.part.entry(index).video
+                video = self.source_rows.entry(index).video
                 self._rows_of[video].append(index)
         has_rows = form_of(paths) == "manifests"
         self._names = source_names(self._rows_of, paths if has_rows else [], manifest)
@@ -111,7 +111,7 @@ class _Packing:
 
             workers = resolve_workers(None, 1)
         firsts = [(video, rows[0]) for video, rows in self._rows_of.items()]
-        videos = ((video, self.part.entry(row).location) for video, row in firsts)
+        videos = ((video, self.source_rows.entry(row).location) for video, row in firsts)
         with closing(encode_all(self._storage, videos, encoding, work, workers)) as outcomes:
             for outcome in progress(outcomes, "Encoding", len(firsts), logged=True):
                 if isinstance(outcome.result, DataError):
@@ -126,7 +126,9 @@ class _Packing:
                 rows = []
                 for index in indices:
                     with self._leaving_out([index]):
-                        rows.append(read_row(self._storage, self.part, index, self._names[video]))
+                        rows.append(
+                            read_row(self._storage, self.source_rows, index, self._names[video])
+                        )
                 if rows:
                     writer.add(self._encoded.get(video, video), rows)
         if not writer.rows:
@@ -135,7 +137,9 @@ class _Packing:
             )
         writer.write_manifest()
         if self.left_out:
-            lines = (json.dumps(self._as_it_was(index)) + "\n" for index in sorted(self.left_out))
+            lines = (
+                json.dumps(self._portable_row(index)) + "\n" for index in sorted(self.left_out)
+            )
             (folder / _LEFT_OUT).write_text("".join(lines))
         return {"rows": writer.rows, "videos": writer.videos, "shards": writer.shards}
 
@@ -151,19 +155,19 @@ class _Packing:
     def _leave_out(self, rows: list[int], error: DataError) -> None:
         say(f"not packed: {error}", "red", aside=True)
         self.problems.append(str(error))
-        if not self.part.tars:  # A manifest cannot point into a shard.
+        if not self.source_rows.tars:  # A manifest cannot point into a shard.
             self.left_out += rows
 
-    def _as_it_was(self, index: int) -> dict[str, Any]:
-        """A row whose paths hold from any folder. They lose their passwords: shards get shared."""
-        fields, entry = self.part.fields(index), self.part.entry(index)
+    def _portable_row(self, index: int) -> dict[str, Any]:
+        """A row with absolute paths. They lose their passwords, as packed folders get shared."""
+        fields, entry = self.source_rows.fields(index), self.source_rows.entry(index)
         files = {"video": entry.video, "audio": entry.audio_file, "text": entry.text_file}
         fields.pop("video_filename", None)
         found = ((kind, file) for kind, file in files.items() if isinstance(file, FileRef))
         return fields | {f"{kind}_filepath": redact(file.path) for kind, file in found}
 
 
-class Encoded(NamedTuple):
+class EncodeResult(NamedTuple):
     """What became of the video at `source`."""
 
     source: FileRef
@@ -200,7 +204,7 @@ def encode_all(
     encoding: Encoding,
     folder: Path,
     workers: int,
-) -> Generator[Encoded, None, None]:
+) -> Generator[EncodeResult, None, None]:
     """Encode each (video, location of its row) into `folder`, and yield them as they finish.
 
     The workers are threads: FFmpeg does the work without the GIL, and no thread outlives a kill.
@@ -211,15 +215,15 @@ def encode_all(
         if stopped.is_set():
             raise CancelledError
 
-    def encode(video: FileRef, location: str) -> Encoded:
+    def encode(video: FileRef, location: str) -> EncodeResult:
         try:
             with blame(video.path, location):
                 target = folder / _name(storage, video, encoding)
                 if not (reused := target.exists()):
                     reencode(storage, video, encoding, target, give_up_if_stopped)
         except DataError as error:
-            return Encoded(video, bare(error))
-        return Encoded(video, str(target), reused)
+            return EncodeResult(video, bare(error))
+        return EncodeResult(video, str(target), reused)
 
     with thread_pool(workers) as pool:
         jobs = (pool.submit(encode, *video) for video in videos)
@@ -235,7 +239,7 @@ def encode_all(
 
 
 def _name(storage: Storage, video: FileRef, encoding: Encoding) -> str:
-    """It changes with the source's content and with the settings."""
+    """The re-encoded file's name, which changes with the source's content and the settings."""
     facts = RULES, encoding, video.identity(storage)
     digest = hashlib.sha256(ascii(facts).encode()).hexdigest()
     return f"{digest[:2]}/{digest[2:32]}.mp4"

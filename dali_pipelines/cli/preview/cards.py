@@ -24,29 +24,31 @@ from python_ops.video.normalization import Normalization
 SECONDS_PLAYED = 60
 _FRAMES_SHOWN, _SAMPLED_SHOWN, _SWEEPS_SHOWN = 10, 32, 3
 _COLUMN, _WAVE, _LANE = 13, 80, 84
-Piece = Callable[[int], str]
+TokenText = Callable[[int], str]
 
 _RAMP = np.array([(250, 230, 40), (240, 120, 60), (190, 50, 130), (80, 30, 160), (30, 40, 110)])
 _MAP_PIXELS, _MAP_REACH_M = 420, 50.0
 _FRAME_PIXELS = 224
 
 
-def text(value: object) -> str:
+def escape(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
 def _card(title: object, facts: str, body: str) -> str:
-    return f"<article><h3>{text(title)} <small>{text(facts)}</small></h3>{body}</article>"
+    return f"<article><h3>{escape(title)} <small>{escape(facts)}</small></h3>{body}</article>"
 
 
 def _figure(image: np.ndarray, caption: str) -> str:
-    picture = f'<img alt="{text(caption)}" src="{image_uri(image)}">'
-    return f"<figure>{picture}<figcaption>{text(caption)}</figcaption></figure>"
+    picture = f'<img alt="{escape(caption)}" src="{image_uri(image)}">'
+    return f"<figure>{picture}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
-def _chips(tokens: list[int], piece: Piece) -> str:
+def _chips(tokens: list[int], token_text: TokenText) -> str:
     return (
-        '<p class="tokens">' + " ".join(f"<span>{text(piece(t))}</span>" for t in tokens) + "</p>"
+        '<p class="tokens">'
+        + " ".join(f"<span>{escape(token_text(t))}</span>" for t in tokens)
+        + "</p>"
     )
 
 
@@ -58,39 +60,39 @@ def video_card(
     name: str,
     sample: dict[str, Any],
     video: Video,
-    rows: VideoDataset,
+    dataset: VideoDataset,
     sound: tuple[np.ndarray | str | None, int],
-    piece: Piece,
+    token_text: TokenText,
 ) -> str:
     """`sound` is samples, or why there are none, and their rate."""
-    clip = sample["video"].movedim((0, 1, 2, 3), rows.transform.axes)
+    clip = sample["video"].movedim((0, 1, 2, 3), dataset.transform.axes)
     figures = []
-    for number in _spread(len(clip), _SAMPLED_SHOWN if rows.sampling else _FRAMES_SHOWN):
+    for number in _spread(len(clip), _SAMPLED_SHOWN if dataset.sampling else _FRAMES_SHOWN):
         # `map` may have changed the frames, and then their times are not known.
         when = f", {video.times[number]:.2f} s" if len(video.times) == len(clip) else ""
-        image = frame_image(clip[number], rows.transform.normalization)
+        image = frame_image(clip[number], dataset.transform.normalization)
         figures.append(_figure(image, f"frame {number}{when}"))
     body = f'<div class="strip">{"".join(figures)}</div>{_player(*sound)}'
-    body += f'<p class="said">{text(sample["text"])}</p>'
+    body += f'<p class="said">{escape(sample["text"])}</p>'
     facts = "{} frames of {}x{}".format(*clip.shape)
     if clip.shape[1:3] != video.size:
         facts += ", from {}x{}".format(*video.size)
     if "tokens" in sample:
         facts += f", {len(sample['tokens'])} tokens"
-        body += _chips(sample["tokens"].tolist(), piece)
+        body += _chips(sample["tokens"].tolist(), token_text)
     return _card(name, facts, body)
 
 
 def _player(audio: np.ndarray | str | None, rate: int) -> str:
     if not isinstance(audio, np.ndarray):
-        return f"<p><small>No sound: {text(audio)}</small></p>" if audio else ""
+        return f"<p><small>No sound: {escape(audio)}</small></p>" if audio else ""
     played = audio[: SECONDS_PLAYED * rate]
     note = f"<small>The first {SECONDS_PLAYED} s.</small>" * (len(played) < len(audio))
     return f'<p><audio controls src="{audio_uri(played, rate)}"></audio>{note}</p>'
 
 
-def duplex_cards(batch: Any, rows: DuplexDataset, piece: Piece) -> Iterator[str]:
-    data, writer, rate = batch["audio_data"], rows.rules.writer, rows.rules.grid.rate
+def duplex_cards(batch: Any, dataset: DuplexDataset, token_text: TokenText) -> Iterator[str]:
+    data, writer, rate = batch["audio_data"], dataset.rules.writer, dataset.rules.grid.rate
     for row, name in enumerate(data["sample_id"] if data else []):
         audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
         lanes = {
@@ -98,15 +100,15 @@ def duplex_cards(batch: Any, rows: DuplexDataset, piece: Piece) -> Iterator[str]
             for who, key in (("user", "source"), ("agent", "target"))
         }
         body = _side("user", audio, rate)
-        if rows.target_rate:
+        if dataset.target_rate:
             spoken = data["target_audio"][row, : data["target_audio_lens"][row]].numpy()
-            body += _side("agent", spoken, rows.target_rate)
-        body += f'<div class="timeline">{_timeline(audio, lanes, writer, piece)}</div>'
-        body += f'<p><b class="user">user</b> {text(data["source_texts"][row])}</p>'
-        body += f'<p><b class="agent">agent</b> {text(data["target_texts"][row])}</p>'
+            body += _side("agent", spoken, dataset.target_rate)
+        body += f'<div class="timeline">{_timeline(audio, lanes, writer, token_text)}</div>'
+        body += f'<p><b class="user">user</b> {escape(data["source_texts"][row])}</p>'
+        body += f'<p><b class="agent">agent</b> {escape(data["target_texts"][row])}</p>'
         if "prompt_tokens" in data:
             body += _chips(
-                data["prompt_tokens"][row, : data["prompt_token_lens"][row]].tolist(), piece
+                data["prompt_tokens"][row, : data["prompt_token_lens"][row]].tolist(), token_text
             )
         yield _card(
             name,
@@ -115,7 +117,9 @@ def duplex_cards(batch: Any, rows: DuplexDataset, piece: Piece) -> Iterator[str]
         )
     if texts := batch["text_data"]:
         for tokens, count in zip(texts["text_tokens"], texts["text_token_lens"], strict=True):
-            yield _card("text only", f"{int(count)} tokens", _chips(tokens[:count].tolist(), piece))
+            yield _card(
+                "text only", f"{int(count)} tokens", _chips(tokens[:count].tolist(), token_text)
+            )
 
 
 def _side(who: str, audio: np.ndarray, rate: int) -> str:
@@ -124,12 +128,12 @@ def _side(who: str, audio: np.ndarray, rate: int) -> str:
 
 
 def _timeline(
-    audio: np.ndarray, lanes: dict[str, list[int]], writer: ChannelWriter, piece: Piece
+    audio: np.ndarray, lanes: dict[str, list[int]], writer: ChannelWriter, token_text: TokenText
 ) -> str:
     """The waveform above both token channels, a frame to a column."""
     grid = writer.grid
     width = max(1, round(len(audio) / grid.hop * _COLUMN))
-    peaks = [np.abs(part).max(initial=0) for part in np.array_split(audio, width)]
+    peaks = [np.abs(column).max(initial=0) for column in np.array_split(audio, width)]
     scale = (_WAVE / 2 - 2) / max(*peaks, 1e-4)
     strokes = "".join(
         f"M{x} {_WAVE / 2 - p * scale:.0f}v{2 * p * scale + 1:.0f}" for x, p in enumerate(peaks)
@@ -152,7 +156,7 @@ def _timeline(
                     f'<rect class="{who} {"edge" if label else ""}" '
                     f'width="{_COLUMN - 1}" height="{_LANE - 4}"/>'
                     f'<text transform="translate(10 {_LANE - 8}) rotate(-90)">'
-                    f"{text(label or piece(token)[:12])}</text></g>"
+                    f"{escape(label or token_text(token)[:12])}</text></g>"
                 )
     return (
         f'<svg role="img" width="{width + _COLUMN}" height="{bottom + 18}">{"".join(parts)}</svg>'
@@ -178,11 +182,8 @@ def lidar_cards(batch: Any) -> Iterator[str]:
 def image_uri(image: np.ndarray) -> str:
     """(H, W, 3) uint8 as a PNG."""
     encoder: Any = av.CodecContext.create("png", "w")
-    encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = (
-        *image.shape[:2],
-        "rgb24",
-        1,
-    )
+    encoder.height, encoder.width = image.shape[:2]
+    encoder.pix_fmt, encoder.thread_count = "rgb24", 1
     frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
     return _uri("image/png", b"".join(map(bytes, encoder.encode(frame) + encoder.encode())))
 

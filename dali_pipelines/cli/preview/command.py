@@ -12,10 +12,10 @@ from dali_pipelines.cli.common.output import progress, refuse_overwriting, say, 
 from dali_pipelines.cli.common.user_data import UserData
 from dali_pipelines.cli.preview.cards import (
     SECONDS_PLAYED,
-    Piece,
+    TokenText,
     duplex_cards,
+    escape,
     lidar_cards,
-    text,
     video_card,
 )
 from dali_pipelines.duplex.kind import DuplexKind
@@ -65,7 +65,7 @@ _RATE = 16000
 
 def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
     refuse_overwriting(output, [data.path])
-    title = text(redact(data.path))
+    title = escape(redact(data.path))
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     loader, cards = _open(data)
     shown = None
@@ -74,18 +74,13 @@ def run(data: UserData, output: Path, batches: int, as_json: bool) -> None:
             shown = _shown(both_sides, _duplex_cards(data, both_sides), batches)
             loader = both_sides
     except DataError as error:  # Nobody has asked for the agent's audio.
-        parts.append(f"<p><small>Only the user is played: {text(error)}</small></p>")
+        parts.append(f"<p><small>Only the user is played: {escape(error)}</small></p>")
     parts += shown or _shown(loader, cards, batches)
     with write_atomically(output) as file:
         file.write("\n".join(parts).encode())
     if as_json:
-        show_json(
-            {
-                "output": str(output),
-                "batches": loader.stats.batches,
-                "samples": loader.stats.samples,
-            }
-        )
+        counts = {"batches": loader.stats.batches, "samples": loader.stats.samples}
+        show_json({"output": str(output), **counts})
     else:
         say(f"Wrote {loader.stats.samples} samples in {loader.stats.batches} batches to {output}.")
 
@@ -104,32 +99,32 @@ def _open(data: UserData) -> tuple[BaseLoader, Cards]:
     if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
         forced |= {"audio": settings.get("audio", True), "return_dict": True}
     loader = data.open(defaults, **forced)
-    rows = loader._kind.dataset
-    if isinstance(rows, DuplexDataset):
+    dataset = loader._kind.dataset
+    if isinstance(dataset, DuplexDataset):
         return loader, _duplex_cards(data, loader)
     if not isinstance(loader, VideoTextLoader):
         return loader, lidar_cards
     # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
     defaults |= {"tokenizer": None, "prefetch": 1}
     loader = data.open(defaults, **forced | {"return_dict": True})
-    return loader, VideoPreview(loader, data.piece, settings.get("audio") is False).cards
+    return loader, VideoPreview(loader, data.token_text, settings.get("audio") is False).cards
 
 
 def _with_agent(data: UserData, loader: BaseLoader) -> BaseLoader | None:
-    """The same duplex data with the agent's audio, if every cut has it and it was not asked for."""
-    rows = loader._kind.dataset
-    if not isinstance(rows, DuplexDataset) or rows.target_rate:
+    """A loader that adds the agent's audio, if every cut has it and the user's options omit it."""
+    dataset = loader._kind.dataset
+    if not isinstance(dataset, DuplexDataset) or dataset.target_rate:
         return None
-    if any(part.table.notes.get("lacks_target") for part in rows.catalog.sources):
+    if any(rows.table.notes.get("lacks_target") for rows in dataset.catalog.sources):
         return None
-    options = {"target_sample_rate": rows.rules.grid.rate, "on_error": "raise"}
+    options = {"target_sample_rate": dataset.rules.grid.rate, "on_error": "raise"}
     return data.open(data.batches_of(_BATCH_SIZE), **_FORCED, **options)
 
 
 def _duplex_cards(data: UserData, loader: BaseLoader) -> Cards:
     kind = cast(DuplexKind, loader._kind)
     kind.flat = False  # The cards show the keys that a flat batch leaves out.
-    return lambda batch: duplex_cards(batch, kind.dataset, data.piece)
+    return lambda batch: duplex_cards(batch, kind.dataset, data.token_text)
 
 
 class _OneByOne(Kind):
@@ -158,37 +153,39 @@ class _OneByOne(Kind):
 
 
 class VideoPreview:
-    def __init__(self, loader: BaseLoader, piece: Piece, silent: bool) -> None:
-        """Changes what `loader` yields to what `cards` takes. Unless `silent`, sound is also played
-        where the loader was not asked for it."""
+    def __init__(self, loader: BaseLoader, token_text: TokenText, silent: bool) -> None:
+        """Makes `loader` yield what `cards` takes. Unless `silent`, sound is played even where the
+        loader was not asked for it."""
         loader._kind = _OneByOne(loader._kind)
-        rows = loader._kind.dataset
-        assert isinstance(rows, VideoDataset)
-        self._rows = rows
-        self._sound = rows.sound or (
-            None if silent else sound_of(True, _RATE, None, True, loader._options, rows.storage)
+        dataset = loader._kind.dataset
+        assert isinstance(dataset, VideoDataset)
+        self._dataset = dataset
+        self._sound = dataset.sound or (
+            None if silent else sound_of(True, _RATE, None, True, loader._options, dataset.storage)
         )
-        labels = getattr(rows.text.encoder, "labels", None)
-        self._piece = (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else piece
+        labels = getattr(dataset.text.encoder, "labels", None)
+        self._token_text = (
+            (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else token_text
+        )
 
     def cards(self, batches: list[tuple[Draw, Video, dict[str, Any]]]) -> Iterator[str]:
-        rows = self._rows
+        dataset = self._dataset
         for draw, video, batch in batches:
-            part, index = rows.catalog.locate(draw.row)
-            entry = part.entry(index)
+            rows, index = dataset.catalog.locate(draw.row)
+            entry = rows.entry(index)
             sample = {key: value[0] for key, value in batch.items()}
-            sound = sample["audio"].numpy() if rows.sound else self._listen(entry, video, draw)
+            sound = sample["audio"].numpy() if dataset.sound else self._listen(entry, video, draw)
             yield video_card(
                 redact(entry.row.video_filepath),
                 sample,
                 video,
-                rows,
+                dataset,
                 (sound, self._sound.rate if self._sound else _RATE),
-                self._piece,
+                self._token_text,
             )
 
     def _listen(self, entry: Entry, video: Video, draw: Draw) -> np.ndarray | str | None:
-        """The sound; or what is wrong with it, which is no fault of a sample that needs none."""
+        """The clip's sound, or why it cannot be read. That is no error: the loader needs none."""
         if self._sound is None:
             return None
         # A little more than is played, so that the card can tell that it was cut.

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from python_ops.storage.tars import Member
 
-Span = tuple[float, float]
+Interval = tuple[float, float]
+"""A start and an end, in seconds."""
 
 GRACE_SECONDS = 0.5
 """By how much a turn may reach past its cut and still count as whole."""
@@ -22,26 +23,28 @@ class Overhang(msgspec.Struct, array_like=True, frozen=True, gc=False):
     before: float
     after: float
     has_neighbour: bool
-    """Whether the recording goes on there, so that another cut may hold them."""
+    """Whether the recording goes on there, so that a neighbouring cut may hold those seconds."""
     name: str
-    """The same in every cut that has a part of the turn."""
+    """Identifies the turn. It is the same in every cut that overlaps the turn."""
 
 
 class Turn(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+    """One speaker's stretch of speech, a Lhotse supervision. Times are seconds in the cut."""
+
     speaker: str | None
     start: float
     end: float
     text: str
     unit: float | None = None
-    """The seconds that one of its time marks counts, if we have made them."""
+    """The seconds that one of its time marks counts. None for the loader's `timestamp_unit`."""
     aligned: str | None = None
     """The text with marks from its word alignment, for use in windows and at a cut's ends."""
     overhang: Overhang | None = None
     spills: bool = False
-    """Whether tokens that do not fit go into free frames. NeMo's rule cuts them off."""
+    """Whether tokens that do not fit the turn take free frames, where NeMo would drop them."""
 
     @property
-    def audible(self) -> Span:
+    def audible(self) -> Interval:
         if not self.overhang:
             return self.start, self.end
         return self.start + self.overhang.before, self.end - self.overhang.after
@@ -62,9 +65,9 @@ class Track(msgspec.Struct, array_like=True):
     path: str
     member: Member | None = None
     columns: list[int] | None = None
-    """None for all."""
+    """Which of the file's channels to take. None for all."""
     data: bytes | None = None
-    """The file itself, where `path` only names the cuts that hold it."""
+    """The file's bytes, if the cut holds them. `path` is then the manifest's."""
 
 
 class Audio(msgspec.Struct, array_like=True):
@@ -76,26 +79,26 @@ class Audio(msgspec.Struct, array_like=True):
     declared_seconds: float | None = None
     """The length of the whole recording, according to the cut."""
     cut: dict[str, Any] | None = None
-    """In place of tracks: a cut for Lhotse to load."""
+    """A cut for Lhotse to load, where `tracks` cannot describe the audio."""
     is_target: bool = False
-    only: list[Span] | None = None
-    """The times to keep, where the rest is to be silent."""
+    only: list[Interval] | None = None
+    """If set, everything outside these times is silenced."""
     channel: int | None = None
     """Which of its channels to take, whatever the loader's `channel`."""
     truncate: bool = False
     """Whether Lhotse loads only the wanted part of `cut`."""
     needed: float | None = None
     """How many of the seconds the file must hold, if not all."""
-    muted: list[Span] | None = None
-    """The times of speech whose text the sample does not have."""
+    muted: list[Interval] | None = None
+    """Times to silence, as the sample does not have the text of their speech."""
 
-    def part(self, start: float, seconds: float) -> "Audio":
-        heard = max(0.0, min(seconds, round(self.seconds - start, 8)))
+    def trimmed(self, start: float, seconds: float) -> "Audio":
+        recorded = max(0.0, min(seconds, round(self.seconds - start, 8)))
         only = self.only and [(a - start, b - start) for a, b in self.only if b > start]
         needed = self.needed and max(0.0, self.needed - start)
         muted = self.muted and [(a - start, b - start) for a, b in self.muted]
         offset = self.offset + start
-        return replace(self, offset=offset, seconds=heard, only=only, needed=needed, muted=muted)
+        return replace(self, offset=offset, seconds=recorded, only=only, needed=needed, muted=muted)
 
 
 class Untranscribed(NamedTuple):
@@ -127,13 +130,13 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
 
 
 class Window(msgspec.Struct, array_like=True, tag=True):
-    """In an index, a long conversation is followed by its windows in order."""
+    """One window of a long conversation. An index stores them in order, after the conversation."""
 
     number: int
     edges: dict[int, float]
-    """The usual ones around it. It lies between those of its own number and the next."""
+    """The usual edges near it, in seconds by edge number. Window n lies between edges n and n+1."""
     turns: list[Turn]
-    """All that its edges depend on, wherever they move."""
+    """Every turn that the window can hold, or that affects where its edges move."""
 
 
 class TextExample(msgspec.Struct, array_like=True, tag=True):
@@ -143,6 +146,8 @@ class TextExample(msgspec.Struct, array_like=True, tag=True):
 
 
 class Broken(msgspec.Struct, array_like=True, tag=True):
+    """An item that could not be indexed. Its error is raised when a batch needs it."""
+
     file: str
     line: int
     location: str
@@ -160,7 +165,7 @@ class Roles(msgspec.Struct, frozen=True):
         return self.of_speaker(turn.speaker)
 
     def of_speaker(self, name: str | None) -> str | None:
-        """ "user", "agent" or None. Letter case counts only where it tells the two apart."""
+        """The role, or None. Letter case is ignored unless it tells the two roles apart."""
         if name in self.user:
             return "user"
         if name in self.agent:

@@ -12,7 +12,7 @@ import numpy as np
 
 from python_ops.duplex.conversation.structs import Broken, Conversation, TextExample, Window
 from python_ops.duplex.index.parallel import map_on_cores
-from python_ops.duplex.index.records import RecordMaker, decode, join_blocks
+from python_ops.duplex.index.records import RecordMaker, decode, join_chunks
 from python_ops.duplex.lhotse.inputs import (
     Item,
     cut_set_items,
@@ -29,7 +29,7 @@ from python_ops.storage.files import Storage
 from python_ops.storage.members import Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 
-_LAYOUT = 2
+_CACHE_VERSION = 2
 """Raise it when the same cuts give other records, so that cached ones are not trusted."""
 
 
@@ -40,7 +40,7 @@ class DuplexRows(SourceRows):
 
     @property
     def manifests(self) -> list[str]:
-        """The files that hold the rows, unless they are Shar's or a `CutSet`'s."""
+        """The manifests that hold the rows. Empty for Shar and for a `CutSet`."""
         return self.table.notes.get("manifests", [])
 
     def line(self, index: int) -> tuple[str, int]:
@@ -48,26 +48,29 @@ class DuplexRows(SourceRows):
         return record.file, record.line
 
     def record(self, index: int) -> tuple[Conversation | TextExample, Window | None]:
-        """A row. For a window, the whole cut that it belongs to, and the window."""
+        """A row's conversation or text. For a window, its whole cut and the
+        window."""
         record, window = self._read(index)
         if isinstance(record, Broken):
             raise DataError(record.file, record.location, record.cause)
         return record, window
 
     def _read(self, index: int) -> tuple[Conversation | TextExample | Broken, Window | None]:
-        record = decode(self.table.record(place := int(self.kept[index])))
+        record = decode(self.table.record(position := int(self.kept[index])))
         if isinstance(record, Window):
-            return cast(Conversation, decode(self.table.record(place - record.number - 1))), record
+            return cast(
+                Conversation, decode(self.table.record(position - record.number - 1))
+            ), record
         return record, None
 
 
 def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> Table:
-    """`data` is a `CutSet`, or a list of paths, or of Shar shards as their files by field."""
+    """The index of `data`: a `CutSet`, a list of paths, or Shar shards as their files by field."""
     if not (isinstance(data, list) and isinstance(data[0], str | dict)):
-        blocks = maker.blocks(cut_set_items(data))
-        return cached_table(storage.cache, "", None, lambda t: join_blocks(t, blocks, maker.roles))
-    # Nothing tells whether a function is the one that an earlier index was made with, or whether a
-    # copy of it in another process would give the same.
+        chunks = maker.chunks(cut_set_items(data))
+        return cached_table(storage.cache, "", None, lambda t: join_chunks(t, chunks, maker.roles))
+    # With a role function the index is neither cached nor built in other processes: there is no
+    # telling whether another run's function, or a copy of this one, gives the same results.
     has_function = isinstance(maker.assignment, ByFunction)
     shars = [[each] if isinstance(each, dict) else shar_shards(storage, each) for each in data]
     files = [path for path, shards in zip(data, shars, strict=True) if not shards]
@@ -88,14 +91,21 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
                     members.claim(row["audio_filepath"], row.get("shard_id"), True)
         if members or any(shars) or has_function:
-            join_blocks(table, maker.blocks(items(), members), maker.roles)
-        else:  # Each line is all that its records depend on.
+            join_chunks(table, maker.chunks(items(), members), maker.roles)
+        else:  # Each line can be indexed without the others.
             runs = (lines for path in data for lines in manifest_lines(storage, path))
-            with closing(map_on_cores(maker.blocks_of_lines, runs, cores)) as made:
-                join_blocks(table, itertools.chain.from_iterable(made), maker.roles)
+            with closing(map_on_cores(maker.chunks_of_lines, runs, cores)) as made:
+                join_chunks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
-    key = _LAYOUT, data, storage.versions(files + maker.tars), maker, os.getcwd(), storage.encoding
+    key = (
+        _CACHE_VERSION,
+        data,
+        storage.versions(files + maker.tars),
+        maker,
+        os.getcwd(),
+        storage.encoding,
+    )
     return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
 
 
@@ -110,9 +120,9 @@ def select_rows(
     kept = np.flatnonzero(passes & columns["is_row"].view(bool))
     durations = columns["duration"][kept]
     if text_seconds and columns["is_text"].any():
-        for place in np.flatnonzero(columns["is_text"][kept]):
-            durations[place] = text_seconds(
-                cast(TextExample, decode(table.record(int(kept[place]))))
+        for position in np.flatnonzero(columns["is_text"][kept]):
+            durations[position] = text_seconds(
+                cast(TextExample, decode(table.record(int(kept[position]))))
             )
         digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
     groups = columns["asr"][kept]

@@ -24,8 +24,8 @@ from python_ops.duplex.conversation.structs import (
     Window,
 )
 from python_ops.duplex.lhotse.conversions import Conversion, SpeechRows, swapped
-from python_ops.duplex.lhotse.cuts import Cut, agent_audio, parse_cut
-from python_ops.duplex.lhotse.inputs import Item, Lines
+from python_ops.duplex.lhotse.cuts import ParsedCut, agent_audio, parse_cut
+from python_ops.duplex.lhotse.inputs import Item, LineBatch
 from python_ops.duplex.lhotse.recordings import (
     channels_of,
     check_declared,
@@ -45,15 +45,15 @@ from python_ops.storage.tars import FileRef
 _MOST_SPEAKERS = 50
 _COLUMNS = {"duration": "d", "parent_duration": "d", "asr": "b", "is_text": "b", "is_row": "b"}
 
-Stored = tuple[Record, bytes, object]
-"""A record, what `encode` gives for it, and what stands for it in the digest."""
+EncodedRecord = tuple[Record, bytes, object]
+"""A record, its encoded bytes, and its fingerprint."""
 
-_BLOCK_BYTES = 2**20
+_CHUNK_BYTES = 2**20
 _CUT_KEYS = ("supervisions", "recording", "tracks", "duration")
 
 
-def _storable_value(value: Any) -> Any:
-    """The cuts of a `CutSet` may hold paths, arrays and tensors."""
+def _encode_other(value: Any) -> Any:
+    """Encode what msgpack cannot: the cuts of a `CutSet` may hold paths, arrays and tensors."""
     if not hasattr(value, "__array__"):
         return str(value)
     if not (array := np.asarray(value)).ndim or array.dtype.hasobject:
@@ -62,93 +62,93 @@ def _storable_value(value: Any) -> Any:
     return msgspec.msgpack.Ext(0, file.getvalue())
 
 
-encode = msgspec.msgpack.Encoder(enc_hook=_storable_value).encode
+encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
 decode = msgspec.msgpack.Decoder(Record, ext_hook=lambda _, npy: np.load(io.BytesIO(npy))).decode
 
 
 @dataclass
-class Speakers:
-    """The first 50 or so that are met, and any later one who has a role."""
+class SpeakerSet:
+    """The speakers to name in messages: about the first 50, and any later one who has a role."""
 
     roles: Roles
     found: set[str | None] = field(default_factory=set)
-    steps: list[set[str | None]] = field(default_factory=list)
-    """The speakers of each cut that had a new one. Noting these again has the effect of all."""
+    additions: list[set[str | None]] = field(default_factory=list)
+    """The speakers of each cut that brought a new one. Noting these in order rebuilds `found`."""
 
     def note(self, speakers: set[str | None]) -> None:
         if len(self.found) >= _MOST_SPEAKERS:
             speakers = set(filter(self.roles.of_speaker, speakers))
         if not speakers <= self.found:
             self.found |= speakers
-            self.steps.append(speakers)
+            self.additions.append(speakers)
 
 
 @dataclass
-class Block:
-    """The part of an index that comes from some consecutive items."""
+class IndexChunk:
+    """The records and column values of some consecutive items."""
 
-    speakers: Speakers
+    speakers: SpeakerSet
     longest: float
     """The seconds of the longest window, or infinity."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """The keys "has_cuts", "lacks_target" and "has_alignments"."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """For the table's notes: "has_cuts", "lacks_target" and "has_alignments"."""
     records: list[bytes] = field(default_factory=list)
     size: int = 0
-    """Of the records, in bytes."""
+    """The bytes in `records`."""
     values: list[float] = field(default_factory=list)
-    """Those of `_COLUMNS`, record after record."""
-    essences: bytearray = field(default_factory=bytearray)
-    """What the digest is taken of."""
+    """The values of `_COLUMNS`, record after record."""
+    fingerprints: bytearray = field(default_factory=bytearray)
+    """The records' encoded fingerprints, from which the digest is taken."""
 
-    def add(self, stored: list[Stored], cut_seconds: float) -> None:
-        """The records of one item. The duration bounds apply to each, and to `cut_seconds`."""
+    def add(self, records: list[EncodedRecord], cut_seconds: float) -> None:
+        """Add one item's records. Duration bounds will apply to each, and to `cut_seconds`."""
         longest = self.longest
         parent = longest if cut_seconds > longest else cut_seconds
-        for record, encoded, essence in stored:
+        for record, encoded, fingerprint in records:
             if type(record) is Conversation:
                 seconds, is_asr = record.duration, record.task == "asr"
                 is_row = seconds <= longest
                 self.values += seconds if is_row else longest, parent, is_asr, False, is_row
-            elif type(record) is Window:  # It is planned as its cut was.
+            elif type(record) is Window:  # `is_asr` is that of its cut, just before it.
                 self.values += longest, parent, is_asr, False, True
             else:
                 self.values += math.nan, parent, False, type(record) is TextExample, True
             self.records.append(encoded)
             self.size += len(encoded)
-            self.essences += encode(essence)
+            self.fingerprints += encode(fingerprint)
 
 
-def storable(record: Conversation | TextExample | Broken) -> Stored:
-    return record, encode(record), _essence(record)
+def _with_encoding(record: Conversation | TextExample | Broken) -> EncodedRecord:
+    return record, encode(record), _fingerprint(record)
 
 
-def _essence(record: Record) -> object:
-    """What makes a row the same row, wherever its files are. Loader states hold its digest."""
+def _fingerprint(record: Record) -> object:
+    """What identifies a row, wherever its files are. Saved loader states hold a digest of these."""
     if isinstance(record, Conversation):
         turns = [(turn.speaker, turn.start, turn.end, turn.text) for turn in record.turns]
         return record.id, record.duration, turns, record.task, record.prompt
     return record.content if isinstance(record, TextExample) else None
 
 
-def join_blocks(table: TableWriter, blocks: Iterable[Block], roles: Roles) -> None:
-    """The table is the same however its items were divided into blocks."""
+def join_chunks(table: TableWriter, chunks: Iterable[IndexChunk], roles: Roles) -> None:
+    """Write the chunks in order. The table is the same however the items were divided."""
     columns = [table.column(name, code) for name, code in _COLUMNS.items()]
-    digest, speakers = hashlib.sha1(usedforsecurity=False), Speakers(roles)
-    for block in blocks:
-        table.add(block.records)
-        digest.update(block.essences)
-        for place, column in enumerate(columns):
-            column.fromlist(block.values[place :: len(columns)])
-        for step in block.speakers.steps:
-            speakers.note(step)
-        for name, fact in block.facts.items():
-            table.notes.setdefault(name, fact)
+    digest, speakers = hashlib.sha1(usedforsecurity=False), SpeakerSet(roles)
+    for chunk in chunks:
+        table.add(chunk.records)
+        digest.update(chunk.fingerprints)
+        for position, column in enumerate(columns):
+            column.fromlist(chunk.values[position :: len(columns)])
+        for addition in chunk.speakers.additions:
+            speakers.note(addition)
+        for name, value in chunk.notes.items():
+            table.notes.setdefault(name, value)
     table.notes.update(digest=digest.hexdigest(), speakers=sorted(speakers.found, key=str))
 
 
 @dataclass
 class RecordMaker:
-    """Its fields are the index's cache key."""
+    """Makes records from items under the loader's options. Its repr is part of the cache key."""
 
     roles: Roles
     swap: bool
@@ -165,23 +165,24 @@ class RecordMaker:
     tars: list[str] = field(default_factory=list)
     channel_field: str | None = None
 
-    def blocks(self, items: Iterable[Item], members: Members | None = None) -> Iterator[Block]:
+    def chunks(self, items: Iterable[Item], members: Members | None = None) -> Iterator[IndexChunk]:
         longest = self.windowing.seconds if self.windowing else math.inf
-        block = Block(Speakers(self.roles), longest)
+        chunk = IndexChunk(SpeakerSet(self.roles), longest)
         for item in items:
-            if block.size > _BLOCK_BYTES:
-                yield block
-                block = Block(Speakers(self.roles), longest)
-            self._add(item, members, block)
-        yield block
+            if chunk.size > _CHUNK_BYTES:
+                yield chunk
+                chunk = IndexChunk(SpeakerSet(self.roles), longest)
+            self._add(item, members, chunk)
+        yield chunk
 
-    def blocks_of_lines(self, lines: Lines) -> list[Block]:
-        return list(self.blocks(lines.items()))
+    def chunks_of_lines(self, lines: LineBatch) -> list[IndexChunk]:
+        return list(self.chunks(lines.items()))
 
-    def _add(self, item: Item, members: Members | None, block: Block) -> None:
-        """The cut first, and then its swapped twin. A long one is followed by its windows."""
+    def _add(self, item: Item, members: Members | None, chunk: IndexChunk) -> None:
+        """Add an item's cut, then its role-swapped copy. A long one is followed by its
+        windows."""
         raw, name, seconds = item.content, "", math.nan
-        stored: list[Stored] = []
+        records: list[EncodedRecord] = []
         try:
             if isinstance(raw, BadData):
                 raise raw
@@ -189,31 +190,31 @@ class RecordMaker:
                 cut = self._speech_row(self.conversion, raw, item.file, members)
             elif raw.keys().isdisjoint(_CUT_KEYS):
                 text = TextExample(item.file, item.line, _text_content(raw))
-                return block.add([storable(text)], seconds)
+                return chunk.add([_with_encoding(text)], seconds)
             else:
                 name = f"cut {raw['id']}, " if "id" in raw else ""
-                cut = self._parsed(raw, item, block.facts)
+                cut = self._parsed(raw, item, chunk.notes)
                 if self.conversion and not self.conversion.apply(cut):
                     return None
-            stored = self._planned(self._completed(cut, item.line), block)
-            seconds = cut.conversation.duration  # Its twin goes by this, even if it is dropped.
+            records = self._records_of(self._with_options(cut, item.line), chunk)
+            seconds = cut.conversation.duration  # Duration bounds judge the swapped copy by it.
             if self.swap and (other_side := swapped(cut, self.roles)):
-                stored += self._planned(other_side, block)
-            return block.add(stored, seconds)
+                records += self._records_of(other_side, chunk)
+            return chunk.add(records, seconds)
         except BadData as error:
             cause = str(error)
         except (UnicodeError, OverflowError) as error:
-            stored, seconds, cause = [], math.nan, f"holds a value that cannot be stored: {error}"
-        location = _storable(f"{name}line {item.line}")
-        broken = Broken(_storable(item.file), item.line, location, _storable(cause))
-        return block.add([*stored, storable(broken)], seconds)
+            records, seconds, cause = [], math.nan, f"holds a value that cannot be stored: {error}"
+        location = _escaped(f"{name}line {item.line}")
+        broken = Broken(_escaped(item.file), item.line, location, _escaped(cause))
+        return chunk.add([*records, _with_encoding(broken)], seconds)
 
-    def _parsed(self, raw: dict[str, Any], item: Item, facts: dict[str, Any]) -> Cut:
+    def _parsed(self, raw: dict[str, Any], item: Item, notes: dict[str, Any]) -> ParsedCut:
         cut = parse_cut(raw, item.file, item.shar, self.tags)
         talk = cut.conversation
         talk.line = item.line
         if self.word_alignments and mark_words(raw, talk.turns):
-            facts["has_alignments"] = True
+            notes["has_alignments"] = True
         is_long = self.windowing is not None and talk.duration > self.windowing.seconds
         if not self.word_alignments and (is_long or any(turn.overhang for turn in talk.turns)):
             attach_alignments(raw, talk.turns, is_long)
@@ -225,12 +226,12 @@ class RecordMaker:
             choose = self.own_channels and not self.channel_field
             separate_roles(cut, raw, item.shar, self.roles, choose)
         if not (talk.turns or cut.has_own_target or self.conversion) and len(channels_of(raw)) > 1:
-            cut.target = Audio(0, 0)  # A pause in a call does not say whose channel is which.
+            cut.target = Audio(0, 0)  # With no turns, the agent's channel is unknown: use silence.
         if isinstance(cut.target, str):
-            facts["lacks_target"] = True
+            notes["lacks_target"] = True
         return cut
 
-    def _completed(self, cut: Cut, line: int) -> Conversation:
+    def _with_options(self, cut: ParsedCut, line: int) -> Conversation:
         talk = cut.conversation
         talk.task, talk.line = str(self.tags.get("task") or talk.task), line
         if self.channel_field:
@@ -242,22 +243,28 @@ class RecordMaker:
         talk.custom = {name: cut.custom[name] for name in self.fields if name in cut.custom}
         return talk
 
-    def _planned(self, talk: Conversation, block: Block) -> list[Stored]:
-        stored, roles = storable(talk), self.roles  # First, as it refuses what cannot be stored.
+    def _records_of(self, talk: Conversation, chunk: IndexChunk) -> list[EncodedRecord]:
+        encoded, roles = (
+            _with_encoding(talk),
+            self.roles,
+        )  # Raises early if it is unstorable.
         for audio in talk.audio, talk.target:
             if audio and audio.cut:
                 self._refuse_commands(audio.cut, talk)
-        block.speakers.note({turn.speaker for turn in talk.turns})
-        block.facts["has_cuts"] = True
+        chunk.speakers.note({turn.speaker for turn in talk.turns})
+        chunk.notes["has_cuts"] = True
         if talk.task == "asr" and not any(
             strip_marks(turn.text) for turn in roles.user_turns(talk.turns)
         ):
             return []
         if not self.windowing or talk.duration <= self.windowing.seconds:
-            return [stored]
+            return [encoded]
         check_declared(talk.audio)  # A duration in milliseconds would make a million windows.
         windows = split(talk, self.windowing, roles)
-        return [storable(without_turns(talk)), *((w, encode(w), facts) for w, facts in windows)]
+        return [
+            _with_encoding(without_turns(talk)),
+            *((w, encode(w), fingerprint) for w, fingerprint in windows),
+        ]
 
     def _refuse_commands(self, raw: dict[str, Any], talk: Conversation) -> None:
         if not self.allow_commands and has_command(raw):
@@ -265,7 +272,7 @@ class RecordMaker:
 
     def _speech_row(
         self, conversion: SpeechRows, row: dict[str, Any], file: str, members: Members | None
-    ) -> Cut:
+    ) -> ParsedCut:
         name = row.get("audio_filepath")
         if not isinstance(name, str):
             raise BadData(f"audio_filepath is {name!r}, but a path is needed")
@@ -278,13 +285,13 @@ class RecordMaker:
         return conversion.cut(row, file, FileRef(self.tars[shard], member), self.tags)
 
 
-def _select_channel(cut: Cut, name: str) -> None:
+def _select_channel(cut: ParsedCut, name: str) -> None:
     if type(channel := cut.custom.get(name)) is not int or channel < 0:
         raise BadData(f"its custom {name} is {channel!r}, but channel_selector needs an index")
     cut.conversation.audio.channel = channel
 
 
-def _storable(text: str) -> str:
+def _escaped(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 

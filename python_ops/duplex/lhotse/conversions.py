@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Track, Turn
-from python_ops.duplex.lhotse.cuts import NO_TARGET, Cut, make_turn
+from python_ops.duplex.lhotse.cuts import NO_TARGET, ParsedCut, make_turn
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.tars import FileRef
@@ -20,7 +20,7 @@ class Overlap(msgspec.Struct, frozen=True):
     filter_samples_starting_with_agent: bool = False
     agent_roles: tuple[str, ...] = ("agent", "Assistant", "assistant")
 
-    def apply(self, cut: Cut) -> bool:
+    def apply(self, cut: ParsedCut) -> bool:
         """Change the cut; False if it is to be left out."""
         turns = []
         for speaker, lead in ("agent", self.move_agent_text_back_by), ("user", 0):
@@ -47,16 +47,14 @@ class ReverseRole(msgspec.Struct, frozen=True):
     target_agent_name: str = "agent"
     target_user_name: str = "user"
 
-    def apply(self, cut: Cut) -> bool:
+    def apply(self, cut: ParsedCut) -> bool:
         if isinstance(cut.target, str):
             raise BadData(f"{cut.target}, which reversing its roles needs")
         names = {role.lower(): self.target_user_name for role in self.agent_roles}
         names |= {role.lower(): self.target_agent_name for role in self.user_roles}
         talk = cut.conversation
         talk.turns = [
-            msgspec.structs.replace(
-                turn, speaker=names.get(str(turn.speaker).lower(), turn.speaker)
-            )
+            replace(turn, speaker=names.get(str(turn.speaker).lower(), turn.speaker))
             for turn in talk.turns
         ]
         talk.audio, cut.target, talk.task = cut.target, talk.audio, "s2s_duplex_reverse_role"
@@ -72,27 +70,27 @@ class SpeechRows(msgspec.Struct, frozen=True):
     """Above 0 it is appended; below 0 it overlaps the end of the speech."""
     text_field: str = "text"
 
-    def cut(self, row: dict[str, Any], file: str, place: FileRef, tags: Mapping[str, Any]) -> Cut:
-        spoken, silence = (
-            parse_seconds("duration", row.get("duration")),
-            self.agent_silence_duration,
-        )
+    def cut(
+        self, row: dict[str, Any], file: str, ref: FileRef, tags: Mapping[str, Any]
+    ) -> ParsedCut:
+        spoken = parse_seconds("duration", row.get("duration"))
+        silence = self.agent_silence_duration
         user = make_turn("user", 0, spoken, row.get(self.text_field))
         agent = Turn("agent", spoken + min(0, silence), round(spoken + max(0, silence), 8), "")
         offset = parse_seconds("offset", row.get("offset") or 0)
-        audio, custom = Audio(offset, spoken, [Track(*place)]), {**row, **tags}
+        audio, custom = Audio(offset, spoken, [Track(*ref)]), {**row, **tags}
         prompt = str(custom.get("system_prompt") or "") or None
         talk = Conversation(
             row["audio_filepath"], file, agent.end, [user, agent], audio, "asr", prompt
         )
-        return Cut(talk, custom, NO_TARGET)
+        return ParsedCut(talk, custom, NO_TARGET)
 
 
 Conversion = Overlap | ReverseRole | SpeechRows
 
 
-def swapped(cut: Cut, roles: Roles) -> Conversation | None:
-    """None for a cut with too few turns, or an odd number."""
+def swapped(cut: ParsedCut, roles: Roles) -> Conversation | None:
+    """The conversation with its roles exchanged. None if it has too few turns, or an odd number."""
     talk = cut.conversation
     try:
         total = int(cut.custom.get("total_turns") or len(talk.turns))
@@ -106,9 +104,9 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     opposite: dict = {"user": agent, "agent": user}
     turns = sorted(filter(roles.of, talk.turns), key=lambda turn: turn.start)
     speakers = [opposite[roles.of(turn)] for turn in turns]
-    first_agent = [place for place, name in enumerate(speakers) if name == agent][:1]
-    last_user = [place for place, name in enumerate(speakers) if name == user][-1:]
-    turns = [turn for place, turn in enumerate(turns) if place not in first_agent + last_user]
+    first_agent = [n for n, name in enumerate(speakers) if name == agent][:1]
+    last_user = [n for n, name in enumerate(speakers) if name == user][-1:]
+    turns = [turn for n, turn in enumerate(turns) if n not in first_agent + last_user]
     if not turns:
         return None
     begin = max(0.0, turns[0].start)
@@ -116,17 +114,17 @@ def swapped(cut: Cut, roles: Roles) -> Conversation | None:
     if duration <= 0:
         return None
     turns = [replace(t.shifted(-begin), speaker=opposite[roles.of(t)]) for t in turns]
-    heard = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
+    user_times = [(turn.start, turn.end) for turn in turns if turn.speaker == user]
     audio = replace(
         cut.target,
         offset=cut.target.offset + begin,
         # The agent's recording often stops with its last word, before the conversation does.
-        seconds=max(0.0, min(duration, max((end for _, end in heard), default=0.0))),
-        only=heard,
+        seconds=max(0.0, min(duration, max((end for _, end in user_times), default=0.0))),
+        only=user_times,
         needed=None,
     )
-    spoken = [(turn.start, turn.end) for turn in turns if turn.speaker == agent]
-    target = talk.target and replace(talk.audio.part(begin, duration), only=spoken)
+    agent_times = [(turn.start, turn.end) for turn in turns if turn.speaker == agent]
+    target = talk.target and replace(talk.audio.trimmed(begin, duration), only=agent_times)
     return replace(
         talk, id=f"{talk.id}_swapped", duration=duration, turns=turns, audio=audio, target=target
     )

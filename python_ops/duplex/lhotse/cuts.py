@@ -15,46 +15,48 @@ from python_ops.duplex.conversation.structs import (
     Roles,
     Turn,
 )
-from python_ops.duplex.lhotse.recordings import Shar, audible, audio_of, plain_cuts
-from python_ops.duplex.lhotse.target import doubt_about, target_of
+from python_ops.duplex.lhotse.recordings import SharMembers, audible, audio_of, plain_cuts
+from python_ops.duplex.lhotse.target import ambiguous_start, target_of
 from python_ops.errors import BadData
 from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds
 
 NO_TARGET = "has no target_audio"
 MARK_UNIT_FIELD = "mark_seconds"
-"""In a supervision's `custom`, `align` says what the time marks that it has made count."""
+"""The field of a supervision's `custom` in which `align` notes the seconds of one time mark."""
 _SAME_SECONDS = 0.001
 _CUT_TYPES = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 _MALFORMED = (KeyError, TypeError, AttributeError, IndexError, ValueError, RecursionError)
 
 
 @dataclass
-class Cut:
-    """A conversation, with what only indexing needs."""
+class ParsedCut:
+    """A conversation, and the other contents of its cut, which only indexing needs."""
 
     conversation: Conversation
     custom: dict[str, Any]
     target: Audio | str
     """The agent's audio, or why there is none."""
     raw: dict[str, Any] | None = None
-    """The cut as it was given, while `target` is found by its custom `target_audio`."""
+    """The cut's dictionary, kept to check its custom `target_audio` if `target` comes from that."""
     target_is_channel: bool = False
 
     @property
     def has_own_target(self) -> bool:
-        """Whether it has a custom `target_audio`, sound or not."""
+        """Whether it has a custom `target_audio`, usable or not."""
         return self.target != NO_TARGET
 
     def use_channel_as_target(self, audio: Audio) -> None:
         self.target, self.raw, self.target_is_channel = audio, None, True
 
 
-def parse_cut(raw: dict[str, Any], file: str, shar: Shar, tags: Mapping[str, Any]) -> Cut:
+def parse_cut(
+    raw: dict[str, Any], file: str, shar: SharMembers, tags: Mapping[str, Any]
+) -> ParsedCut:
     try:
         if raw.get("type") not in _CUT_TYPES:
             raise BadData(f"is no cut: its type is {raw.get('type')!r}, not one of {_CUT_TYPES}")
-        duration, turns, custom = _timeline(raw)
+        duration, turns, custom = _flatten(raw)
         custom = {**custom, **tags}
         if not duration:
             raise BadData("its duration is 0")
@@ -69,14 +71,14 @@ def parse_cut(raw: dict[str, Any], file: str, shar: Shar, tags: Mapping[str, Any
         prompt = _text("system_prompt", custom.get("system_prompt")) or None
         conversation = Conversation(str(raw["id"]), file, duration, turns, audio, task, prompt)
         conversation.hears_agent = target == NO_TARGET
-        return Cut(conversation, custom, target, None if "target_audio" in shar else raw)
+        return ParsedCut(conversation, custom, target, None if "target_audio" in shar else raw)
     except _MALFORMED as error:
         raise _malformed(error) from None
 
 
 @contextmanager
 def checking_fields() -> Iterator[None]:
-    """Around code that reads a cut's dictionary, which may hold anything."""
+    """Turn the errors from reading a malformed cut's dictionary into `BadData`."""
     try:
         yield
     except _MALFORMED as error:
@@ -102,12 +104,12 @@ def _text(name: str, value: Any) -> str:
 
 
 def supervisions(raw: dict[str, Any]) -> list[dict[str, Any]]:
-    """A cut's own dictionaries, in the order of its conversation's turns."""
+    """A cut's supervision dictionaries, in the order of its conversation's turns."""
     return [turn for _, cut in plain_cuts(raw) for turn in cut.get("supervisions") or []]
 
 
-def agent_audio(cut: Cut, roles: Roles) -> Audio:
-    """The agent's recording may stop before the conversation does, but not before its turns."""
+def agent_audio(cut: ParsedCut, roles: Roles) -> Audio:
+    """The agent's audio, checked. It may end before the conversation, but not before its turns."""
     talk, audio = cut.conversation, cut.target
     ends = [turn.end for turn in roles.agent_turns(talk.turns) if turn.text]
     if talk.task == "asr" and not ends:
@@ -117,8 +119,8 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
         raise BadData(audio + advice * (audio == NO_TARGET))
     declared, needed = audio.declared_seconds, min(talk.duration, max([0.0, *ends]))
     with checking_fields():
-        if cut.raw and (doubt := doubt_about(cut.raw, needed)):
-            raise BadData(doubt)
+        if cut.raw and (problem := ambiguous_start(cut.raw, needed)):
+            raise BadData(problem)
     seconds = talk.duration if declared is None else min(talk.duration, declared - audio.offset)
     if needed > seconds + TOLERANCE_SECONDS:
         raise BadData(f"its target_audio holds {seconds:g} s of the {needed:g} s of its turns")
@@ -128,7 +130,7 @@ def agent_audio(cut: Cut, roles: Roles) -> Audio:
     return replace(audio, seconds=max(0.0, min(seconds, audio.seconds)))
 
 
-def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
+def _flatten(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
     """A cut's duration, turns and custom fields."""
     if "tracks" not in raw:
         duration = parse_seconds("duration", raw["duration"])
@@ -138,7 +140,7 @@ def _timeline(raw: dict[str, Any]) -> tuple[float, list[Turn], dict[str, Any]]:
     custom: dict[str, Any] = {}
     for track in audible(raw):
         offset = parse_seconds("a track's offset", track.get("offset", 0))
-        length, own_turns, own_custom = _timeline(track["cut"])
+        length, own_turns, own_custom = _flatten(track["cut"])
         duration, custom = max(duration, round(offset + length, 8)), custom | own_custom
         turns += [turn.shifted(offset) for turn in own_turns]
     return duration, turns, custom

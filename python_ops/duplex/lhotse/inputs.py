@@ -1,4 +1,4 @@
-"""The forms that duplex data comes in, each as a sequence of raw items."""
+"""Reading manifests, Shar folders and `CutSet`s, each as a sequence of unparsed items."""
 
 import posixpath
 import re
@@ -42,8 +42,8 @@ def shar_shards(storage: Storage, path: str) -> list[dict[str, str]] | None:
     return [shards[key] for key in sorted(shards)] or None
 
 
-class Lines(NamedTuple):
-    """A run of a manifest's lines, not yet parsed."""
+class LineBatch(NamedTuple):
+    """Consecutive lines of a manifest, not yet parsed."""
 
     file: str
     numbers: Sequence[int]
@@ -59,11 +59,11 @@ class Lines(NamedTuple):
                 yield Item(self.file, number, error)
 
 
-def manifest_lines(storage: Storage, path: str) -> Iterator[Lines]:
+def manifest_lines(storage: Storage, path: str) -> Iterator[LineBatch]:
     with blame(path):
         split = text_lines if _is_text(path) else json_lines
         for run in split(storage.chunks(path), storage.encoding):
-            yield Lines(path, *run)
+            yield LineBatch(path, *run)
 
 
 def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
@@ -80,7 +80,7 @@ def _text_item(line: bytes) -> dict[str, Any]:
 
 
 def fetch_together(storage: Storage, files: list[str]) -> None:
-    """Have remote manifests and tars' indexes in the cache, as they are then read one by one."""
+    """Cache remote manifests and tar indexes concurrently, as indexing reads them one by one."""
 
     def fetch(path: str) -> None:
         match = _SHAR_FILE.fullmatch(base_name(path))
@@ -107,16 +107,16 @@ def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
             yield item
             continue
         name = str(item.content.get("id"))
-        places: dict[str, FileRef | str] = {}
+        refs: dict[str, FileRef | str] = {}
         for (field, path), index in zip(tars.items(), indexes, strict=True):
             found = members[field, clean_name(name)]
             if not found:
-                places[field] = f"is not in {path}" + (index.damage and f": {index.damage}")
+                refs[field] = f"is not in {path}" + (index.damage and f": {index.damage}")
             elif not (member := found.popleft()).name.endswith(".nodata"):
-                places[field] = FileRef(path, member)
+                refs[field] = FileRef(path, member)
         if name in extras:
             item.content["custom"] = {**(item.content.get("custom") or {}), **extras[name]}
-        yield item._replace(shar=places)
+        yield item._replace(shar=refs)
 
 
 def _side_fields(storage: Storage, shard: dict[str, str]) -> dict[str, dict[str, Any]]:
@@ -133,7 +133,7 @@ def _side_fields(storage: Storage, shard: dict[str, str]) -> dict[str, dict[str,
 
 
 def cut_set_items(cuts: Any) -> Iterator[Item]:
-    """From a Lhotse `CutSet`, or any finite iterable of its cuts."""
+    """The items of a Lhotse `CutSet`, or of any finite iterable of its cuts."""
     for number, cut in enumerate(cuts, 1):
         if hasattr(cut, "supervisions"):
             yield Item("CutSet", number, cut.to_dict())
@@ -151,5 +151,5 @@ def is_endless(cuts: Any) -> bool:
     if not (name == "CutSet" or name.startswith("Lazy")):
         return False
     inner = [getattr(cuts, field, None) for field in ("data", "iterator", "source")]
-    inner += [part for field in ("iterators", "sources") for part in getattr(cuts, field, ())]
+    inner += [child for field in ("iterators", "sources") for child in getattr(cuts, field, ())]
     return any(map(is_endless, inner))

@@ -30,7 +30,7 @@ class LhotseCut:
     max_bytes: int
     allow_commands: bool
     _failures: list[Exception] = field(default_factory=list)
-    """Ours, kept whole: Lhotse rebuilds each error that passes through it from its text alone."""
+    """Errors from our own code, to raise unchanged: Lhotse rebuilds each from its text alone."""
 
     def load(self) -> tuple[np.ndarray, int]:
         """(time, channels) samples, and their rate."""
@@ -83,7 +83,8 @@ class LhotseCut:
 
 
 class _Source(AudioSource):
-    """Leaves to Lhotse only commands, and formats that it may have a program for, like sph2pipe."""
+    """An audio source that our decoders read. Lhotse gets only commands, and formats that it may
+    have a program for, like sph2pipe."""
 
     def __init__(self, source: AudioSource, rate: int, cut: LhotseCut) -> None:
         super().__init__(source.type, source.channels, source.source, source.video)

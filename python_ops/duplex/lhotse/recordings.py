@@ -20,8 +20,8 @@ _DIRECT_SOURCES = {"file", "url", "memory"}
 _MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
 """One tolerance for a file longer than its recording says, and one for a cut longer than that."""
 
-Shar = Mapping[str, FileRef | str]
-"""The members that hold a Shar cut's audio fields, or why one is missing."""
+SharMembers = Mapping[str, FileRef | str]
+"""By audio field, the tar member that holds it for a Shar cut, or why that is missing."""
 
 _SHELL_SYNTAX = re.compile(r"[^\w@%+=:,./-]")
 
@@ -32,7 +32,7 @@ def audible(raw: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def plain_cuts(raw: dict[str, Any], at: float = 0.0) -> Iterator[tuple[float, dict[str, Any]]]:
-    """The cut itself, or those that it is mixed from, each with its start in the whole."""
+    """The cut itself, or the cuts that it is mixed from, each with its start time in the mix."""
     if "tracks" not in raw:
         yield at, raw
         return
@@ -40,12 +40,12 @@ def plain_cuts(raw: dict[str, Any], at: float = 0.0) -> Iterator[tuple[float, di
         yield from plain_cuts(track["cut"], at + float(track.get("offset", 0)))
 
 
-def audio_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Audio:
-    recording, place = raw.get("recording") or {}, shar.get("recording")
-    if isinstance(place, str):
-        raise BadData(place)
-    if place:  # Shar stores exactly the cut's stretch and channels.
-        return Audio(0, duration, [Track(*place)])
+def audio_of(raw: dict[str, Any], duration: float, file: str, shar: SharMembers) -> Audio:
+    recording, ref = raw.get("recording") or {}, shar.get("recording")
+    if isinstance(ref, str):
+        raise BadData(ref)
+    if ref:  # Shar stores exactly the cut's stretch and channels.
+        return Audio(0, duration, [Track(*ref)])
     if raw["type"] in ("MonoCut", "MultiCut") and not recording:
         raise BadData("has no recording")
     if recording:
@@ -71,7 +71,7 @@ def is_direct(recording: dict[str, Any]) -> bool:
 
 
 def chosen_channels(sources: list[dict[str, Any]], channels: Any) -> list[int]:
-    """`channels` is one, a list, or None for all that the sources have."""
+    """The channel numbers to read. `channels` is one, a list, or None for all of the sources'."""
     known = [channel for source in sources for channel in channel_numbers(source["channels"])]
     wanted = known if channels is None else channel_numbers(channels)
     if not wanted or not set(wanted) <= set(known):
@@ -83,17 +83,17 @@ def tracks_of(sources: list[dict[str, Any]], channels: Any, file: str) -> list[T
     wanted, tracks = chosen_channels(sources, channels), []
     for source in sources:
         own = channel_numbers(source["channels"])
-        columns = [place for place, channel in enumerate(own) if channel in wanted]
+        columns = [column for column, channel in enumerate(own) if channel in wanted]
         if columns:
             whole = len(columns) == len(own)
-            held = bytes(memoryview(source["source"])) if source["type"] == "memory" else None
-            path = locate(os.fspath(source["source"]), file) if held is None else file
-            tracks.append(Track(path, None, None if whole else columns, held))
+            data = bytes(memoryview(source["source"])) if source["type"] == "memory" else None
+            path = locate(os.fspath(source["source"]), file) if data is None else file
+            tracks.append(Track(path, None, None if whole else columns, data))
     return tracks
 
 
 def locate(path: str, file: str) -> str:
-    """As Lhotse reads a relative path, from the working directory; else from beside `file`."""
+    """Resolve a path from the working directory, as Lhotse does, or else from beside `file`."""
     if is_remote(path) or (path.startswith("/") and path.isascii() and "\\" not in path):
         return path
     if os.path.exists(path) or not file.count("/"):
@@ -102,7 +102,7 @@ def locate(path: str, file: str) -> str:
 
 
 def with_absolute_paths(value: Any, file: str) -> Any:
-    """A copy of a cut that can be read from anywhere."""
+    """A copy of a cut with its audio paths made absolute."""
     if isinstance(value, list):
         return [with_absolute_paths(item, file) for item in value]
     if not isinstance(value, dict):
@@ -113,7 +113,7 @@ def with_absolute_paths(value: Any, file: str) -> Any:
 
 
 def channels_of(raw: dict[str, Any]) -> list[int]:
-    """Of a supervision or a cut."""
+    """The channel numbers of a supervision or a cut."""
     if "tracks" in raw:
         return max((channels_of(track["cut"]) for track in audible(raw)), key=len)
     channels = raw.get("channel", 0)
@@ -121,7 +121,7 @@ def channels_of(raw: dict[str, Any]) -> list[int]:
 
 
 def channel_numbers(value: Any) -> list[int]:
-    """From one or a list. Other tools write 1 as 1.0 or "1"."""
+    """One channel or a list of them, as ints. Other tools write 1 as 1.0 or "1"."""
     listed = value if isinstance(value, list | tuple) else [value]
     with suppress(TypeError, ValueError, OverflowError):
         if (numbers := list(map(int, listed))) == list(map(float, listed)):
@@ -146,7 +146,7 @@ def _check_within(end: float, declared: float) -> None:
 
 
 def _check_tracks_within(cut: dict[str, Any]) -> None:
-    """The same for a cut that Lhotse loads, which would pad it to any length."""
+    """`check_declared` for a cut that Lhotse loads, which it would pad to any length."""
     for track in cut.get("tracks", ()):
         _check_tracks_within(track["cut"])
     # Lhotse reports a field that is missing or no number.
@@ -169,9 +169,9 @@ def name_reaches_shell(path: Any) -> bool:
 
 
 def has_command(value: Any, lhotse_opens_files: bool = False) -> bool:
-    """Whether there is one at any depth of a cut's dictionary.
+    """Whether loading a cut would run a shell command, at any depth of its dictionary.
 
-    The names of files are harmless where we open them ourselves. Lhotse opens those within a
+    File names are harmless where we open the files ourselves. Lhotse opens those within a
     transform, such as a room's impulse response.
     """
     if isinstance(value, list | tuple):
@@ -190,7 +190,7 @@ def has_command(value: Any, lhotse_opens_files: bool = False) -> bool:
 
 
 def refusal(path: str, location: str) -> Mismatch:
-    """It does not quote the command, which may hold a password."""
+    """The error for a command that is not allowed. It omits the command, lest a password show."""
     return Mismatch(
         path,
         location,

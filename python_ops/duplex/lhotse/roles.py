@@ -11,9 +11,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Track, Turn
-from python_ops.duplex.lhotse.cuts import Cut, checking_fields, supervisions
+from python_ops.duplex.lhotse.cuts import ParsedCut, checking_fields, supervisions
 from python_ops.duplex.lhotse.recordings import (
-    Shar,
+    SharMembers,
     audio_of,
     channel_numbers,
     channels_of,
@@ -23,23 +23,26 @@ from python_ops.errors import BadData, DataError, summary
 from python_ops.storage.tars import FileRef
 
 Choice = Mapping[int, list[int]]
-"""The channels to take from a cut, or from those that it is mixed from, by their `id()`."""
+"""The channels to take from each plain cut, by the `id()` of its dictionary."""
 
 ASSIGNED = Roles(("user",), ("agent",))
-"""What the speakers are called afterwards."""
+"""The speakers' names once `ByChannel` or `ByFunction` has been applied."""
 RoleFunction = Callable[[Any], str | Iterable[str]]
 
 
 def separate_roles(
-    cut: Cut, raw: dict[str, Any], shar: Shar, roles: Roles, choose_source: bool
+    cut: ParsedCut, raw: dict[str, Any], shar: SharMembers, roles: Roles, choose_source: bool
 ) -> None:
-    """Go by the channels that the turns are on. A custom `target_audio` stays the agent's audio."""
+    """Where the roles speak on different channels, give each its own as its audio. A custom
+    `target_audio` stays the agent's audio, and without `choose_source` the user's is unchanged."""
     with checking_fields():
         if len(available_channels(raw, shar)) > 1:
             _separate(cut, raw, shar, roles, choose_source)
 
 
-def _separate(cut: Cut, raw: dict[str, Any], shar: Shar, roles: Roles, choose_source: bool) -> None:
+def _separate(
+    cut: ParsedCut, raw: dict[str, Any], shar: SharMembers, roles: Roles, choose_source: bool
+) -> None:
     talk, turns = cut.conversation, iter(cut.conversation.turns)
     users, agents, all_apart = {}, {}, True
     for _, plain in plain_cuts(raw):
@@ -60,8 +63,8 @@ def _separate(cut: Cut, raw: dict[str, Any], shar: Shar, roles: Roles, choose_so
         cut.use_channel_as_target(replace(audio, is_target=True))
 
 
-def available_channels(raw: dict[str, Any], shar: Shar) -> list[int]:
-    """A cut may have turns on more of its recording's channels than it names itself."""
+def available_channels(raw: dict[str, Any], shar: SharMembers) -> list[int]:
+    """The channels that a cut's turns may be on: its recording's, and not only those it names."""
     if "recording" in shar:
         return channels_of(raw)
     if "tracks" in raw:
@@ -71,7 +74,7 @@ def available_channels(raw: dict[str, Any], shar: Shar) -> list[int]:
 
 
 def _sides(
-    plain: dict[str, Any], shar: Shar, user: set[int], agent: set[int]
+    plain: dict[str, Any], shar: SharMembers, user: set[int], agent: set[int]
 ) -> tuple[list[int], list[int]] | None:
     """The user's and the agent's channels, or None if they share some or it cannot be told.
 
@@ -89,14 +92,14 @@ def _sides(
 
 
 def side_audio(
-    raw: dict[str, Any], choice: Choice, talk: Conversation, shar: Shar, turns: list[Turn]
+    raw: dict[str, Any], choice: Choice, talk: Conversation, shar: SharMembers, turns: list[Turn]
 ) -> Audio:
-    """The chosen channels, on which `turns` are spoken."""
-    if isinstance(place := shar.get("recording"), FileRef):
+    """The audio of the chosen channels, on which `turns` are spoken."""
+    if isinstance(ref := shar.get("recording"), FileRef):
         stored, wanted = sorted(channels_of(raw)), next(iter(choice.values()))
         if not set(wanted) <= set(stored):
             raise BadData(f"has only the channels {stored}, but {wanted} are wanted")
-        return Audio(0, talk.duration, [Track(*place, [stored.index(n) for n in wanted])])
+        return Audio(0, talk.duration, [Track(*ref, [stored.index(n) for n in wanted])])
     audio = audio_of(_on_channels(raw, choice), talk.duration, talk.file, shar)
     if audio.tracks and len(raw["recording"]["sources"]) > 1:
         # A speaker's own file may stop when they hang up.
@@ -116,7 +119,7 @@ def _on_channels(raw: dict[str, Any], choice: Choice) -> dict[str, Any]:
 
 
 def _without_noise(raw: dict[str, Any]) -> dict[str, Any]:
-    """Without what Lhotse's `mix` has added at some SNR and has no turns."""
+    """The cut without the noise that Lhotse's `mix` has added: tracks with an SNR and no turns."""
     if "tracks" not in raw:
         return raw
     kept = [t for t in raw["tracks"] if t.get("snr") is None or supervisions(t["cut"])]
@@ -128,7 +131,7 @@ class ByChannel:
     user: int
     agent: int
 
-    def apply(self, cut: Cut, raw: dict[str, Any], shar: Shar) -> None:
+    def apply(self, cut: ParsedCut, raw: dict[str, Any], shar: SharMembers) -> None:
         talk, names = cut.conversation, {self.user: "user", self.agent: "agent"}
         for number, turn in enumerate(supervisions(raw)):
             channels = channels_of(turn)
@@ -158,17 +161,17 @@ class ByFunction:
     user: RoleFunction | tuple[str, ...]
     agent: RoleFunction | tuple[str, ...]
 
-    def apply(self, cut: Cut, raw: dict[str, Any], shar: Shar) -> None:
+    def apply(self, cut: ParsedCut, raw: dict[str, Any], shar: SharMembers) -> None:
         from lhotse.cut.set import deserialize_cut
 
         talk = cut.conversation
         try:
-            given = deserialize_cut(copy.deepcopy(raw))
+            lhotse_cut = deserialize_cut(copy.deepcopy(raw))
         except Exception as error:  # Lhotse reports bad data with every type.
             raise BadData(f"Lhotse cannot read it: {summary(error)}") from None
         where = talk.file, f"cut {talk.id}"
-        users = _names("input_roles", self.user, given, where)
-        agents = _names("output_roles", self.agent, given, where)
+        users = _names("input_roles", self.user, lhotse_cut, where)
+        agents = _names("output_roles", self.agent, lhotse_cut, where)
         if both := users & agents:
             raise BadData(f"input_roles and output_roles both give {sorted(both)}")
         roles = Roles(tuple(users), tuple(agents))

@@ -1,11 +1,11 @@
-"""The agent's audio: a cut's custom `target_audio`, on the cut's own clock."""
+"""The agent's audio from a cut's custom `target_audio`, lined up with the cut's start."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from python_ops.duplex.conversation.structs import Audio, Track
 from python_ops.duplex.lhotse.recordings import (
-    Shar,
+    SharMembers,
     chosen_channels,
     is_direct,
     plain_cuts,
@@ -23,11 +23,11 @@ _STRETCHING = ("Speed", "Tempo")
 _SAME_SECONDS = 0.001
 
 
-def target_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Audio:
-    if isinstance(place := shar.get("target_audio"), str):
-        raise BadData(place)
-    if place:  # Shar stores exactly the cut's stretch and channels.
-        return Audio(0, duration, [Track(*place)], is_target=True)
+def target_of(raw: dict[str, Any], duration: float, file: str, shar: SharMembers) -> Audio:
+    if isinstance(ref := shar.get("target_audio"), str):
+        raise BadData(ref)
+    if ref:  # Shar stores exactly the cut's stretch and channels.
+        return Audio(0, duration, [Track(*ref)], is_target=True)
     if "tracks" not in raw and is_direct(recording := _recording(raw)):
         channels = raw["custom"].get("target_audio_channel_selector")
         tracks = tracks_of(recording["sources"], channels, file)
@@ -35,24 +35,23 @@ def target_of(raw: dict[str, Any], duration: float, file: str, shar: Shar) -> Au
     # Lhotse's own `load_custom` forgets where the tracks of a mixed cut start. So it is given an
     # ordinary cut, whose recordings are the targets.
     cuts = [(at, _as_cut(cut)) for at, cut in _with_targets(raw)]
-    pieces = [
-        {"cut": cut, "offset": at, "type": cut["type"]} for at, cut in cuts if cut["duration"]
-    ]
-    if not pieces:
+    mixed = [{"cut": cut, "offset": at, "type": cut["type"]} for at, cut in cuts if cut["duration"]]
+    if not mixed:
         raise BadData("ends before the cut begins")
-    end = max(piece["offset"] + piece["cut"]["duration"] for piece in pieces)
-    cut = pieces[0]["cut"]
+    end = max(track["offset"] + track["cut"]["duration"] for track in mixed)
+    cut = mixed[0]["cut"]
     if "tracks" in raw:
         rate = cut["recording"]["sampling_rate"]
         silence = {"id": "silence", "duration": end, "sampling_rate": rate, "feat_value": 0}
         silence |= {"num_samples": sample_count(end, rate), "type": "PaddingCut"}
-        pieces.insert(0, {"cut": silence, "offset": 0, "type": "PaddingCut"})
-        cut = {"id": raw["id"], "tracks": pieces, "type": "MixedCut"}
+        mixed.insert(0, {"cut": silence, "offset": 0, "type": "PaddingCut"})
+        cut = {"id": raw["id"], "tracks": mixed, "type": "MixedCut"}
     return Audio(0, duration, [], end, with_absolute_paths(cut, file), is_target=True)
 
 
-def doubt_about(raw: dict[str, Any], needed: float) -> str | None:
-    """Why it is not clear where the target begins. The agent speaks until `needed` seconds."""
+def ambiguous_start(raw: dict[str, Any], needed: float) -> str | None:
+    """What makes it unclear where `target_audio` begins, if anything does. `needed` is the end of
+    the agent's last turn, in seconds."""
     for at, cut in _with_targets(raw):
         if not cut.get("recording"):
             raise BadData("has a track with target_audio but no recording")
@@ -97,7 +96,7 @@ def _declared(raw: dict[str, Any]) -> float:
 
 
 def _offset(raw: dict[str, Any]) -> float:
-    """A target that was stored for this cut alone does not share the recording's clock."""
+    """Where the cut begins in its `target_audio`: at 0 if that was stored for this cut alone."""
     start, duration = parse_seconds("start", raw["start"]), float(raw["duration"])
     declared = _declared(raw)
     is_short = declared < min(start + duration - TOLERANCE_SECONDS, duration + TOLERANCE_SECONDS)
@@ -106,7 +105,7 @@ def _offset(raw: dict[str, Any]) -> float:
 
 
 def _as_cut(raw: dict[str, Any]) -> dict[str, Any]:
-    """As much of the target as lies within the cut."""
+    """A Lhotse cut of as much of `target_audio` as lies within the cut `raw`."""
     recording, start = _recording(raw), _offset(raw)
     selector = raw["custom"].get("target_audio_channel_selector")
     channels = chosen_channels(recording["sources"], selector)
@@ -114,5 +113,5 @@ def _as_cut(raw: dict[str, Any]) -> dict[str, Any]:
     kind: dict[str, Any] = {"type": "MultiCut", "channel": channels}
     if len(channels) == 1:
         kind = {"type": "MonoCut", "channel": channels[0]}
-    span = {"id": raw["id"], "start": start, "duration": seconds}
-    return span | kind | {"supervisions": [], "recording": recording}
+    times = {"id": raw["id"], "start": start, "duration": seconds}
+    return times | kind | {"supervisions": [], "recording": recording}

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.marks import Marked, format_marks, has_marks, strip_marks
+from python_ops.duplex.conversation.marks import MarkedWords, format_marks, has_marks, strip_marks
 from python_ops.duplex.conversation.structs import ALIGNMENT_UNIT, Turn
 from python_ops.duplex.lhotse.recordings import plain_cuts
 from python_ops.errors import BadData
@@ -19,41 +19,41 @@ _MARKS_A_SECOND = round(1 / ALIGNMENT_UNIT)
 
 
 def mark_words(raw: dict[str, Any], turns: list[Turn]) -> bool:
-    """Replace each of a cut's turns that has an alignment. Returns whether any has."""
+    """Put time marks into the text of each turn that has an alignment. Returns whether any has."""
     found = False
-    for number, (supervision, zero) in enumerate(_with_recording_time(raw)):
+    for number, (supervision, origin) in enumerate(_with_recording_time(raw)):
         if words := _words(supervision):
             written = strip_marks(turns[number].text).split()
             # The text has the capitals and punctuation, which aligners drop.
             words = _respelled(words, written) if len(written) == len(words) else words
-            turns[number], found = _aligned(turns[number], words, zero).with_alignment(), True
+            turns[number], found = _aligned(turns[number], words, origin).with_alignment(), True
     return found
 
 
 def attach_alignments(raw: dict[str, Any], turns: list[Turn], every_turn: bool) -> None:
-    """Set `aligned` in the turns without marks that overhang the cut, or in all of them.
+    """Set `aligned` in the turns without marks that overhang the cut, or in `every_turn`.
 
-    Nobody has asked for this. So a turn keeps its own words, and an alignment that does not fit it
-    is passed over: the turn is then kept whole.
+    This serves to divide turns at an edge, and the user has not asked for it. So a turn keeps its
+    own words, and an alignment that does not fit is ignored, which keeps the turn whole.
     """
-    for number, (supervision, zero) in enumerate(_with_recording_time(raw)):
+    for number, (supervision, origin) in enumerate(_with_recording_time(raw)):
         turn = turns[number]
         if (every_turn or turn.overhang) and "alignment" in supervision:
             with suppress(BadData):
                 if not has_marks(turn.text) and (words := _words(supervision)):
                     words = _respelled(words, turn.text.split())
-                    turns[number] = _aligned(turn, words, _turn_start(turn, words, zero))
+                    turns[number] = _aligned(turn, words, _turn_start(turn, words, origin))
 
 
-def _turn_start(turn: Turn, words: list[Word], zero: float) -> float:
-    """On the alignment's clock. That should be the recording's, on which the turn starts at `zero`.
+def _turn_start(turn: Turn, words: list[Word], origin: float) -> float:
+    """Where the turn starts on the alignment's clock. That should be `origin`, its recording time.
 
-    Shar forgets where a cut began. Words that fill their turn still show where they lie in it.
+    But Shar forgets where a cut began. Words that fill their turn are then centred in it.
     """
     first, last, length = words[0][1], words[-1][2], turn.end - turn.start
-    fits = zero - TOLERANCE_SECONDS <= first and last <= zero + length + TOLERANCE_SECONDS
+    fits = origin - TOLERANCE_SECONDS <= first and last <= origin + length + TOLERANCE_SECONDS
     if fits or length - (last - first) > 2 * TOLERANCE_SECONDS:
-        return zero
+        return origin
     return (first + last - length) / 2
 
 
@@ -84,7 +84,7 @@ def _words(supervision: dict[str, Any]) -> list[Word]:
 
 
 def _respelled(words: list[Word], written: list[str]) -> list[Word]:
-    """The `written` words at the alignment's times. Those that it lacks share the time between."""
+    """The `written` words at the alignment's times. Words that it lacks share the time between."""
     if not written:
         return words
     if len(written) == len(words):
@@ -106,14 +106,16 @@ def _letters(word: str) -> str:
     return "".join(filter(str.isalnum, word)).casefold()
 
 
-def _aligned(turn: Turn, words: list[Word], zero: float) -> Turn:
+def _aligned(turn: Turn, words: list[Word], origin: float) -> Turn:
     pairs, length = [], turn.end - turn.start
     for word, start, end in words:
-        if start < zero - TOLERANCE_SECONDS or end > zero + length + TOLERANCE_SECONDS:
+        if start < origin - TOLERANCE_SECONDS or end > origin + length + TOLERANCE_SECONDS:
             raise BadData(
                 f"the word {word!r} is aligned at {start:g} to {end:g} s, but its turn lies at "
-                f"{zero:g} to {zero + length:g} s: alignments count from the recording's start"
+                f"{origin:g} to {origin + length:g} s: alignments count from the recording's start"
             )
-        first, last = (round(min(max(0, t - zero), length) * _MARKS_A_SECOND) for t in (start, end))
-        pairs.append(Marked(first, last, [word]))
+        first, last = (
+            round(min(max(0, t - origin), length) * _MARKS_A_SECOND) for t in (start, end)
+        )
+        pairs.append(MarkedWords(first, last, [word]))
     return replace(turn, aligned=format_marks(pairs))

@@ -14,32 +14,32 @@ from python_ops.media.audio.timing import Grid
 
 _LEAST_OVERLAP = 0.001  # seconds. Turns that overlap by less merely touch.
 
-Spoken = tuple[Turn, Fraction | None]
-"""A turn, and the frames that one of its marks counts. None strips the marks."""
+TurnWithUnit = tuple[Turn, Fraction | None]
+"""A turn, and how many frames one of its time marks counts. With None, its marks are ignored."""
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Tokens that belong in consecutive frames."""
 
     first: int
     ids: list[int]
-    room: int | None = None
-    """How many of them their time marks allow."""
+    capacity: int | None = None
+    """How many tokens fit between their time marks. None for no limit."""
 
 
-class Placed(NamedTuple):
+class TurnFrames(NamedTuple):
     """The frames of a turn's BOS and EOS. The EOS may lie past the channel."""
 
     start: int
     end: int
     last: int
-    """Its last frame: that of its EOS, unless its text runs on past that."""
+    """The turn's last frame: that of its EOS, unless its text runs on past that."""
 
 
 class Channel(NamedTuple):
     tokens: np.ndarray
     is_text: np.ndarray
-    turns: list[Placed]
+    turns: list[TurnFrames]
     lost: int
     """Text tokens that did not fit, or were overwritten."""
 
@@ -56,8 +56,8 @@ class ChannelWriter:
     runs_on: bool = False
     """Whether text may go past its turn's end, as in NeMo's speech-to-speech batches."""
 
-    def write(self, turns: list[Spoken], duration: float) -> Channel:
-        """`turns` are in time order. Those that overlap are written as one."""
+    def write(self, turns: list[TurnWithUnit], duration: float) -> Channel:
+        """The channel for `turns`, which are in time order. Overlapping turns become one."""
         length = self.grid.frames(duration)
         channel = Channel(np.full(length, self.pad, np.int64), np.zeros(length, bool), [], 0)
         groups, total = list(self._overlapping(turns)), 0
@@ -68,7 +68,7 @@ class ChannelWriter:
                 runs = self._timed(group)
             else:
                 text = strip_marks(" ".join(each.text for each, _ in group))
-                runs = [Run(start + 1, self.encode(text))]
+                runs = [TokenRun(start + 1, self.encode(text))]
             total += sum(len(run.ids) for run in runs)
             if turn.spills or len(group) > 1 or (timed and turn.unit):
                 following = groups[number][0] if number < len(groups) else length
@@ -77,9 +77,11 @@ class ChannelWriter:
                 self._cut_off(channel, runs, start, end)
         return channel._replace(lost=total - int(np.count_nonzero(channel.is_text)))
 
-    def _overlapping(self, turns: list[Spoken]) -> Iterator[tuple[int, int, list[Spoken]]]:
+    def _overlapping(
+        self, turns: list[TurnWithUnit]
+    ) -> Iterator[tuple[int, int, list[TurnWithUnit]]]:
         """The first and last frame of each chain of turns that overlap, and those turns."""
-        group: list[Spoken] = []
+        group: list[TurnWithUnit] = []
         begin, end, until = 0, 0, 0.0
         for spoken in turns:
             turn = spoken[0]
@@ -94,17 +96,17 @@ class ChannelWriter:
         if group:
             yield begin, end, group
 
-    def _timed(self, group: list[Spoken]) -> list[Run]:
-        """A run for each pair of marks. They lie one frame late, to leave room for BOS."""
+    def _timed(self, group: list[TurnWithUnit]) -> list[TokenRun]:
+        """A run for each pair of marks. Runs start one frame late, to leave a frame for BOS."""
         pairs: list[tuple[int, int | None, list[str]]] = []
         for turn, unit in group:
-            zero = self.grid.frames(turn.start) + 1
+            origin = self.grid.frames(turn.start) + 1
             if unit is None or not has_marks(turn.text):
-                pairs.append((zero, None, strip_marks(turn.text).split()))
+                pairs.append((origin, None, strip_marks(turn.text).split()))
                 continue
             for start, end, words in parse_marks(turn.text):
-                last = None if end is None else zero + math.floor(end * unit)
-                pairs.append((zero + math.floor(start * unit), last, words))
+                last = None if end is None else origin + math.floor(end * unit)
+                pairs.append((origin + math.floor(start * unit), last, words))
         if len(group) > 1:
             pairs.sort(key=lambda pair: pair[0])
         runs, space = [], ""
@@ -115,20 +117,22 @@ class ChannelWriter:
                 space = " " * self.prepend_space
             if last is not None and self.right_aligned:
                 first = max(first, last - len(ids))
-            runs.append(Run(first, ids, None if last is None else max(0, last - first + 1)))
+            runs.append(TokenRun(first, ids, None if last is None else max(0, last - first + 1)))
         return runs
 
-    def _cut_off(self, channel: Channel, runs: list[Run], start: int, end: int) -> None:
-        """NeMo's rule: tokens that do not fit their marks or their turn are dropped."""
+    def _cut_off(self, channel: Channel, runs: list[TokenRun], start: int, end: int) -> None:
+        """Write a turn by NeMo's rule: drop tokens that do not fit their marks or the turn."""
         tokens, is_text = channel.tokens, channel.is_text
         stop = len(tokens) if self.runs_on else min(end, len(tokens))
-        for first, ids, room in runs:
-            low, high = max(first, start + 1), min(first + len(ids[:room]), stop)
+        for first, ids, capacity in runs:
+            low, high = max(first, start + 1), min(first + len(ids[:capacity]), stop)
             if low < high:
                 tokens[low:high], is_text[low:high] = ids[low - first : high - first], True
-        self._frame(channel, start, end, start + len(runs[0].ids) * self.runs_on)
+        self._write_bos_eos(channel, start, end, start + len(runs[0].ids) * self.runs_on)
 
-    def _spill(self, channel: Channel, runs: list[Run], start: int, end: int, limit: int) -> None:
+    def _spill(
+        self, channel: Channel, runs: list[TokenRun], start: int, end: int, limit: int
+    ) -> None:
         """Tokens that do not fit take the free frames that follow, and push the EOS along.
 
         At `limit` the next turn begins or the channel ends. What would reach it moves back, and
@@ -148,12 +152,12 @@ class ChannelWriter:
             frames = order + np.clip(delays, start + 1, stop - count)
             channel.tokens[frames], channel.is_text[frames] = ids[:count], True
             end = max(end, int(frames[-1]) + 1)
-        self._frame(channel, start, max(end, start + 1), end)
+        self._write_bos_eos(channel, start, max(end, start + 1), end)
 
-    def _frame(self, channel: Channel, start: int, end: int, last: int) -> None:
-        """Write a turn's BOS and EOS."""
+    def _write_bos_eos(self, channel: Channel, start: int, end: int, last: int) -> None:
+        """Write a turn's BOS and EOS, and note its frames."""
         if start < end:
             channel.tokens[start], channel.is_text[start] = self.bos, False
         if end < len(channel.tokens):
             channel.tokens[end], channel.is_text[end] = self.eos, False
-        channel.turns.append(Placed(start, end, max(end, last)))
+        channel.turns.append(TurnFrames(start, end, max(end, last)))

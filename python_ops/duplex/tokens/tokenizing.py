@@ -16,80 +16,87 @@ from msgspec.structs import replace
 
 from python_ops.duplex.conversation.marks import strip_marks
 from python_ops.duplex.conversation.structs import Conversation, Roles, TextExample, Turn
-from python_ops.duplex.tokens.channels import Channel, ChannelWriter, Placed
+from python_ops.duplex.tokens.channels import Channel, ChannelWriter, TurnFrames
 from python_ops.media.audio.timing import Grid, exact_frames
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 
 
 class Interruption(NamedTuple):
-    """Frames [start, stop) leave the user channel and the audio."""
+    """The agent's `turn` ends early, and frames [start, stop) are removed from the user's side."""
 
-    turn: Placed
+    turn: TurnFrames
     start: int
     stop: int
     silence: tuple[int, int]
-    """The frames of the agent's audio that go quiet, before as many leave it."""
+    """The frames in which the agent's audio is silenced. Then `stop - start` are removed."""
 
 
 def choose_interruption(
     user: Channel, agent: Channel, overlap: int, rng: KeyedRandom
 ) -> Interruption | None:
-    """A turn, then a token of it, from those where the cut damages no other turn."""
-    by_turn = [_cuts(index, user, agent, overlap) for index in range(len(agent.turns))]
-    possible = [cuts for cuts in by_turn if cuts]
+    """Pick an agent turn and then a token of it, among those where no other turn is damaged."""
+    by_turn = [_interruptions_of(index, user, agent, overlap) for index in range(len(agent.turns))]
+    possible = [options for options in by_turn if options]
     if not possible:
         return None
     return rng.pick("interrupted token", rng.pick("interrupted turn", possible))
 
 
-def _cuts(index: int, user: Channel, agent: Channel, overlap: int) -> list[Interruption]:
+def _interruptions_of(
+    index: int, user: Channel, agent: Channel, overlap: int
+) -> list[Interruption]:
     turn, length = agent.turns[index], len(agent.tokens)
     others = agent.turns[:index] + agent.turns[index + 1 :]
-    barge = min((start for start, *_ in user.turns if start > turn.start), default=None)
+    barge_in = min((start for start, *_ in user.turns if start > turn.start), default=None)
     later = [start for start, _, last in others if last > turn.start]
     # The next agent turn, or the channel's end, must still lie after the new EOS once it has moved.
-    if barge is None or min([length, *later]) <= max(barge + overlap, turn.end - 1):
+    if barge_in is None or min([length, *later]) <= max(barge_in + overlap, turn.end - 1):
         return []
     if turn.end >= length:
         return []
-    first = 1 + max([turn.start, *(last for start, _, last in user.turns if start < barge)])
-    frames = range(first, min(barge, turn.end - overlap))
-    heard_again = min([max(barge + overlap, turn.end) + 1, *later])
+    first = 1 + max([turn.start, *(last for start, _, last in user.turns if start < barge_in)])
+    frames = range(first, min(barge_in, turn.end - overlap))
+    heard_again = min([max(barge_in + overlap, turn.end) + 1, *later])
     return [
-        Interruption(turn, frame, barge, (frame + overlap, heard_again))
+        Interruption(turn, frame, barge_in, (frame + overlap, heard_again))
         for frame in frames
         if agent.is_text[frame]
     ]
 
 
 def interrupt(
-    user: Channel, agent: Channel, cut: Interruption, overlap: int, eos: int, pad: int
+    user: Channel, agent: Channel, interruption: Interruption, overlap: int, eos: int, pad: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The two channels after the cut."""
-    end, shift = cut.start + overlap, cut.stop - cut.start
+    """The user's and the agent's tokens with the interruption applied."""
+    end, shift = interruption.start + overlap, interruption.stop - interruption.start
     target = np.full(len(agent.tokens) - shift, pad, np.int64)
     target[:end], target[end] = agent.tokens[:end], eos
-    later = [start for start, *_ in agent.turns if start > cut.turn.start]
+    later = [start for start, *_ in agent.turns if start > interruption.turn.start]
     if later:
         target[min(later) - shift :] = agent.tokens[min(later) :]
-    return np.delete(user.tokens, slice(cut.start, cut.stop)), target
+    return np.delete(user.tokens, slice(interruption.start, interruption.stop)), target
 
 
 def interrupt_audio(
-    whole: np.ndarray, cut: Interruption, hop: float, is_agent: bool, empty: Empty
+    whole: np.ndarray, interruption: Interruption, hop: float, is_agent: bool, empty: Empty
 ) -> np.ndarray:
-    """One side's audio after the cut. `hop` is its samples a frame."""
-    start, count = round(cut.start * hop), round((cut.stop - cut.start) * hop)
+    """One side's audio with the interruption applied. `hop` is its samples per frame."""
+    start, count = (
+        round(interruption.start * hop),
+        round((interruption.stop - interruption.start) * hop),
+    )
     if is_agent:
-        start, heard_again = (round(frame * hop) for frame in cut.silence)
+        start, heard_again = (round(frame * hop) for frame in interruption.silence)
         whole[start:heard_again] = 0
     rest = whole[start + count :]
     return np.concatenate([whole[:start], rest], out=empty((start + len(rest),), np.float32))
 
 
 @dataclass
-class Rules:
+class TokenRules:
+    """The tokenizer, the time grid, and the options that say how turns become tokens."""
+
     encode: Callable[[str], list[int]]
     bos: int
     eos: int
@@ -100,14 +107,14 @@ class Rules:
     prepend_space: bool
     roles: Roles
     mark_seconds: float
-    """What a time mark counts, unless its turn has a unit of its own."""
+    """The seconds that a time mark counts, unless its turn has a unit of its own."""
     places_words: bool
-    """Whether the user's words go by their marks. Else those are stripped."""
+    """Whether the user's words are placed by their time marks. Otherwise the marks are stripped."""
     interruption_probability: float
     overlap: int
     default_prompt: str | None
     s2s: bool
-    """Whether to write them as NeMo's speech-to-speech data set does."""
+    """Whether to write the channels as NeMo's speech-to-speech data set does."""
 
     def text_tokens(self, example: TextExample) -> np.ndarray:
         content = example.content
@@ -126,7 +133,7 @@ class Rules:
         return exact_frames(turn.unit or self.mark_seconds, self.grid.frame_length)
 
 
-class Script(msgspec.Struct):
+class Tokenized(msgspec.Struct):
     source_tokens: np.ndarray
     target_tokens: np.ndarray
     source_text: str
@@ -136,10 +143,10 @@ class Script(msgspec.Struct):
     tokens_lost: int
 
 
-def write_script(
-    rules: Rules, talk: Conversation, aligned: dict[int, str | None], rng: KeyedRandom
-) -> Script:
-    """`aligned` has texts with marks in frames, by the number of the turn that they replace."""
+def tokenize(
+    rules: TokenRules, talk: Conversation, aligned: dict[int, str | None], rng: KeyedRandom
+) -> Tokenized:
+    """`aligned` has texts from forced alignment, by turn number. Their marks count frames."""
     writer = rules.writer
     turns, duration, prompt = talk.turns, talk.duration, talk.prompt or rules.default_prompt
     if aligned:
@@ -153,17 +160,17 @@ def write_script(
     user = writer.write([(turn, rules.unit_of(turn)) for turn in user_turns], duration)
     agent = writer.write([(turn, None) for turn in agent_turns], duration)
     prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
-    tokens, cut = (user.tokens, agent.tokens), None
+    tokens, interruption = (user.tokens, agent.tokens), None
     wanted = rng.coin("interrupt", rules.interruption_probability)
-    if wanted and (cut := choose_interruption(user, agent, rules.overlap, rng)):
-        tokens = interrupt(user, agent, cut, rules.overlap, rules.eos, rules.pad)
-    return Script(
+    if wanted and (interruption := choose_interruption(user, agent, rules.overlap, rng)):
+        tokens = interrupt(user, agent, interruption, rules.overlap, rules.eos, rules.pad)
+    return Tokenized(
         *tokens,
         source_text=" ".join(strip_marks(turn.text) for turn in user_turns),
         target_text=" ".join(
             strip_marks(turn.text) if rules.s2s or turn.unit else turn.text for turn in agent_turns
         ),
         prompt=np.array(prompt_ids, np.int64),
-        interruption=cut,
+        interruption=interruption,
         tokens_lost=user.lost + agent.lost,
     )

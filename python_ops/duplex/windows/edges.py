@@ -10,20 +10,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from python_ops.duplex.conversation.marks import Piece, pieces_of
-from python_ops.duplex.conversation.structs import Span, Turn
+from python_ops.duplex.conversation.marks import WordGroup, word_groups
+from python_ops.duplex.conversation.structs import Interval, Turn
 from python_ops.plan.randomness import KeyedRandom
 
+TurnFinder = Callable[[float, float], list[Turn]]
+"""Gives the turns that touch the interval between two times."""
+
 MOST_MOVE = 0.4
-"""Of the way to the next usual edge, so that two edges never meet."""
-_USUAL_SHARE, _LEAST_SHARE = 0.8, 0.1  # of the longest window. The rest is room to move in.
+"""How far an edge may move, as a share of the way to its neighbour, so that two never meet."""
+_USUAL_SHARE, _LEAST_SHARE = 0.8, 0.1  # of the longest window, so edges can move
 CLEARANCE = 0.1
 """The seconds between a turn and an edge, so that the turn's EOS has a frame."""
 _SMALL_OVERLAP = 1.0  # seconds
-_GRID = 50  # a second. Those times are whole samples at every common rate.
+_GRID = 50  # Edges prefer multiples of 1/50 s, which are whole samples at every common rate.
 
-_CELLS = 8  # candidates in the length of a window, besides the starts of phrases
-_REACH = 2  # in windows, by which an edge may lie from its first guess
+_CELLS = 8  # Candidate edges per window length, besides the starts of phrases.
+_REACH = 2  # How many window lengths an edge may lie from its first guess.
 _SHORTEST = 0.05  # of the longest window
 
 # Costs, in seconds of overlap.
@@ -33,13 +36,13 @@ _LOST_WORD, _SPLIT_WORD, _SPLIT_TURN, _NO_CLEARANCE = 1000.0, 1.0, 0.5, 0.05
 @dataclass(frozen=True)
 class Windowing:
     seconds: float
-    """The longest window: a whole number of samples."""
+    """The length of the longest window. It is a whole number of samples."""
     rate: int
     mark_seconds: float
-    """What one time mark counts."""
+    """The seconds that one time mark counts."""
 
-    def usual_edges(self, duration: float, near: Callable[[float, float], list[Turn]]) -> list:
-        """From 0 to `duration`. `near` gives the turns that touch a span."""
+    def usual_edges(self, duration: float, near: TurnFinder) -> list:
+        """Edges from 0 to `duration`, chosen greedily."""
         edges, least = [0.0], _LEAST_SHARE * self.seconds
         while (left := duration - edges[-1]) > self.seconds:
             # An edge that fell a little short must not cost a further window.
@@ -50,31 +53,32 @@ class Windowing:
         return [*edges, duration]
 
     def nearest_edge(self, turns: Sequence[Turn], low: float, high: float, goal: float) -> float:
-        """In a pause if there is one; else where a turn starts or ends; else anywhere."""
+        """The time nearest to `goal`: in a pause, else at a turn's start or end, else anywhere."""
         ends = [(t, t) for turn in turns for t in (turn.start, turn.end) if low <= t <= high]
-        places = self._pauses(turns, low, high) or ends or [(low, high)]
-        times = [self._time(place, goal) for place in places]
+        gaps = self._pauses(turns, low, high) or ends or [(low, high)]
+        times = [self._time(gap, goal) for gap in gaps]
         return min((abs(time - goal), time) for time in times)[1]
 
-    def phrases(self, turn: Turn) -> list[Piece]:
-        """Those of its pieces that a window must hold whole, and can."""
-        pieces = pieces_of(turn, self.mark_seconds)
+    def phrases(self, turn: Turn) -> list[WordGroup]:
+        """The turn's phrases that are short enough for a window to hold whole."""
+        groups = word_groups(turn, self.mark_seconds)
         longest = self.seconds + 1 / self.rate
-        return [p for p in pieces if p.is_phrase and p.end - max(0, p.start) <= longest]
+        return [g for g in groups if g.is_phrase and g.end - max(0, g.start) <= longest]
 
     def overrun(self, turns: Sequence[Turn], edge: float) -> float:
         """How far the window before an edge must go past it, to finish its phrases."""
         low, high = edge - 1 / self.rate, edge + 1 / self.rate
         crossing = (turn for turn in turns if turn.start < low and turn.end > high)
         phrases = (phrase for turn in crossing for phrase in self.phrases(turn))
-        return max((p.end - edge for p in phrases if p.start < low and p.end > high), default=0.0)
+        return max((g.end - edge for g in phrases if g.start < low and g.end > high), default=0.0)
 
     def moved(
         self, number: int, usual: Mapping[int, float], turns: Sequence[Turn], rng: KeyedRandom
     ) -> float:
-        """Odd edges move as far as their neighbours' usual places allow, and then the even ones.
+        """Where edge `number` lies in this epoch, after a random move from its `usual` time.
 
-        No move makes a window too short for a phrase that it would else have held.
+        Odd edges move first, within what their neighbours' usual times allow, and then the even
+        ones. No move makes a window too short for a phrase that it would otherwise have held.
         """
         edge = usual[number]
         if number - 1 not in usual or number + 1 not in usual:  # The cut's own ends stay.
@@ -86,8 +90,8 @@ class Windowing:
         latest, earliest = before + self.seconds, after + self.overrun(turns, after) - self.seconds
         low, high = min(edge, max(low, earliest)), max(edge, min(high, latest))
         if pauses := self._pauses(turns, low, high):
-            place = rng.pick(f"place {number}", pauses)
-            return self._time(place, rng.uniform(f"time {number}", *place))
+            gap = rng.pick(f"place {number}", pauses)
+            return self._time(gap, rng.uniform(f"time {number}", *gap))
         most = max(_SMALL_OVERLAP, self.overrun(turns, edge))
         starts = (round(turn.start * self.rate) / self.rate for turn in turns)
         times = [
@@ -97,49 +101,51 @@ class Windowing:
         ]
         return rng.pick(f"place {number}", sorted({edge, *times}))
 
-    def _pauses(self, turns: Sequence[Turn], low: float, high: float) -> list[Span]:
-        """Those between turns, or if there are none, those between timed words."""
+    def _pauses(self, turns: Sequence[Turn], low: float, high: float) -> list[Interval]:
+        """The pauses between turns, or if there are none, those between timed words."""
         turns = [turn for turn in turns if turn.start <= high and turn.end >= low]
         if gaps := gaps_between([(turn.start, turn.end) for turn in turns], low, high):
             return gaps
-        pieces = (piece for turn in turns for piece in pieces_of(turn, self.mark_seconds))
-        return gaps_between([(piece.start, piece.end) for piece in pieces], low, high)
+        groups = (group for turn in turns for group in word_groups(turn, self.mark_seconds))
+        return gaps_between([(group.start, group.end) for group in groups], low, high)
 
-    def _time(self, place: Span, wanted: float) -> float:
-        """The time in a place that is nearest to `wanted`, clear of its ends, and on a sample."""
-        clearance = min(CLEARANCE, (place[1] - place[0]) / 4)
-        time = min(max(wanted, place[0] + clearance), place[1] - clearance)
-        if place[0] <= (on_grid := round(time * _GRID) / _GRID) <= place[1]:
+    def _time(self, gap: Interval, wanted: float) -> float:
+        """The time in `gap` that is nearest to `wanted`, clear of its ends, and on a sample."""
+        clearance = min(CLEARANCE, (gap[1] - gap[0]) / 4)
+        time = min(max(wanted, gap[0] + clearance), gap[1] - clearance)
+        if gap[0] <= (on_grid := round(time * _GRID) / _GRID) <= gap[1]:
             time = on_grid
         return round(time * self.rate) / self.rate
 
 
-def gaps_between(spans: list[Span], low: float, high: float) -> list[Span]:
-    """What the spans leave of `low` to `high`. Where two touch, that is a single time."""
+def gaps_between(intervals: list[Interval], low: float, high: float) -> list[Interval]:
+    """The stretches of `low` to `high` outside all intervals. Two that touch leave an instant."""
     gaps = []
-    for start, end in [*sorted(spans), (high, math.inf)]:
+    for start, end in [*sorted(intervals), (high, math.inf)]:
         if (stop := min(start, high)) > low - 1e-7:
             gaps.append((low, max(low, stop)))
         low = max(low, end)
     return gaps
 
 
-def best_edges(
-    windowing: Windowing, guess: list[float], near: Callable[[float, float], list[Turn]]
-) -> list[float]:
-    """As many edges as `guess` has, from 0 to the cut's end. `near` gives the turns of a span."""
+def best_edges(windowing: Windowing, guess: list[float], near: TurnFinder) -> list[float]:
+    """The best edges, as many as `guess` has, for a cut where not all can fall into a pause.
+
+    It is a shortest path: each edge has some candidate times, and each step from one to the next is
+    a window. Lost words cost by far the most, then the seconds by which windows overlap.
+    """
     longest, duration, slack = windowing.seconds, guess[-1], 1 / windowing.rate
     turns = near(0, duration)
     phrases = [phrase for turn in turns for phrase in windowing.phrases(turn)]
     starts, ends, words = (
-        np.array(sorted((max(0, p.start), min(p.end, duration), p.words + 0.1) for p in phrases))
+        np.array(sorted((max(0, g.start), min(g.end, duration), g.words + 0.1) for g in phrases))
         .reshape(-1, 3)
         .T
     )
     times, costs = _candidates(windowing, guess, near, starts)
     costs += _SPLIT_TURN * (_overrun([(t.start, t.end) for t in turns], times, slack) > 0)
-    pieces = (piece for turn in turns for piece in pieces_of(turn, windowing.mark_seconds))
-    timed = [(piece.start, piece.end) for piece in pieces if not piece.is_phrase]
+    groups = (group for turn in turns for group in word_groups(turn, windowing.mark_seconds))
+    timed = [(group.start, group.end) for group in groups if not group.is_phrase]
     costs += _SPLIT_WORD * (_overrun(timed, times, slack) > 0)
     costs += _overrun(list(zip(starts, ends, strict=True)), times, slack)
 
@@ -154,7 +160,7 @@ def best_edges(
         begins, lengths = starts[some] + slack, here - before[:, None]
         too_late = (begins >= before[:, None]) & (ends[some] > before[:, None] + longest + slack)
         lost = (too_late * words[some]) @ (begins[:, None] < here)
-        cost = total[:, None] + _LOST_WORD * lost + (lengths / longest) ** 2  # Even is better.
+        cost = total[:, None] + _LOST_WORD * lost + (lengths / longest) ** 2  # prefers equal sizes
         cost[(lengths < _SHORTEST * longest) | (lengths > longest + slack / 2)] = np.inf
         steps.append((before, cost.argmin(axis=0)))
         before, total = here, cost.min(axis=0) + own_cost
@@ -166,12 +172,9 @@ def best_edges(
 
 
 def _candidates(
-    windowing: Windowing,
-    guess: list[float],
-    near: Callable[[float, float], list[Turn]],
-    starts: np.ndarray,
+    windowing: Windowing, guess: list[float], near: TurnFinder, starts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Times in rising order, and their costs so far."""
+    """Candidate times for edges, in rising order, and the base cost of each."""
     costs = {round(t * windowing.rate) / windowing.rate: _NO_CLEARANCE for t in starts.tolist()}
     costs |= dict.fromkeys(guess, 0.0)
     cell = windowing.seconds / _CELLS
@@ -182,8 +185,8 @@ def _candidates(
     return np.array(times), np.array([costs[time] for time in times])
 
 
-def _overrun(spans: list[tuple[float, float]], times: np.ndarray, slack: float) -> np.ndarray:
-    """For each time, how long the spans that began before it still go on."""
-    starts, ends = np.array([(-np.inf, -np.inf), *sorted(spans)]).T
+def _overrun(intervals: list[tuple[float, float]], times: np.ndarray, slack: float) -> np.ndarray:
+    """For each time, how long the intervals that began before it still go on."""
+    starts, ends = np.array([(-np.inf, -np.inf), *sorted(intervals)]).T
     overrun = np.maximum.accumulate(ends)[np.searchsorted(starts, times - slack) - 1] - times
     return np.where(overrun > slack, overrun, 0)

@@ -12,26 +12,26 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation.marks import (
-    Piece,
+    WordGroup,
     format_marks,
     has_marks,
-    pieces_of,
     strip_marks,
+    word_groups,
 )
 from python_ops.duplex.conversation.structs import (
     GRACE_SECONDS,
     Audio,
     Conversation,
+    Interval,
     Roles,
-    Span,
     Turn,
 )
 from python_ops.duplex.windows.edges import CLEARANCE, gaps_between
 
-_DUST = 1e-6
+_EPSILON = 1e-6
 
 LONGEST_TURN = 20.0
-"""In seconds, for a cut to be widened. It then grows by up to about half of this at each end."""
+"""The seconds of the longest turn for which a cut is widened, by about half of this at most."""
 
 
 class LeftOut(NamedTuple):
@@ -43,21 +43,21 @@ class LeftOut(NamedTuple):
 
 @dataclass
 class Excerpt:
-    """Takes the turns from `start` to `end`, and lets a phrase go on until `latest`."""
+    """Collects the turns from `start` to `end`. A phrase begun there may go on until `latest`."""
 
     name: str
     mark_seconds: float
     start: float = -math.inf
     end: float = math.inf
     latest: float = math.inf
-    slack: float = _DUST
+    slack: float = _EPSILON
     """By how much the edges may be off, as they are rounded to samples."""
 
     turns: list[Turn] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     last_phrase_end: float = -math.inf
-    _heard: list[tuple[Turn, Span]] = field(default_factory=list)
-    _silenced: list[tuple[Turn, Span]] = field(default_factory=list)
+    _heard: list[tuple[Turn, Interval]] = field(default_factory=list)
+    _silenced: list[tuple[Turn, Interval]] = field(default_factory=list)
 
     def add(self, turn: Turn) -> None:
         first, last = turn.audible
@@ -69,20 +69,20 @@ class Excerpt:
         elif last <= self.start + self.slack or first >= self.latest:
             return
         timed = turn.with_alignment()
-        pieces = pieces_of(timed, self.mark_seconds)
-        kept = [piece for piece in pieces if self._takes(timed, piece)]
-        self._heard += [(turn, (piece.start, piece.end)) for piece in kept]
-        if len(kept) == len(pieces):
+        groups = word_groups(timed, self.mark_seconds)
+        kept = [group for group in groups if self._takes(timed, group)]
+        self._heard += [(turn, (group.start, group.end)) for group in kept]
+        if len(kept) == len(groups):
             self.turns.append(turn)
         elif kept:
             self.turns.append(self._shortened(timed, kept))
 
     def silence(self, turn: Turn) -> None:
-        """For a turn that another excerpt is known to hold whole."""
+        """Silence a turn that another excerpt is known to hold whole."""
         self._silenced.append((turn, turn.audible))
 
     def applied_to(self, talk: Conversation, roles: Roles) -> Conversation:
-        """With these turns, and without the sound of those whose text is elsewhere or lost."""
+        """`talk` with the collected turns, and with any speech silenced whose text it lacks."""
         if not self._silenced:
             return replace(talk, turns=self.turns)
         source = self._silence(roles, "user", ("user",))
@@ -98,58 +98,58 @@ class Excerpt:
     def _begins(self, time: float) -> bool:
         return self.start <= time + self.slack < self.end
 
-    def _takes(self, turn: Turn, piece: Piece) -> bool:
+    def _takes(self, turn: Turn, group: WordGroup) -> bool:
         first, last = turn.audible
-        if piece.is_phrase:
-            return self._takes_phrase(turn, piece, max(piece.start, first), min(piece.end, last))
+        if group.is_phrase:
+            return self._takes_phrase(turn, group, max(group.start, first), min(group.end, last))
         # A word of no length at its turn's very end must go where the turn does.
-        middle = max(turn.start + 2 * self.slack, min(piece.middle, turn.end - 2 * self.slack))
-        if turn.overhang and not first <= middle + _DUST < last:
+        middle = max(turn.start + 2 * self.slack, min(group.middle, turn.end - 2 * self.slack))
+        if turn.overhang and not first <= middle + _EPSILON < last:
             return False
         if turn.overhang and not turn.overhang.has_neighbour and last - first <= GRACE_SECONDS:
-            # Shar hides a neighbour. To that one the turn is within the grace, and so is whole.
+            # Shar hides the neighbouring cut, which has all but the grace and so keeps the turn.
             self._silenced.append((turn, (first, last)))
             return False
         if middle >= self.end:
-            self._silenced.append((turn, (max(piece.start, self.end), piece.end)))
+            self._silenced.append((turn, (max(group.start, self.end), group.end)))
         return self.start <= middle < self.end
 
-    def _takes_phrase(self, turn: Turn, piece: Piece, first: float, last: float) -> bool:
-        """`first` to `last` is as much of it as the cut's audio holds."""
+    def _takes_phrase(self, turn: Turn, group: WordGroup, first: float, last: float) -> bool:
+        """Whether the excerpt keeps a phrase, of which the cut's audio holds `first` to `last`."""
         has_neighbour = bool(turn.overhang and turn.overhang.has_neighbour)
-        is_neighbours = has_neighbour and not first <= piece.middle + _DUST < last
-        is_whole = max(first - piece.start, piece.end - last) <= GRACE_SECONDS + _DUST
+        is_neighbours = has_neighbour and not first <= group.middle + _EPSILON < last
+        is_whole = max(first - group.start, group.end - last) <= GRACE_SECONDS + _EPSILON
         if self._begins(first):
             if is_whole and not is_neighbours and last <= self.latest + self.slack:
                 self.last_phrase_end = max(self.last_phrase_end, last)
                 return True
-            if piece.words and not (is_neighbours and last - first <= GRACE_SECONDS + _DUST):
+            if group.words and not (is_neighbours and last - first <= GRACE_SECONDS + _EPSILON):
                 name = turn.overhang.name if turn.overhang else self.name
-                at = piece.start - turn.start if turn.overhang else piece.start
-                where = f"{turn.speaker}, {at:.2f} to {at + piece.end - piece.start:.2f} s"
-                self.left_out.append(LeftOut(f"{name} ({where})", piece.words))
+                at = group.start - turn.start if turn.overhang else group.start
+                where = f"{turn.speaker}, {at:.2f} to {at + group.end - group.start:.2f} s"
+                self.left_out.append(LeftOut(f"{name} ({where})", group.words))
         self._silenced.append((turn, (first, last)))
         return False
 
-    def _shortened(self, turn: Turn, kept: list[Piece]) -> Turn:
-        """Where the cut was padded, the turn must not reach into the padding."""
+    def _shortened(self, turn: Turn, kept: list[WordGroup]) -> Turn:
+        """The turn with only the `kept` words. It never reaches into a padded cut's padding."""
         (first, last), unit = turn.audible, turn.unit or self.mark_seconds
-        skipped = math.floor((first - turn.start) / unit) if first > _DUST else 0
-        pairs = [piece.marks.earlier(skipped) for piece in kept if piece.marks]
+        skipped = math.floor((first - turn.start) / unit) if first > _EPSILON else 0
+        pairs = [group.marks.earlier(skipped) for group in kept if group.marks]
         start = turn.start + skipped * unit
         return replace(turn, start=start, end=last, text=format_marks(pairs), spills=True)
 
-    def _silence(self, roles: Roles, role: str, spared: tuple[str, ...]) -> list[Span]:
+    def _silence(self, roles: Roles, role: str, spared: tuple[str, ...]) -> list[Interval]:
         """The times of a role's silenced speech, less those in which a `spared` role is heard."""
-        heard = [span for turn, span in self._heard if roles.of(turn) in spared]
-        spans = (span for turn, span in self._silenced if roles.of(turn) == role)
-        return [gap for start, end in spans for gap in gaps_between(heard, start, end)]
+        heard = [interval for turn, interval in self._heard if roles.of(turn) in spared]
+        intervals = (interval for turn, interval in self._silenced if roles.of(turn) == role)
+        return [gap for start, end in intervals for gap in gaps_between(heard, start, end)]
 
 
 def without_overhang(
     talk: Conversation, roles: Roles, mark_seconds: float, may_widen: bool
 ) -> tuple[Conversation, list[LeftOut]]:
-    """The cut with no text that lacks its speech, and what that leaves out.
+    """Fit a cut to the turns that reach past its ends. Also returns the phrases that are lost.
 
     A turn without timed words cannot be divided. The cut that holds its middle is widened to hold
     all of it, and any other silences it. Each cut can tell that from the turn alone.
@@ -192,17 +192,20 @@ def _is_recorded_whole(turn: Turn, talk: Conversation) -> bool:
 
 
 def _widened(talk: Conversation, whole: list[Turn], roles: Roles) -> Conversation:
-    """What is added is silent but for those turns, as the text of any other is elsewhere."""
+    """The cut widened to hold the `whole` turns. Other speech in the added audio is silenced."""
     start = min(0.0, *(turn.start for turn in whole))
     end = max(talk.duration, *(turn.end + CLEARANCE for turn in whole))
     seconds = round(end - start, 8)
 
     def wider(audio: Audio, heard: list[Turn]) -> Audio:
-        spans: list[Span] = [(0, talk.duration), *((turn.start, turn.end) for turn in heard)]
-        muted = [*(audio.muted or ()), *gaps_between(spans, start, end)]
+        intervals: list[Interval] = [
+            (0, talk.duration),
+            *((turn.start, turn.end) for turn in heard),
+        ]
+        muted = [*(audio.muted or ()), *gaps_between(intervals, start, end)]
         recorded = replace(audio, seconds=(audio.declared_seconds or 0) - audio.offset, muted=muted)
-        part = recorded.part(start, seconds)
-        return replace(part, offset=max(0.0, part.offset))
+        widened = recorded.trimmed(start, seconds)
+        return replace(widened, offset=max(0.0, widened.offset))
 
     return replace(
         talk,

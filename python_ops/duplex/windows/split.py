@@ -1,33 +1,31 @@
 """A long conversation as windows, which share out its turns."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Turn, Window
-from python_ops.duplex.windows.edges import CLEARANCE, MOST_MOVE, Windowing, best_edges
+from python_ops.duplex.windows.edges import CLEARANCE, MOST_MOVE, TurnFinder, Windowing, best_edges
 from python_ops.duplex.windows.excerpts import Excerpt, LeftOut
 from python_ops.plan.randomness import KeyedRandom, key_of
 
-Near = Callable[[float, float], list[Turn]]
-
 
 def without_turns(talk: Conversation) -> Conversation:
-    """What an index keeps of a long conversation, before its windows."""
-    target = talk.target and _bare(talk.target)
-    return replace(talk, turns=[], audio=_bare(talk.audio), target=target)
+    """A long conversation as its index record. Its turns are stored with its windows."""
+    target = talk.target and _without_supervisions(talk.target)
+    return replace(talk, turns=[], audio=_without_supervisions(talk.audio), target=target)
 
 
 def split(
     talk: Conversation, windowing: Windowing, roles: Roles
 ) -> Iterator[tuple[Window, object]]:
-    """Each window, and what stands for it in the digest of a loader's state.
+    """Each window, and its fingerprint for the digest in a loader's state.
 
-    States fix the number of windows and their digest. Both come from the turns just as they are
-    listed: without their word alignments, and only if the speaker is spelled as in the roles.
+    Saved states depend on the number of windows and on that digest. So both are computed from the
+    turns as listed: without word alignments, and only for speakers spelled as in the roles.
     """
     listed = [turn for turn in talk.turns if turn.speaker in roles.user + roles.agent]
     turns = [turn.with_alignment() for turn in talk.turns if roles.of(turn)]
@@ -48,14 +46,14 @@ def split(
         high = edges[after] + longest if after < last else math.inf
         window = Window(number, {n: edges[n] for n in around}, near(low, high))
         said = near_listed(planned[before] - reach, planned[after] + reach)
-        facts = [(turn.speaker, turn.start, turn.end, turn.text, turn.unit) for turn in said]
-        yield window, ("Window", number, {n: planned[n] for n in around}, facts)
+        fingerprint = [(turn.speaker, turn.start, turn.end, turn.text, turn.unit) for turn in said]
+        yield window, ("Window", number, {n: planned[n] for n in around}, fingerprint)
 
 
 def cut_out(
     whole: Conversation, window: Window, windowing: Windowing, roles: Roles, lap: int | None
 ) -> tuple[Conversation, list[LeftOut]]:
-    """The window as a conversation, and what it leaves out. Without a `lap`, at the usual edges."""
+    """The window as a conversation, and the phrases it loses. A `lap` seeds the edges' moves."""
     number, usual, rate = window.number, window.edges, windowing.rate
     start, end = usual[number], usual[number + 1]
     if lap is not None:
@@ -76,21 +74,20 @@ def cut_out(
         end = min(latest, round((excerpt.last_phrase_end + CLEARANCE) * rate) / rate)
     talk, seconds = excerpt.applied_to(whole, roles), round(end - start, 8)
     turns = [replace(turn.shifted(-start), spills=True) for turn in talk.turns]
-    audio, target = (each and each.part(start, seconds) for each in (talk.audio, talk.target))
+    audio, target = (each and each.trimmed(start, seconds) for each in (talk.audio, talk.target))
     changes = {"id": f"{whole.id}-{number}", "duration": seconds, "window_start": start}
     return replace(talk, turns=turns, audio=audio, target=target, **changes), excerpt.left_out
 
 
-def _finder(turns: list[Turn]) -> Near:
-    """A function that gives the turns that touch a span."""
+def _finder(turns: list[Turn]) -> TurnFinder:
     starts, ends = np.array([(turn.start, turn.end) for turn in turns]).reshape(-1, 2).T
     return lambda low, high: [
         turns[n] for n in np.flatnonzero((starts <= high) & (ends >= low)).tolist()
     ]
 
 
-def _bare(audio: Audio) -> Audio:
-    """A cut for Lhotse is copied for every window, and only the window's part of it is loaded."""
+def _without_supervisions(audio: Audio) -> Audio:
+    """Slim down a cut that Lhotse loads: every window copies it, and loads only its own seconds."""
 
     def bare(cut: dict[str, Any]) -> dict[str, Any]:
         if "tracks" in cut:

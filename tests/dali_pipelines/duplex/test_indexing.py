@@ -34,11 +34,11 @@ def manifest(tmp_path_factory):
 @pytest.fixture
 def indexed_here(monkeypatch):
     """The runs of lines that this process indexes, when others start at once and are waited for."""
-    runs, blocks = [], RecordMaker.blocks
+    runs, chunks = [], RecordMaker.chunks
     monkeypatch.setattr(parallel, "_ALONE_SECONDS", -1)
     monkeypatch.setattr(parallel._Process, "has_answered", lambda _: True)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(RecordMaker, "blocks", lambda *given: runs.append(1) or blocks(*given))
+    monkeypatch.setattr(RecordMaker, "chunks", lambda *args: runs.append(1) or chunks(*args))
     return runs
 
 
