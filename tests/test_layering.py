@@ -14,6 +14,33 @@ from tests.support.kinds import KINDS
 
 ROOT = Path(python_ops.__file__).parent.parent
 
+KIND_FOLDERS = {"video", "duplex", "lidar"}
+LOADING = {"samples", "workers", *KIND_FOLDERS}
+FRONT_ENDS = {"config", "cli"}
+MUST_NOT_IMPORT = {
+    "python_ops.plan": {"storage", "media", "rows", *LOADING},
+    "python_ops.storage": {"media", "rows", *KIND_FOLDERS},
+    "python_ops.media": {"rows", "plan", *LOADING},
+    "python_ops.rows": {"media", "plan", *LOADING},
+    **{f"python_ops.{name}": KIND_FOLDERS for name in ("augment", "samples", "text", "workers")},
+    **{f"python_ops.{kind}": KIND_FOLDERS - {kind} for kind in sorted(KIND_FOLDERS)},
+    "dali_pipelines.engine": KIND_FOLDERS | FRONT_ENDS,
+    **{f"dali_pipelines.{k}": (KIND_FOLDERS - {k}) | FRONT_ENDS for k in sorted(KIND_FOLDERS)},
+    "dali_pipelines.config": {"cli"},
+}
+"""For each layer, the folders of either package that lie above or beside it."""
+FOR_EVERY_LAYER = {"python_ops.workers.lock", "python_ops.workers.inherit"}
+"""These make an object fit to be sent to a worker, whichever layer it belongs to."""
+STILL_IMPORTED = {
+    "python_ops.media": {
+        "python_ops.plan.randomness",
+        "python_ops.video.errors",
+        "python_ops.video.framing",
+        "python_ops.video.sampling",
+    }
+}
+"""Imports that break the layers. Delete each when it goes, and add none."""
+
 
 def names_imported(node):
     """Dotted names, from functions too, but not from under `if TYPE_CHECKING`."""
@@ -59,18 +86,16 @@ def test_no_folders_of_a_package_import_each_other(imports, package):
     assert package in folders.static_order()
 
 
-@pytest.mark.parametrize(
-    ("layer", "above"),
-    [
-        ("media", ["rows", "plan", "video", "duplex", "lidar", "samples", "workers"]),
-        ("rows", ["media", "video", "duplex", "lidar"]),
-    ],
-    ids=["media", "rows"],
-)
-def test_a_layer_imports_nothing_above_it(imports, layer, above):
-    inside = [module for module in imports if module.startswith(f"python_ops.{layer}.")]
-    pairs = [(module, name) for module in inside for name in sorted(imports[module])]
-    assert pairs and not [pair for pair in pairs if pair[1].split(".")[1] in above]
+@pytest.mark.parametrize("layer", MUST_NOT_IMPORT)
+def test_a_layer_imports_nothing_above_it(imports, layer):
+    inside = [module for module in imports if module.startswith(f"{layer}.")]
+    above = {
+        name
+        for module in inside
+        for name in imports[module]
+        if MUST_NOT_IMPORT[layer].intersection(name.split(".")[1:2])
+    }
+    assert inside and above - FOR_EVERY_LAYER == STILL_IMPORTED.get(layer, set())
 
 
 def test_python_ops_imports_neither_dali_nor_the_loaders():

@@ -11,8 +11,9 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.source import Source
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.errors import BadData, DataError, blame, redact
-from python_ops.rows.records import file_records, form_of, parse_record
+from python_ops.rows.records import file_records, parse_record
 from python_ops.storage.paths import expand
+from python_ops.video.manifest import SCHEMA, form_of
 
 # Audio settings that NeMo's video data sets accept and never use, and choices of order.
 _HARMLESS = (
@@ -75,7 +76,7 @@ def _refuse_speech(block: ConfigBlock) -> None:
         # Whatever else is wrong with the file, the loader says.
         with suppress(BadData, DataError), blame(name := expand(name, first)[0]):
             if form_of([name]) == "manifests":
-                _, records = next(file_records(Options(**cache).storage(), name), ((), []))
+                _, records = next(file_records(Options(**cache).storage(), name, SCHEMA), ((), []))
                 rows = [parse_record(record) for record in records[:_ROWS_LOOKED_AT]]
     paths = {
         key for row in rows for key in row if str(key).startswith(("audio_file", "video_file"))

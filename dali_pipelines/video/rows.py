@@ -10,10 +10,10 @@ from dali_pipelines.engine.source import Source, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.errors import Mismatch
 from python_ops.plan.catalog import Catalog
-from python_ops.rows.records import form_of
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
 from python_ops.video.catalog import VideoRows, index_video
+from python_ops.video.manifest import form_of
 
 _DATA = "manifest_filepath"
 

@@ -35,9 +35,8 @@ def find_untranscribed(
         if (other := others[role]) in levels:  # Ignore the other speaker's crosstalk.
             loud &= level > levels[other] / 2
         loud_steps = np.flatnonzero(loud)
-        for run in np.split(
-            loud_steps, np.flatnonzero(np.diff(loud_steps) > _LONGEST_PAUSE / _STEP) + 1
-        ):
+        after_pauses = np.flatnonzero(np.diff(loud_steps) > _LONGEST_PAUSE / _STEP) + 1
+        for run in np.split(loud_steps, after_pauses):
             count = run[-1] + 1 - run[0] if len(run) else 0
             if count * _STEP >= _SHORTEST and len(run) >= _LEAST_SHARE * count:
                 found.append(Untranscribed(role, float(steps[run[0]]), float(steps[run[-1] + 1])))

@@ -1,1 +1,1 @@
-"""Manifests, CSV and TSV tables, and WebDataset samples, as indexed rows. Decodes no media."""
+"""Rows from JSON lines, CSV and TSV tables, dicts and WebDataset shards, for any kind of data."""

@@ -26,6 +26,8 @@ class Schema:
     known: Collection[str]
     seconds: Collection[str]
     """The columns of times, whose numbers may have a decimal comma."""
+    numeric: Collection[str] = ()
+    """The columns whose cells are read as JSON numbers or lists. All others stay text."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The forms that rows come in: JSON lines, tables, dicts, or bare files.
+"""The forms that rows come in: JSON lines, CSV and TSV tables, or dicts.
 
 Whatever its form, each row becomes one line of JSON, called its record.
 """
@@ -10,65 +10,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData, Mismatch
+from python_ops.errors import BadData
 from python_ops.rows.header import Schema, find_header
 from python_ops.rows.table import table_rows
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import Runs, json_lines, parse_object, whole_lines
 from python_ops.storage.paths import base_name
-from python_ops.storage.tars import TAR_SUFFIXES
 from python_ops.storage.text import NOT_TEXT
-
-VIDEO_SUFFIXES = (
-    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
-)  # fmt: skip
-"""These mark a shard's member as a video."""
-LOOSE_SUFFIXES = (*VIDEO_SUFFIXES, ".ogv", ".mts", ".m2ts", ".mxf")
-"""These mark a file outside a shard as one."""
-
-Form = Literal["manifests", "shards", "videos"]
-
-_PATH_FIELDS = ("video_filepath", "video_filename")
-_TEXT_FIELDS = ("text", "text_filepath", "normalized_text", "lang")
-_NUMERIC_FIELDS = ("duration", "offset", "shard_id", "token_labels")
-KNOWN_FIELDS = frozenset((*_PATH_FIELDS, *_TEXT_FIELDS, *_NUMERIC_FIELDS, "audio_filepath"))
-_SCHEMA = Schema(_PATH_FIELDS, KNOWN_FIELDS, seconds=("duration", "offset"))
 
 _BROKEN = b"\n"
 """Begins a record that holds a cause in place of a row. No line of a file can begin with it."""
-
-
-def form_of(paths: list[str]) -> Form:
-    """The one form that all of the files have."""
-    first = _form(paths[0])
-    for path in paths:
-        if (form := _form(path)) != first:
-            raise Mismatch(
-                path,
-                "",
-                f"counts among {form} by its name, but {paths[0]} among {first}: narrow the "
-                "pattern, or give each kind as a Source of its own",
-            )
-    return first
-
-
-def _form(path: str) -> Form:
-    name = base_name(path).lower()
-    if name.endswith(TAR_SUFFIXES):
-        return "shards"
-    return "videos" if name.endswith(LOOSE_SUFFIXES) else "manifests"
-
-
-def video_rows(paths: list[str]) -> Iterator[dict[str, str]]:
-    """A row for each whole video, with the local `.txt` file of its name as the text."""
-    for path in paths:
-        text = os.path.splitext(path)[0] + ".txt"
-        yield {"video_filepath": path} | ({"text_filepath": text} if os.path.isfile(text) else {})
 
 
 def parse_record(record: bytes) -> dict[str, Any]:
@@ -82,11 +38,11 @@ def separator_of(path: str) -> str | None:
     return {".csv": ",", ".tsv": "\t"}.get(_suffix(path))
 
 
-def is_table(storage: Storage, path: str) -> bool:
+def is_table(storage: Storage, path: str, schema: Schema) -> bool:
     """Excel names TSV ".txt", so such a file is a table if it has a table's header."""
     if _suffix(path) == ".txt":
         with suppress(BadData):
-            return find_header(_lines(storage, path), _SCHEMA, "\t") is not None
+            return find_header(_lines(storage, path), schema, "\t") is not None
     return separator_of(path) is not None
 
 
@@ -94,12 +50,12 @@ def _suffix(path: str) -> str:
     return os.path.splitext(base_name(path).lower().removesuffix(".gz"))[1]
 
 
-def file_records(storage: Storage, path: str) -> Runs:
+def file_records(storage: Storage, path: str, schema: Schema) -> Runs:
     """A manifest's records, each numbered by the line on which its row starts."""
-    if not is_table(storage, path):
+    if not is_table(storage, path, schema):
         return json_lines(storage.chunks(path), storage.encoding)
-    rows = table_rows(partial(_lines, storage, path), _SCHEMA, separator_of(path) or "\t")
-    return _in_runs((line, _cells_record(row)) for line, row in rows)
+    rows = table_rows(partial(_lines, storage, path), schema, separator_of(path) or "\t")
+    return _in_runs((line, _cells_record(row, schema)) for line, row in rows)
 
 
 def list_records(rows: Iterable[Any]) -> Runs:
@@ -122,11 +78,11 @@ def _lines(storage: Storage, path: str) -> Iterator[str]:
     return (line.decode(errors="surrogatepass") for line in lines)
 
 
-def _cells_record(fields: dict[str, Any] | str) -> bytes:
+def _cells_record(fields: dict[str, Any] | str, schema: Schema) -> bytes:
     if isinstance(fields, str):
         return _broken(fields)
     try:
-        for name in fields.keys() & _NUMERIC_FIELDS:
+        for name in fields.keys() & schema.numeric:
             with suppress(msgspec.DecodeError, RecursionError):  # It is judged with its row.
                 fields[name] = msgspec.json.decode(fields[name])
         return msgspec.json.encode(fields)

@@ -11,17 +11,23 @@ import msgspec
 import numpy as np
 
 from python_ops.errors import DataError, blame
-from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.plan.catalog import SourceRows, within
-from python_ops.rows.manifest import LIST_NAME, Row, index_list, index_manifests, parse_row
-from python_ops.rows.records import form_of, parse_record, video_rows
-from python_ops.rows.shards import MemberRefs, index_samples, match_members
-from python_ops.storage.extents import Extent
+from python_ops.rows.records import parse_record
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
 from python_ops.storage.tars import FileRef
+from python_ops.video.manifest import (
+    LIST_NAME,
+    Row,
+    form_of,
+    index_list,
+    index_manifests,
+    parse_row,
+    video_rows,
+)
+from python_ops.video.shards import MemberRefs, index_samples, match_members
 
 _NO_DURATION = (
     "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
@@ -173,11 +179,6 @@ def _where(manifest: str, number: int) -> str:
     return f"row {number}" if manifest == LIST_NAME else f"line {number}"
 
 
-def _video_seconds(extent: Extent) -> float | None:
-    with open_video(extent) as video:
-        return declared_seconds(*video)
-
-
 def index_video(
     storage: Storage,
     data: list[Any],
@@ -194,8 +195,7 @@ def index_video(
     lines = placings = key = None
     manifests = [LIST_NAME] if data else []
     if not data:
-        measure = _video_seconds if needs_durations else None
-        table = placings = index_samples(storage, tars, measure, text_field)
+        table = placings = index_samples(storage, tars, needs_durations, text_field)
     elif not all(isinstance(item, str) for item in data):
         table = lines = index_list(storage, data, text_field)
     elif form_of(data) == "videos":

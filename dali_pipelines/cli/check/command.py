@@ -31,6 +31,7 @@ from python_ops.errors import DataError, bare
 from python_ops.rows.records import is_table, separator_of
 from python_ops.storage.tars import FileRef
 from python_ops.storage.text import UTF8
+from python_ops.video.manifest import SCHEMA
 
 
 def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
@@ -102,7 +103,8 @@ class CleanManifest:
             raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
         refuse_overwriting(path, self._inputs)
         self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
-        if self._separator and not all(is_table(self._storage, each) for each in self._inputs):
+        are_tables = (is_table(self._storage, each, SCHEMA) for each in self._inputs)
+        if self._separator and not all(are_tables):
             # Cells are text, so the numbers and lists of JSON would not come back as they were.
             raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
         self._good, self._bad_lines = array("q"), set[tuple[str, int]]()

@@ -13,13 +13,13 @@ from python_ops.duplex.conversation.structs import Conversation
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.windows.excerpts import LeftOut
 from python_ops.errors import redact
-from python_ops.rows.records import KNOWN_FIELDS
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.text.tokenizers import Tokenizer
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
+from python_ops.video.manifest import SCHEMA
 
-_KNOWN_FIELDS = {*KNOWN_FIELDS, "source_filename"}
+_KNOWN_FIELDS = {*SCHEMA.known, "source_filename"}
 _STRETCHES_SHOWN = 5
 
 

@@ -19,13 +19,14 @@ from dali_pipelines.video.loader import VideoTextLoader
 from dali_pipelines.video.transform import VideoTransform
 from python_ops import arguments
 from python_ops.errors import BadData, DataError, blame
-from python_ops.rows.records import LOOSE_SUFFIXES, VIDEO_SUFFIXES, file_records, is_table
+from python_ops.rows.records import file_records, is_table
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
 from python_ops.storage.tars import TAR_SUFFIXES, tar_index
 from python_ops.text.loading import load_tokenizer
 from python_ops.video.dataset import VideoDataset
+from python_ops.video.manifest import LOOSE_SUFFIXES, SCHEMA, VIDEO_SUFFIXES
 
 _USUAL_ROLES: dict[str, Any] = {"output_roles": ("agent", "assistant")}
 
@@ -179,19 +180,19 @@ def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, lis
         return "lidar" if any(name.endswith(".npz") for name in names) else None, None, None
     if name.endswith(LOOSE_SUFFIXES):
         return "video", None, None
-    if name.endswith((".npz", ".txt")) and not is_table(storage, paths[0]):
+    if name.endswith((".npz", ".txt")) and not is_table(storage, paths[0], SCHEMA):
         return "lidar" if name.endswith(".npz") else "duplex", None, None
     return _of_manifest(storage, paths[0]), None, None
 
 
 def _lists_videos(storage: Storage, table: str) -> bool:
     with suppress(BadData):  # Its header has no column of paths.
-        return any(file_records(storage, table))
+        return any(file_records(storage, table, SCHEMA))
     return False
 
 
 def _of_manifest(storage: Storage, path: str) -> str | None:
-    if is_table(storage, path):
+    if is_table(storage, path, SCHEMA):
         return "video"  # No other loader reads CSV, and this one says what is wrong with it.
     runs = json_lines(storage.chunks(path), storage.encoding)
     for line in itertools.islice((line for _, lines in runs for line in lines), 1000):

@@ -14,10 +14,10 @@ from python_ops.errors import BadData, DataError, redact
 from python_ops.media.video.container import open_video
 from python_ops.media.video.packets import frame_rate
 from python_ops.plan.steps import first_draw
-from python_ops.rows.manifest import LIST_NAME
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
 from python_ops.video.framing import framing_to_keep
+from python_ops.video.manifest import LIST_NAME
 
 _SAMPLES = 8
 _SHORT_GOP, _LONG_GOP = 16, 64
@@ -26,8 +26,7 @@ _WORTHWHILE = 1.8
 
 
 def pack_advice(loader: BaseLoader, data: str) -> str | None:
-    """A `pack video` command to try, or None if it would not pay. `data` is the DATA
-    argument."""
+    """A `pack video` command to try, or None if it would not pay. `data` is the user's DATA."""
     dataset = loader._kind.dataset
     assert isinstance(dataset, VideoDataset)
     if not (tried := list(_some_videos(loader, dataset))):
@@ -63,10 +62,8 @@ def _some_videos(loader: BaseLoader, dataset: VideoDataset) -> Iterator[tuple[Vi
         with suppress(DataError, BadData):
             video = dataset.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
             rows, index = dataset.catalog.locate(row)
-            with (
-                rows.entry(index).video.open(dataset.storage) as extent,
-                open_video(extent) as opened,
-            ):
+            ref = rows.entry(index).video
+            with ref.open(dataset.storage) as extent, open_video(extent) as opened:
                 yield video, float(frame_rate(opened[1]))
 
 

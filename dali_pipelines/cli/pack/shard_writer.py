@@ -18,12 +18,12 @@ from python_ops.media.audio.track_choice import held_for_sound
 from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.timing import Segment
-from python_ops.rows.records import VIDEO_SUFFIXES
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import VideoRows
+from python_ops.video.manifest import VIDEO_SUFFIXES
 
 FORMAT_VERSION = 1
 _REPLACED = ("video_filename", "text_filepath", "shard_id")

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 from dali_pipelines.cli.common.output import progress, say, show_json
 from dali_pipelines.cli.pack.shard_writer import ShardWriter, read_row, source_names
 from python_ops.errors import DataError, bare, blame, redact
-from python_ops.rows.records import form_of
 from python_ops.storage.files import Storage, default_storage
 from python_ops.storage.paths import expand
 from python_ops.storage.remote import thread_pool
 from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import index_video
+from python_ops.video.manifest import form_of
 from python_ops.video.pack.reencode import RULES, Encoding, reencode
 
 _LEFT_OUT = "left-out.ndjson"

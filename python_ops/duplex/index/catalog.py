@@ -48,8 +48,7 @@ class DuplexRows(SourceRows):
         return record.file, record.line
 
     def record(self, index: int) -> tuple[Conversation | TextExample, Window | None]:
-        """A row's conversation or text. For a window, its whole cut and the
-        window."""
+        """A row's conversation or text. For a window, its whole cut and the window."""
         record, window = self._read(index)
         if isinstance(record, Broken):
             raise DataError(record.file, record.location, record.cause)
@@ -58,9 +57,8 @@ class DuplexRows(SourceRows):
     def _read(self, index: int) -> tuple[Conversation | TextExample | Broken, Window | None]:
         record = decode(self.table.record(position := int(self.kept[index])))
         if isinstance(record, Window):
-            return cast(
-                Conversation, decode(self.table.record(position - record.number - 1))
-            ), record
+            whole = decode(self.table.record(position - record.number - 1))
+            return cast(Conversation, whole), record
         return record, None
 
 
@@ -98,14 +96,8 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 join_chunks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
-    key = (
-        _CACHE_VERSION,
-        data,
-        storage.versions(files + maker.tars),
-        maker,
-        os.getcwd(),
-        storage.encoding,
-    )
+    versions = storage.versions(files + maker.tars)
+    key = _CACHE_VERSION, data, versions, maker, os.getcwd(), storage.encoding
     return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
 
 
@@ -121,9 +113,8 @@ def select_rows(
     durations = columns["duration"][kept]
     if text_seconds and columns["is_text"].any():
         for position in np.flatnonzero(columns["is_text"][kept]):
-            durations[position] = text_seconds(
-                cast(TextExample, decode(table.record(int(kept[position]))))
-            )
+            example = cast(TextExample, decode(table.record(int(kept[position]))))
+            durations[position] = text_seconds(example)
         digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
     groups = columns["asr"][kept]
     return DuplexRows(

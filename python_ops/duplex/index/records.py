@@ -179,8 +179,7 @@ class RecordMaker:
         return list(self.chunks(lines.items()))
 
     def _add(self, item: Item, members: Members | None, chunk: IndexChunk) -> None:
-        """Add an item's cut, then its role-swapped copy. A long one is followed by its
-        windows."""
+        """Add an item's cut, then its role-swapped copy. Each long one precedes its windows."""
         raw, name, seconds = item.content, "", math.nan
         records: list[EncodedRecord] = []
         try:
@@ -244,10 +243,8 @@ class RecordMaker:
         return talk
 
     def _records_of(self, talk: Conversation, chunk: IndexChunk) -> list[EncodedRecord]:
-        encoded, roles = (
-            _with_encoding(talk),
-            self.roles,
-        )  # Raises early if it is unstorable.
+        encoded = _with_encoding(talk)  # Raises early if it is unstorable.
+        roles = self.roles
         for audio in talk.audio, talk.target:
             if audio and audio.cut:
                 self._refuse_commands(audio.cut, talk)

@@ -82,10 +82,8 @@ def interrupt_audio(
     whole: np.ndarray, interruption: Interruption, hop: float, is_agent: bool, empty: Empty
 ) -> np.ndarray:
     """One side's audio with the interruption applied. `hop` is its samples per frame."""
-    start, count = (
-        round(interruption.start * hop),
-        round((interruption.stop - interruption.start) * hop),
-    )
+    start = round(interruption.start * hop)
+    count = round((interruption.stop - interruption.start) * hop)
     if is_agent:
         start, heard_again = (round(frame * hop) for frame in interruption.silence)
         whole[start:heard_again] = 0

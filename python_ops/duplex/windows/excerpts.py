@@ -198,10 +198,7 @@ def _widened(talk: Conversation, whole: list[Turn], roles: Roles) -> Conversatio
     seconds = round(end - start, 8)
 
     def wider(audio: Audio, heard: list[Turn]) -> Audio:
-        intervals: list[Interval] = [
-            (0, talk.duration),
-            *((turn.start, turn.end) for turn in heard),
-        ]
+        intervals: list[Interval] = [(0, talk.duration), *((t.start, t.end) for t in heard)]
         muted = [*(audio.muted or ()), *gaps_between(intervals, start, end)]
         recorded = replace(audio, seconds=(audio.declared_seconds or 0) - audio.offset, muted=muted)
         widened = recorded.trimmed(start, seconds)

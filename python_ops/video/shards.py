@@ -1,27 +1,23 @@
 """Finding rows' videos in tar shards, or taking the shards' own samples as the rows."""
 
 import math
-import posixpath
 import sys
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from python_ops.errors import BadData, Unreachable, raise_machine_fault
-from python_ops.rows.manifest import Row, RowDigest, parse_lines, parse_row
-from python_ops.rows.records import VIDEO_SUFFIXES
-from python_ops.storage.extents import Extent
+from python_ops.media.video.container import declared_seconds, open_video
+from python_ops.rows.webdataset import ShardSamples
 from python_ops.storage.files import Storage, each_file
-from python_ops.storage.lines import decode_text, parse_object, read_small
+from python_ops.storage.lines import parse_object
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, Sidecar, TarIndex, clean_name, open_member, tar_index
+from python_ops.storage.tars import Member, clean_name, open_member
+from python_ops.video.manifest import VIDEO_SUFFIXES, Row, RowDigest, parse_lines, parse_row
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
-Measure = Callable[[Extent], float | None]
-"""Gives the seconds of a media file, or None if it does not tell."""
 
 _CACHE_VERSION = 3
 """Raise it when the same files give other `MemberRefs`, so that cached ones are not trusted."""
@@ -90,9 +86,7 @@ def _find_members(row: Row, audio: str | None, members: Members) -> MemberRefs:
     return refs
 
 
-def index_samples(
-    storage: Storage, shards: list[str], measure: Measure | None, text_field: str
-) -> Table:
+def index_samples(storage: Storage, shards: list[str], measure: bool, text_field: str) -> Table:
     """A table of each WebDataset sample's `MemberRefs`, with `shard` and `duration` columns.
 
     With `measure`, a video whose JSON gives no duration is opened to find it.
@@ -102,8 +96,7 @@ def index_samples(
 
     def samples_of(shard: int) -> list[tuple[MemberRefs, Row | None, float]]:
         path, version = versions[shard]
-        index = tar_index(storage, path)
-        return list(_samples(storage, path, version, shard, index, measure, text_field))
+        return list(_samples(storage, path, version, shard, measure, text_field))
 
     def fill(table: TableWriter) -> None:
         numbers, durations = table.column("shard", "i"), table.column("duration", "d")
@@ -117,37 +110,28 @@ def index_samples(
                 digest.add([row])
         table.notes.update(digest=str(digest), has_text=has_text)
 
-    key = _CACHE_VERSION, versions, bool(measure), text_field, storage.encoding
+    key = _CACHE_VERSION, versions, measure, text_field, storage.encoding
     return cached_table(storage.cache, "video-samples", key, fill)
 
 
 def _samples(
-    storage: Storage,
-    path: str,
-    version: str,
-    shard: int,
-    index: TarIndex,
-    measure: Measure | None,
-    text_field: str,
+    storage: Storage, path: str, version: str, shard: int, measure: bool, text_field: str
 ) -> Iterator[tuple[MemberRefs, Row | None, float]]:
     outer = sys.exc_info()[1]
-    by_name: dict[str, list[Member]] = {}
-    for member in index.members:
-        by_name.setdefault(_shared_name(member.name), []).append(member)
-    for member in index.members:
-        if not member.name.lower().endswith(VIDEO_SUFFIXES):
-            continue
+    samples = ShardSamples(storage, path, VIDEO_SUFFIXES, "videos")
+    for member in samples.media:
         try:
             found = []
-            rows, sidecars, from_other_tool = _sidecar_rows(storage, path, member, by_name)
+            sidecar_fields, sidecars = samples.fields(member)
+            from_other_tool = sidecar_fields.keys().isdisjoint({"pack_version", "manifest_rows"})
             described = msgspec.structs.replace(member, sidecars=sidecars, version=version)
-            for fields in rows:
+            for fields in _sidecar_rows(sidecar_fields, member):
                 row = parse_row(fields, text_field)
                 seconds = math.nan if row.duration is None else row.duration
                 if row.duration is None and measure:
-                    with open_member(storage, path, member) as extent:
-                        seconds = (measure(extent) or math.nan) - (row.offset or 0)
-                audio = _audio_member(shard, member, fields.get("audio_filepath"), by_name)
+                    with open_member(storage, path, member) as extent, open_video(extent) as video:
+                        seconds = (declared_seconds(*video) or math.nan) - (row.offset or 0)
+                audio = _audio_member(samples, shard, member, fields.get("audio_filepath"))
                 refs = MemberRefs(
                     shard, described, fields=fields, audio=audio, from_other_tool=from_other_tool
                 )
@@ -158,76 +142,28 @@ def _samples(
         except BadData as error:
             raise_machine_fault(error, outer)  # The problem is stored, so it must be the data's.
             yield MemberRefs(shard, member, str(error)), None, math.nan
-    if index.damage:
-        yield MemberRefs(shard, problem=index.damage), None, math.nan
-
-
-def _shared_name(name: str) -> str:
-    """One name for videos that differ only in their suffix, as they would take the same text."""
-    stem = posixpath.splitext(name)[0]
-    return stem + VIDEO_SUFFIXES[0] if name.lower().endswith(VIDEO_SUFFIXES) else name
-
-
-def _paired(video: Member, namesakes: list[Member], sidecars: list[Member]) -> Member:
-    """The video's own sidecar. Names repeat in joined shards, and an updated file comes last."""
-    distinct = len({member.name for member in namesakes}) == len(namesakes)
-    if len(namesakes) == 1 or (len(sidecars) == 1 and distinct):
-        return sidecars[-1]
-    if len(namesakes) != len(sidecars):
-        raise BadData(
-            f"is ambiguous: the shard has {len(namesakes)} videos of this name, "
-            f"but {len(sidecars)} named {sidecars[0].name}"
-        )
-    return sidecars[namesakes.index(video)]
-
-
-def _with_key(video: Member, suffix: str, by_name: dict[str, list[Member]]) -> Member | None:
-    """The member of the video's sample that has this suffix."""
-    folder, base = posixpath.split(video.name)
-    # WebDataset's key ends at the first dot, but names with dots of their own are common.
-    for key in posixpath.splitext(video.name)[0], posixpath.join(folder, base.partition(".")[0]):
-        if sidecars := by_name.get(key + suffix):
-            return _paired(video, by_name[_shared_name(video.name)], sidecars)
-    return None
+    if samples.damage:
+        yield MemberRefs(shard, problem=samples.damage), None, math.nan
 
 
 def _audio_member(
-    shard: int, video: Member, named: Any, by_name: dict[str, list[Member]]
+    samples: ShardSamples, shard: int, video: Member, named: Any
 ) -> Found | str | None:
     """The member that the row has `named`, or else one with the video's key."""
-    namesakes = by_name.get(_shared_name(clean_name(named)), []) if isinstance(named, str) else []
-    if len(exact := [member for member in namesakes if member.name == clean_name(named)]) == 1:
+    if isinstance(named, str) and len(exact := samples.named(clean_name(named))) == 1:
         return shard, exact[0]
     try:
-        found = (_with_key(video, suffix, by_name) for suffix in AUDIO_SUFFIXES)
+        found = (samples.sidecar(video, suffix) for suffix in AUDIO_SUFFIXES)
         return next(((shard, member) for member in found if member), None)
     except BadData as error:
         return str(error)
 
 
-def _sidecar_rows(
-    storage: Storage, path: str, video: Member, by_name: dict[str, list[Member]]
-) -> tuple[list[dict[str, Any]], tuple[Sidecar, ...], bool]:
-    """A video's rows, the members they were read from, and whether another tool wrote those."""
-    fields: dict[str, Any] = {}
-    read = []
-    for suffix in ".json", ".txt":
-        if sidecar := _with_key(video, suffix, by_name):
-            with open_member(storage, path, sidecar) as extent:
-                content = read_small(extent)
-            read.append(Sidecar(sidecar.name, sidecar.header, zlib.crc32(content)))
-            try:
-                if suffix == ".json":
-                    fields = parse_object(decode_text(content, storage.encoding).encode())
-                elif fields.get("text") is None:
-                    lines = decode_text(content, storage.encoding).splitlines()
-                    fields["text"] = " ".join(lines).strip()
-            except BadData as error:
-                raise BadData(f"{sidecar.name} {error}") from None
+def _sidecar_rows(fields: dict[str, Any], video: Member) -> list[dict[str, Any]]:
+    """The rows that a video's sidecar fields describe."""
     if fields.get("clips") and str(fields.get("duration")).startswith("P"):
         del fields["duration"]  # video2dataset has cut this clip from a video of that length.
     rows = fields.get("manifest_rows", [fields])  # several segments, as `pack video` writes them
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise BadData("manifest_rows in its JSON must be a list of objects")
-    rows = [{**row, "video_filepath": video.name} for row in rows]
-    return rows, tuple(read), fields.keys().isdisjoint({"pack_version", "manifest_rows"})
+    return [{**row, "video_filepath": video.name} for row in rows]

@@ -1,20 +1,43 @@
-"""NeMo's video manifest: one row's fields, and the index of all rows."""
+"""Video rows: the files that they come in, the fields of NeMo's manifest, and their index."""
 
 import datetime
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from python_ops.errors import BadData, blame
+from python_ops.errors import BadData, Mismatch, blame
+from python_ops.rows.header import Schema
 from python_ops.rows.records import file_records, list_records, parse_record
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import MOST_SECONDS, Runs, parse_seconds
+from python_ops.storage.paths import base_name
 from python_ops.storage.tables import Table, TableWriter, cached_table
+from python_ops.storage.tars import TAR_SUFFIXES
+
+VIDEO_SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
+)  # fmt: skip
+"""These mark a shard's member as a video."""
+LOOSE_SUFFIXES = (*VIDEO_SUFFIXES, ".ogv", ".mts", ".m2ts", ".mxf")
+"""These mark a file outside a shard as one."""
+
+Form = Literal["manifests", "shards", "videos"]
+
+_PATH_FIELDS = ("video_filepath", "video_filename")
+_TEXT_FIELDS = ("text", "text_filepath", "normalized_text", "lang")
+_NUMERIC_FIELDS = ("duration", "offset", "shard_id", "token_labels")
+SCHEMA = Schema(
+    paths=_PATH_FIELDS,
+    known=frozenset((*_PATH_FIELDS, *_TEXT_FIELDS, *_NUMERIC_FIELDS, "audio_filepath")),
+    seconds=("duration", "offset"),
+    numeric=_NUMERIC_FIELDS,
+)
 
 LIST_NAME = "the list of rows"
 """What errors call rows that come from no manifest."""
@@ -23,7 +46,37 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 _Path = Annotated[str, msgspec.Meta(min_length=1)]
 
 
+def form_of(paths: list[str]) -> Form:
+    """The one form that all of the files have."""
+    first = _form(paths[0])
+    for path in paths:
+        if (form := _form(path)) != first:
+            raise Mismatch(
+                path,
+                "",
+                f"counts among {form} by its name, but {paths[0]} among {first}: narrow the "
+                "pattern, or give each kind as a Source of its own",
+            )
+    return first
+
+
+def _form(path: str) -> Form:
+    name = base_name(path).lower()
+    if name.endswith(TAR_SUFFIXES):
+        return "shards"
+    return "videos" if name.endswith(LOOSE_SUFFIXES) else "manifests"
+
+
+def video_rows(paths: list[str]) -> Iterator[dict[str, str]]:
+    """A row for each whole video, with the local `.txt` file of its name as the text."""
+    for path in paths:
+        text = os.path.splitext(path)[0] + ".txt"
+        yield {"video_filepath": path} | ({"text_filepath": text} if os.path.isfile(text) else {})
+
+
 class TextSpan(msgspec.Struct, gc=False):
+    """A stretch of a transcript that is in one language."""
+
     text: str = msgspec.field(name="str")
     lang: str | None = None
 
@@ -126,7 +179,7 @@ def index_manifests(
     """
 
     def fill(table: TableWriter) -> None:
-        _fill(table, ((path, file_records(storage, path)) for path in paths), text_field)
+        _fill(table, ((path, file_records(storage, path, SCHEMA)) for path in paths), text_field)
 
     key = storage.versions(paths), text_field, storage.encoding
     table = cached_table(storage.cache, "video-rows", key, fill)
