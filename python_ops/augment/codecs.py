@@ -12,7 +12,8 @@ import numpy as np
 import soundfile
 
 from python_ops import arguments
-from python_ops.media.audio.mono import fit, planar, resample
+from python_ops.media.audio.mono import fit, resample
+from python_ops.media.audio.packet_decoder import FrameBuffer
 
 DEFAULT_SETTINGS = {
     "opus_voip_8k_5.5": "-ar 8k -c:a libopus -b:a 5.5k -application voip",
@@ -39,7 +40,7 @@ _ALIASES = {
 }  # fmt: skip
 _DECODERS = {"libmp3lame": "mp3float"}
 _VORBIS_KBPS = (28, 35, 44, 54, 66, 78)
-"""What speech at 16 to 24 kHz takes at quality levels from 0 to 1."""
+"""The bit rates of speech at 16 to 24 kHz, at quality levels from 0 to 1."""
 _TAIL_SECONDS = 0.05  # of silence, to push the last samples through codecs that are not flushed
 
 
@@ -55,17 +56,17 @@ def parse_codec(name: str, flags: Any, default_rate: int) -> Codec:
     """From ffmpeg's flags, as a list or a string. It is tried once, so a bad one fails now."""
     words = shlex.split(flags) if isinstance(flags, str) else flags
     words = [str(word) for word in words] if isinstance(words, Iterable) else []
-    given, option = dict(zip(words[::2], words[1::2], strict=False)), f"codec_settings[{name!r}]"
-    encoder: str = given.get("-c:a") or given.get("-f") or ""
-    if len(words) % 2 or not set(given) <= set(_FLAGS) or not encoder:
+    values, option = dict(zip(words[::2], words[1::2], strict=False)), f"codec_settings[{name!r}]"
+    encoder: str = values.get("-c:a") or values.get("-f") or ""
+    if len(words) % 2 or not set(values) <= set(_FLAGS) or not encoder:
         arguments.refuse(option, flags, f"pairs of flag and value from {_FLAGS}, with -c:a or -f")
     try:
         codec = Codec(
             _ALIASES.get(encoder, encoder),
-            _quantity(given.get("-ar", str(default_rate))),
-            int(given.get("-ac", 1)),
-            _quantity(given["-b:a"]) if "-b:a" in given else None,
-            given.get("-application"),
+            _quantity(values.get("-ar", str(default_rate))),
+            int(values.get("-ac", 1)),
+            _quantity(values["-b:a"]) if "-b:a" in values else None,
+            values.get("-application"),
         )
         round_trip(codec, np.zeros(256, np.float32), default_rate)
     except (ValueError, KeyError, av.FFmpegError, soundfile.LibsndfileError) as error:
@@ -112,7 +113,7 @@ def _ffmpeg(codec: Codec, audio: np.ndarray) -> tuple[np.ndarray, int]:
     frame = av.AudioFrame.from_ndarray(np.tile(audio, (codec.channels, 1)), "fltp", layout)
     frame.sample_rate, frame.pts, frame.time_base = codec.rate, 0, encoder.time_base
     packets = encoder.encode(frame) + encoder.encode(None)
-    delay = Fraction(-(packets[0].pts or 0), codec.rate)  # An encoder starts this much early.
+    delay = Fraction(-(packets[0].pts or 0), codec.rate)  # the priming that the encoder added
 
     decoder: Any = av.CodecContext.create(_DECODERS.get(codec.encoder, encoder.codec.name), "r")
     decoder.sample_rate, decoder.layout, decoder.thread_count = codec.rate, layout, 1
@@ -120,11 +121,8 @@ def _ffmpeg(codec: Codec, audio: np.ndarray) -> tuple[np.ndarray, int]:
     decoder.options = {"flags2": "+skip_manual"}
     if codec.encoder.startswith("g726"):
         decoder.options["bits_per_coded_sample"] = str(round(encoder.bit_rate / codec.rate))
-    fifo = av.AudioFifo()
-    for packet in [*packets, None]:
-        for decoded in decoder.decode(packet):
-            decoded.pts = None
-            fifo.write(decoded)
-    whole: Any = fifo.read()
-    samples = planar(whole)[:, round(delay * whole.sample_rate) :]
-    return samples[0] if len(samples) == 1 else samples.mean(0), whole.sample_rate
+    frames = [frame for packet in [*packets, None] for frame in decoder.decode(packet)]
+    buffer, rate = FrameBuffer(), frames[0].sample_rate
+    buffer.add(frames)
+    samples = buffer.take(codec.channels)[:, round(delay * rate) :]
+    return samples[0] if len(samples) == 1 else samples.mean(0), rate

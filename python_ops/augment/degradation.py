@@ -10,15 +10,13 @@ from python_ops import arguments
 from python_ops.augment.bank import Bank
 from python_ops.augment.codecs import DEFAULT_SETTINGS, Codec, parse_codec, round_trip
 from python_ops.errors import DataError
-from python_ops.media.audio.mono import limit
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.settings import Settings
 
 if TYPE_CHECKING:
-    from python_ops.augment.noise import Noise
-    from python_ops.augment.response import Response
+    from python_ops.augment.acoustics import ImpulseResponse, Noise
 
-    _Stage = tuple[str, Noise | Response]
+    _Stage = tuple[str, Noise | ImpulseResponse]
 
 DEGRADATION_DEFAULTS = {
     "use_noise_aug": False,
@@ -60,7 +58,7 @@ class Degradation:
         # A stage is imported only if it is switched on, as SciPy takes a second and 70 MB.
         stages: list[_Stage] = []
         if probability := cfg.stage("use_noise_aug", "noise_prob"):
-            from python_ops.augment.noise import Noise
+            from python_ops.augment.acoustics import Noise
 
             noise = Noise(
                 bank.files("noise_aug_path", cfg["noise_aug_path"]),
@@ -75,11 +73,11 @@ class Degradation:
             stages.append(("noise", noise))
         for name in "room", "mic":
             if probability := cfg.stage(f"use_{name}_ir_aug", f"{name}ir_prob"):
-                from python_ops.augment.response import Response
+                from python_ops.augment.acoustics import ImpulseResponse
 
                 files = bank.files(f"{name}ir_aug_path", cfg[f"{name}ir_aug_path"])
                 loudness = cfg.flag(f"{name}ir_use_loudness_norm")
-                stages.append((name, Response(name, files, probability, loudness)))
+                stages.append((name, ImpulseResponse(name, files, probability, loudness)))
         settings = cfg["codec_settings"] or DEFAULT_SETTINGS
         if not isinstance(settings, Mapping):
             arguments.refuse("codec_settings", settings, "a mapping of name to ffmpeg's flags")
@@ -88,7 +86,7 @@ class Degradation:
         return cls(bank, tuple(stages), tuple(codecs), probability)
 
     def apply(self, audio: np.ndarray, rate: int, rng: KeyedRandom, sample: str) -> list[str]:
-        """In place. Returns the names of the stages that ran. Errors call the audio `sample`."""
+        """In place. Returns the names of the stages that ran. `sample` names it in errors."""
         done = []
         for name, stage in self.stages:
             if rng.coin(name, stage.probability):
@@ -96,10 +94,17 @@ class Degradation:
                     stage.apply(audio, rate, rng, self.bank)
                 except DataError as error:
                     raise DataError(error.path, f"the {name} for {sample}", error.cause) from None
-                limit(audio)
+                _limit_peak(audio)
                 done.append(name)
         if self.codecs and rng.coin("codec", self.codec_probability):
             round_trip(rng.pick("which codec", self.codecs), audio, rate)
-            limit(audio)
+            _limit_peak(audio)
             done.append("codec")
         return done
+
+
+def _limit_peak(audio: np.ndarray) -> None:
+    """Scale into [-1, 1]. Clipping would distort, and change the signal-to-noise ratio."""
+    peak = max(audio.max(initial=0), -audio.min(initial=0))
+    if peak > 1:
+        audio /= peak

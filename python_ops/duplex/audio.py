@@ -6,10 +6,9 @@ from python_ops.duplex.conversation.structs import Audio, Conversation, Track
 from python_ops.duplex.lhotse.recordings import check_declared
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
-from python_ops.media.audio.decode import decode
+from python_ops.media.audio.files import read_audio
 from python_ops.media.audio.mono import TOLERANCE_SECONDS, check_length, render, to_float
-from python_ops.media.audio.stretch import Decoded, Stretch, check_size
-from python_ops.media.audio.timing import sample_count
+from python_ops.media.audio.timing import AudioRequest, Decoded, check_size, sample_count
 from python_ops.samples.sample import Empty
 from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
@@ -75,20 +74,20 @@ class AudioReader:
             out[max(0, sample_count(start, rate)) : max(0, sample_count(end, rate))] = 0
         return out
 
-    def _decode_file(self, track: Track, stretch: Stretch) -> Decoded:
+    def _decode_file(self, track: Track, stretch: AudioRequest) -> Decoded:
         ref, data = FileRef(track.path, track.member), track.data
 
         def identity() -> object:
             return ref.identity(self.storage) if data is None else None
 
         with ref.open(self.storage) if data is None else MemoryExtent(data) as extent:
-            return decode(extent, stretch, self._compressed, identity)
+            return read_audio(extent, stretch, self._compressed, identity)
 
     def _decode(
         self, track: Track, audio: Audio, decoded: dict[tuple, Decoded]
     ) -> tuple[np.ndarray, int]:
         declared, columns = audio.declared_seconds, track.columns
-        stretch = Stretch(audio.offset, audio.seconds, self.max_bytes, declared)
+        stretch = AudioRequest(audio.offset, audio.seconds, self.max_bytes, declared)
         if (key := (track.path, repr(track.member), track.data, stretch)) not in decoded:
             decoded[key] = self._decode_file(track, stretch)
         samples, rate, seconds = decoded[key]

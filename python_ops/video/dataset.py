@@ -122,7 +122,8 @@ class VideoDataset(Dataset):
             self.sampling,
             self.max_bytes,
             entry.video,
-            self._segment(entry),
+            Segment(entry.row.offset or 0.0, entry.duration, self.include_end),
+            self.sound.hold_last_frame if self.sound else None,
             route,
             draw.rng if self.train else None,
             empty,
@@ -136,10 +137,6 @@ class VideoDataset(Dataset):
         routes = (Route(name, gpu) for name in get_args(DecoderName) for gpu in (False, True))
         keys = (self._decoding(entry, draw, route, np.empty, int)._cache_key() for route in routes)
         return any(self.storage.cache.has(frame_cache.KIND, key) for key in keys)
-
-    def _segment(self, entry: Entry) -> Segment:
-        offset, with_sound = entry.row.offset or 0.0, self.sound is not None
-        return Segment(offset, entry.duration, self.include_end, with_sound)
 
     def complete(self, sample: Sample) -> None:
         if not self.takes_fields and (added := sample.fields.keys() - FIELDS):

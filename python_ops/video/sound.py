@@ -1,29 +1,22 @@
 """The sound that goes with a sample's frames."""
 
-import itertools
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import av
 import numpy as np
 
 from python_ops.augment.degradation import Degradation
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
-from python_ops.media.audio.decode import decode
-from python_ops.media.audio.downmix import channel_weights, mix
-from python_ops.media.audio.mono import TOLERANCE_SECONDS, to_float
+from python_ops.media.audio.files import file_channel_weights, read_audio
+from python_ops.media.audio.mono import TOLERANCE_SECONDS, mix, to_float
 from python_ops.media.audio.runs import MARGIN_SECONDS, Excerpt, Run, render_runs
-from python_ops.media.audio.stretch import Stretch, check_size
-from python_ops.media.audio.timing import sample_count
+from python_ops.media.audio.timing import AudioRequest, check_size, sample_count
 from python_ops.media.audio.track import read_track
-from python_ops.media.ffmpeg import open_media
+from python_ops.media.audio.track_demuxer import hold_last_frame
 from python_ops.media.video.demux import is_seekable
 from python_ops.media.video.timing import Segment, TimeSpan
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
-from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import Entry
@@ -31,6 +24,9 @@ from python_ops.video.catalog import Entry
 
 class Sound:
     """Loads it from the row's audio file, or else from the video's own track."""
+
+    hold_last_frame = staticmethod(hold_last_frame)
+    """For `Selector`. It is handed on from here, so that only a worker with sound imports it."""
 
     def __init__(
         self, storage: Storage, rate: int, degradation: Degradation, max_bytes: int
@@ -59,34 +55,22 @@ class Sound:
         augmented = self._degradation.apply(audio, self.rate, rng, entry.location) if count else []
         return audio, augmented
 
-    def _from_file(self, place: FileRef, start: float, stop: float) -> Excerpt:
-        stretch = Stretch(start, stop - start, self._max_bytes)
-        identity = partial(place.identity, self._storage)
-        with place.open(self._storage) as extent:
-            samples, rate, seconds = decode(extent, stretch, self._compressed, identity)
+    def _from_file(self, file: FileRef, start: float, stop: float) -> Excerpt:
+        request = AudioRequest(start, stop - start, self._max_bytes)
+        identity = partial(file.identity, self._storage)
+        with file.open(self._storage) as extent:
+            samples, rate, seconds = read_audio(extent, request, self._compressed, identity)
             if samples.shape[1] > 2:
-                samples = mix(samples, _file_weights(extent, samples.shape[1]))
+                samples = mix(samples, file_channel_weights(extent, samples.shape[1]))
         if seconds == 0:
             raise BadData("holds no samples")
-        run = Run(stretch.span(rate)[0] / rate, rate, to_float(samples))
+        run = Run(request.span(rate)[0] / rate, rate, to_float(samples))
         return Excerpt([run], 0.0, seconds)
 
-    def _from_track(self, place: FileRef, start: float, stop: float, origin: float) -> Excerpt:
-        seekable = partial(is_seekable, self._storage, place)
-        with place.open(self._storage) as extent:
+    def _from_track(self, file: FileRef, start: float, stop: float, origin: float) -> Excerpt:
+        seekable = partial(is_seekable, self._storage, file)
+        with file.open(self._storage) as extent:
             return read_track(extent, start, stop, origin, self._max_bytes, seekable)
-
-
-def _file_weights(extent: Extent, channels: int) -> np.ndarray:
-    """Only FFmpeg tells which speaker each channel of a file is for."""
-    with suppress(av.FFmpegError), open_media(extent) as container:
-        track: Any = container.streams.best("audio")
-        if track:
-            track.codec_context.thread_count = 1
-            for frame in itertools.islice(container.decode(track), 1):
-                if frame.layout.nb_channels == channels:
-                    return channel_weights(frame.layout, frame)
-    return np.full(channels, 1 / channels, np.float32)
 
 
 def _check_covered(excerpt: Excerpt, span: TimeSpan) -> None:

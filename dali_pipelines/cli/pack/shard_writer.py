@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from python_ops.errors import blame
-from python_ops.media.audio.track_choice import held_for_sound
+from python_ops.media.audio.track_demuxer import hold_last_frame
 from python_ops.media.video.container import declared_seconds, open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.timing import Segment
@@ -59,7 +59,7 @@ def _whole_seconds(extent: Extent) -> float | None:
     with open_video(extent) as opened:
         tail = Segment(max(0.0, (declared_seconds(*opened) or 0) - 1))
     with open_index(extent, tail, sys.maxsize) as line:
-        return line.end if held_for_sound(extent, line).end == line.end else None
+        return line.end if hold_last_frame(extent, line).end == line.end else None
 
 
 class ShardWriter:

@@ -18,15 +18,14 @@ from python_ops.duplex.conversation.structs import Conversation, Track
 from python_ops.duplex.lhotse.recordings import has_command, is_command, name_reaches_shell, refusal
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.mono import resample, to_float
-from python_ops.media.audio.stretch import Decoded, Stretch, check_size
-from python_ops.media.audio.timing import sample_count
+from python_ops.media.audio.timing import AudioRequest, Decoded, check_size, sample_count
 from python_ops.media.audio.unsupported import Unsupported
 
 
 @dataclass
 class LhotseCut:
     talk: Conversation
-    decode: Callable[[Track, Stretch], Decoded]
+    decode: Callable[[Track, AudioRequest], Decoded]
     max_bytes: int
     allow_commands: bool
     _failures: list[Exception] = field(default_factory=list)
@@ -73,7 +72,9 @@ class LhotseCut:
         track = Track(self.talk.file, data=file) if isinstance(file, bytes) else Track(str(file))
         try:
             with blame(track.path, f"cut {self.talk.id}"), suppress(Unsupported):
-                samples, own_rate, _ = self.decode(track, Stretch(offset, seconds, self.max_bytes))
+                samples, own_rate, _ = self.decode(
+                    track, AudioRequest(offset, seconds, self.max_bytes)
+                )
                 channels = (to_float(column[:, None]) for column in samples.T)
                 return np.stack([resample(channel, own_rate, rate) for channel in channels])
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Whether a FLAC file's header and frame numbers describe its content.
+"""FLAC files: decoding a whole one quickly, and checking that its header and frame numbers hold.
 
 libsndfile seeks by the numbers that frames carry, and stops at the header's length. Trimming or
 joining files without encoding them again leaves both as they were, and so wrong.
@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
+
+import miniaudio
+import numpy as np
 
 from python_ops.storage.extents import Extent
 
@@ -25,6 +28,27 @@ class _Frame(NamedTuple):
     offset: int
 
 
+def decode_whole(data: bytes, frames: int, channels: int) -> np.ndarray | None:
+    """(frames, channels) int16, by dr_flac, which is faster than libsndfile. None on any doubt.
+
+    dr_flac silently skips a damaged block, so only the whole file's length reveals one. It is
+    called directly, because miniaudio's wrappers put no limit on how much they decode.
+    """
+    lib, ffi = miniaudio.lib, miniaudio.ffi
+    # The buffer must fit the channels that dr_flac finds in the first header.
+    if data[:4] != b"fLaC" or data[4] & 127 or (data[20] >> 1 & 7) + 1 != channels:
+        return None
+    samples = np.empty((frames + 1, channels), np.int16)
+    if not (decoder := lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)):
+        return None
+    try:
+        out = ffi.from_buffer("short[]", samples)
+        found = lib.ma_dr_flac_read_pcm_frames_s16(decoder, len(samples), out)
+    finally:
+        lib.ma_dr_flac_close(decoder)
+    return samples[:frames] if found == frames else None
+
+
 def is_misnumbered(extent: Extent, total: int) -> bool:
     """True unless the frames count from 0 up to `total` samples, judged at a few places.
 
@@ -33,18 +57,18 @@ def is_misnumbered(extent: Extent, total: int) -> bool:
     start = _first_frame(extent)
     if start + _LONGEST_HEADER > extent.size:
         return False
-    info, model = extent.read(8, 10), extent.read(start, _LONGEST_HEADER)
+    info, reference = extent.read(8, 10), extent.read(start, _LONGEST_HEADER)
     block, largest = int.from_bytes(info[2:4], "big"), int.from_bytes(info[7:10], "big")
-    first = _samples_of(model, model, block) if _SYNC.match(model) else None
+    first = _samples_of(reference, reference, block) if _SYNC.match(reference) else None
     if first is None:
         return False
     window = min(max(largest, 4096) + _LONGEST_HEADER if largest else 65536, extent.size - start)
 
-    def frames_at(place: int) -> Iterator[_Frame]:
-        data = extent.read(place, window)
+    def frames_at(position: int) -> Iterator[_Frame]:
+        data = extent.read(position, window)
         for offset in (match.start() for match in _SYNC.finditer(data)):
-            if samples := _samples_of(data[offset : offset + _LONGEST_HEADER], model, block):
-                yield _Frame(*samples, place + offset)
+            if samples := _samples_of(data[offset : offset + _LONGEST_HEADER], reference, block):
+                yield _Frame(*samples, position + offset)
 
     tail = list(frames_at(extent.size - window))
     if first[0] != 0 or not tail:
@@ -59,39 +83,39 @@ def is_misnumbered(extent: Extent, total: int) -> bool:
 
 
 def is_intact(frames: bytes) -> bool:
-    """Each frame ends with its checksum, which brings the sum to 0. So would a run of zeros."""
+    """Each frame ends with its CRC, so the CRC of whole frames is 0. Zeros must not pass too."""
     return not _crc(frames, 0x8005, 16) and any(frames[-16:])
 
 
 def _first_frame(extent: Extent) -> int:
     """The offset of what follows the metadata blocks."""
-    place, is_last = 4, False
-    while not is_last and place + 4 <= extent.size:
-        header = extent.read(place, 4)
+    position, is_last = 4, False
+    while not is_last and position + 4 <= extent.size:
+        header = extent.read(position, 4)
         is_last = header[0] >= 128 or not any(header)
-        place += 4 + int.from_bytes(header[1:], "big")
-    return place
+        position += 4 + int.from_bytes(header[1:], "big")
+    return position
 
 
-def _samples_of(header: bytes, model: bytes, block: int) -> tuple[int, int] | None:
+def _samples_of(header: bytes, reference: bytes, block: int) -> tuple[int, int] | None:
     """The first sample of the frame that starts with these bytes, and the one after its last.
 
     None if they only look like a frame: a real one has a checksum, and the rate and sample size of
-    `model`. The layout is that of RFC 9639, section 9.1.
+    the file's first frame, `reference`. The layout is that of RFC 9639, section 9.1.
     """
-    if len(header) < 6 or (header[2] ^ model[2]) & 15 or (header[3] ^ model[3]) & 15:
+    if len(header) < 6 or (header[2] ^ reference[2]) & 15 or (header[3] ^ reference[3]) & 15:
         return None
     # The number is coded like UTF-8: the leading ones of its first byte count its bytes.
     ones = 8 - (header[4] ^ 255).bit_length()
-    number, place = header[4] & (127 >> ones), 4 + max(1, ones)
-    for byte in header[5:place]:
+    number, position = header[4] & (127 >> ones), 4 + max(1, ones)
+    for byte in header[5:position]:
         number = number << 6 | byte & 63
     size_code, rate_code = divmod(header[2], 16)
     size = _BLOCK_SIZES[size_code]
     if width := {6: 1, 7: 2}.get(size_code, 0):
-        size = int.from_bytes(header[place : place + width], "big") + 1
-    place += width + {12: 1, 13: 2, 14: 2}.get(rate_code, 0)
-    if not size or place >= len(header) or header[place] != _crc(header[:place], 7, 8):
+        size = int.from_bytes(header[position : position + width], "big") + 1
+    position += width + {12: 1, 13: 2, 14: 2}.get(rate_code, 0)
+    if not size or position >= len(header) or header[position] != _crc(header[:position], 7, 8):
         return None
     first = number if header[1] & 1 else number * block  # It counts samples, or frames.
     return first, first + size

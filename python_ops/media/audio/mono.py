@@ -1,70 +1,59 @@
-"""Decoded audio as one float32 channel of an exact length."""
+"""Decoded audio as one float32 channel, at a given rate and of an exact length."""
 
-from typing import Any
+import math
+import struct
 
 import av
 import numpy as np
 import soxr
-from av.audio.plane import AudioPlane
 
 from python_ops.errors import BadData
 
 TOLERANCE_SECONDS = 0.5
-_MOST_UNCONVERTED = 2**16
-_SAMPLE_TYPES = {
-    name: np.dtype(code)
-    for name, code in zip(("u8", "s16", "s32", "s64", "flt", "dbl"), "Bhiqfd", strict=True)
-}
+"""Audio may be this much shorter or longer than it should be. It is then padded or cut."""
+_HALF_POWER = math.sqrt(0.5)
+_FRONT = "FL", "FR", "FLC", "FRC", "TFL", "TFR"
+_SURROUND = "BL", "BR", "BC", "SL", "SR"
+_DOWNMIX_INFO = struct.Struct("i5d")
+"""FFmpeg's downmix info: the kind that is preferred; the centre's level and the surround's, each
+for plain stereo and for Dolby Surround; and the level of the low-frequency effects."""
+_DOLBY_SURROUND = 2
 
 
-def planar(frame: av.AudioFrame) -> np.ndarray:
-    """(channels, time) float32. PyAV's resampler would start threads that a fork cannot survive."""
-    name, count, channels = frame.format.name, frame.samples, frame.layout.nb_channels
-    dtype = _SAMPLE_TYPES[name.removesuffix("p")]
-    plane: Any = AudioPlane  # Its stubs do not say that it is a buffer.
-    if channels == 1 or not name.endswith("p"):
-        samples = np.frombuffer(plane(frame, 0), dtype, count * channels)
-        samples = samples.reshape(count, channels).T
-    else:
-        samples = np.empty((channels, count), dtype)
-        for channel in range(channels):
-            samples[channel] = np.frombuffer(plane(frame, channel), dtype, count)
-    if dtype.kind == "f":
-        return samples.astype(np.float32, copy=False)
-    scaled = samples.astype(np.float32) / np.float32(2 ** (8 * dtype.itemsize - 1))
-    return scaled - 1 if dtype.kind == "u" else scaled
+def channel_weights(layout: av.AudioLayout, frame: av.AudioFrame | None = None) -> np.ndarray:
+    """Each channel's share of a mono mix, as in `ffmpeg -ac 1`. They add up to 1, so nothing clips.
+
+    Speech lies in the centre, which a plain mean of six channels would drown in effects and rumble.
+    A `frame` of AC-3 or DTS may set its own levels.
+    """
+    centre, surround, effects = _HALF_POWER, _HALF_POWER, 0.0
+    if frame and (info := frame.side_data.get("DOWNMIX_INFO")):
+        kind, *levels, effects = _DOWNMIX_INFO.unpack_from(bytes(info))
+        centre, surround = levels[kind == _DOLBY_SURROUND :: 2]
+    known = dict.fromkeys(_FRONT, _HALF_POWER) | dict.fromkeys(_SURROUND, surround * _HALF_POWER)
+    known |= {"FC": centre / _HALF_POWER, "LFE": effects}
+    weights = np.array([known.get(name, 0) for name in _speakers(layout)], np.float32)
+    if not weights.any():  # such as ambisonics
+        weights[:] = 1
+    return weights / weights.sum()
 
 
-class Gatherer:
-    """Joins frames into (channels, time) float32. Converting each would cost more than decoding."""
+def mix(samples: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """From (time, channels) samples to (time, 1) float32."""
+    scale = np.float32(1 / 32768 if samples.dtype == np.int16 else 1)
+    return np.einsum("tc,c->t", samples, weights * scale)[:, None]
 
-    def __init__(self) -> None:
-        self._fifo, self._parts = av.AudioFifo(), list[np.ndarray]()
 
-    def add(self, frames: list[av.AudioFrame]) -> None:
-        for frame in frames:
-            frame.pts = None
-            try:
-                self._fifo.write(frame)
-            except ValueError:  # Its sample format is another, as where 24 bits follow 16.
-                self._convert()
-                self._fifo = av.AudioFifo()
-                self._fifo.write(frame)
-        if self._fifo.samples > _MOST_UNCONVERTED:
-            self._convert()
-
-    def take(self, channels: int) -> np.ndarray:
-        self._convert()
-        parts, self._parts = self._parts or [np.empty((channels, 0), np.float32)], []
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-
-    def _convert(self) -> None:
-        if frame := self._fifo.read():
-            self._parts.append(planar(frame))
+def _speakers(layout: av.AudioLayout) -> list[str]:
+    """The channels' names. A file that names none gets the usual layout for their number."""
+    names = [channel.name for channel in layout.channels]
+    if set(names) == {"NONE"} and len(names) <= 8:
+        return [channel.name for channel in av.AudioLayout(f"{len(names)}c").channels]
+    return names
 
 
 def to_float(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """The mean of the channels of (time, channels) samples."""
+    """The mean of the channels: (time, channels) int16 or float32 to (time,) float32."""
     scale = np.float32((1 / 32768 if samples.dtype == np.int16 else 1) / samples.shape[1])
     out = np.empty(len(samples), np.float32) if out is None else out
     if samples.shape[1] == 1:
@@ -92,7 +81,7 @@ def fit(audio: np.ndarray, out: np.ndarray) -> None:
 
 
 def check_length(count: int, rate: int, out_count: int, out_rate: int) -> None:
-    """Refuse `count` samples that are too few to stand for `out_count`."""
+    """Refuse `count` samples at `rate` if they fall well short of `out_count` at `out_rate`."""
     if count / rate < out_count / out_rate - TOLERANCE_SECONDS - 1 / rate or (
         out_count > out_rate / rate and not count
     ):
@@ -103,22 +92,10 @@ def check_length(count: int, rate: int, out_count: int, out_rate: int) -> None:
 
 
 def render(samples: np.ndarray, rate: int, out: np.ndarray, out_rate: int) -> None:
-    """(time, channels) samples into `out`, which may be a little longer or shorter."""
+    """Mix and resample (time, channels) samples into `out`, cutting or padding them to fit."""
     if rate == out_rate:
         count = min(len(samples), len(out))
         to_float(samples[:count], out[:count])
         out[count:] = 0
     else:
         fit(resample(to_float(samples), rate, out_rate), out)
-
-
-def limit(audio: np.ndarray) -> None:
-    """Scale into [-1, 1]. Clipping would distort, and change the signal-to-noise ratio."""
-    peak = max(audio.max(initial=0), -audio.min(initial=0))
-    if peak > 1:
-        audio /= peak
-
-
-def power(audio: np.ndarray) -> float:
-    # Not np.dot: BLAS splits long sums over threads, and the result depends on how many.
-    return float(np.einsum("i,i->", audio, audio)) / max(1, len(audio))

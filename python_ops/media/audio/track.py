@@ -1,35 +1,36 @@
-"""A stretch of a video's own audio track, on the clock of its frames."""
+"""Reading a time range of a video's audio track, as mono samples timed by the video's frames."""
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import av
+import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.media.audio.runs import SLIP_SECONDS, Excerpt, Stamping, join_frames
-from python_ops.media.audio.stretch import check_size
-from python_ops.media.audio.track_choice import audio_stream
-from python_ops.media.audio.track_clock import (
-    Part,
-    Timed,
-    first_frame_seconds,
-    on_one_clock,
-    timed_packets,
+from python_ops.media.audio.mono import TOLERANCE_SECONDS, channel_weights, mix, to_float
+from python_ops.media.audio.packet_decoder import PacketDecoder, to_array
+from python_ops.media.audio.runs import SLIP_SECONDS, Excerpt, Run, TimestampPrecision, join_frames
+from python_ops.media.audio.timing import check_size
+from python_ops.media.audio.track_demuxer import (
+    JUMP_SECONDS,
+    Clock,
+    SeekFailed,
+    TimedPacket,
+    TrackDemuxer,
+    open_track,
 )
-from python_ops.media.audio.track_decoder import TrackDecoder
-from python_ops.media.video.container import has_one_index, open_video
 from python_ops.storage.extents import Extent
 
 _NEAR_SECONDS = 2.0
-"""Reading on to here is cheaper than seeking."""
-_MOST_EXTRA_SECONDS = 4
-"""Decoded before and after what was asked for."""
-_COARSEST_TICK = 0.001
-"""Matroska's and FLV's. A longer tick, as in AVI, counts whole frames and rounds nothing."""
-_VORBIS_BLOCK = 64  # Its frames vary in length.
+"""Reading on for this long is cheaper than seeking."""
+_MAX_EXTRA_SECONDS = 4
+"""Decoded before and after the range that was asked for. They do not count as its size."""
+_MAX_ROUNDING_SECONDS = 0.001
+"""The tick of Matroska and FLV. A longer one, as in AVI, counts whole frames and rounds nothing."""
+_VORBIS_BLOCK = 64  # Vorbis frames vary in length, but all are multiples of this.
 
 
 def read_track(
@@ -40,97 +41,135 @@ def read_track(
     max_bytes: int,
     seekable: Callable[[Extent], bool] = lambda _: False,
 ) -> Excerpt:
-    """The sound from `start` to `stop`, in seconds from the first frame shown, as mono runs.
+    """The audio from `start` to `stop`, in seconds from the first frame shown, as mono runs.
 
-    `origin` is `FrameIndex.origin` in seconds. `seekable` is asked about a file that has no index
-    to be trusted.
+    `origin` is that frame's timestamp in seconds. `seekable` says whether seeking is safe in a
+    file without a trusted index.
     """
-    with open_video(extent) as (container, video):
-        if container.format.name == "mpeg":
-            # There the timeline may count from when the first frame is decoded, and not shown.
-            origin = first_frame_seconds(container, video)
-        else:
-            with suppress(_SeekFailed):
-                return _Track(extent, container, video, origin).read(
-                    start, stop, max_bytes, seekable
-                )
-    with open_video(extent) as (container, video):
-        return _Track(extent, container, video, origin).read(start, stop, max_bytes, None)
+    with suppress(SeekFailed), open_track(extent, origin) as track:
+        return _read(track, start, stop, max_bytes, lambda: track.can_seek(seekable))
+    with open_track(extent, origin) as track:
+        return _read(track, start, stop, max_bytes, lambda: False)
 
 
-class _SeekFailed(Exception):
-    """No seek lands early enough, so the file must be read from its start."""
+def _read(
+    track: TrackDemuxer, start: float, stop: float, max_bytes: int, may_seek: Callable[[], bool]
+) -> Excerpt:
+    packets, decoder = track.packets(), PacketDecoder(track.stream)
+    decoded = _MonoFrames(decoder, track.tick, start, stop).of(packets)
+    # The first frame is always decoded: it tells when the track begins.
+    frames = list(itertools.islice(decoded, 1))
+    if not frames:
+        raise BadData(f"has an audio track, but no {decoder.codec} frame of it can be decoded")
+    first, clock = frames[0]
+    early = start - (2.0 if decoder.may_be_he_aac else 1.0)  # Time for the decoder to settle.
+    if early > first.end:
+        if early > max(first.end, 0) + _NEAR_SECONDS and may_seek():
+            packets = track.seek(early, clock)
+        decoder.reset()
+        decoded = _MonoFrames(decoder, track.tick, start, stop).of(_skip_to(packets, early))
+        frames = []
+    # In MPEG streams, only a later timestamp shows whether an earlier one was wrong.
+    late = stop + SLIP_SECONDS * track.format.startswith("mpeg")
+    count = 0
+    end: float | None = first.end
+    for frame, clock in decoded:
+        frames.append((frame, clock))
+        count += len(frame.samples)
+        check_size(count - _MAX_EXTRA_SECONDS * frame.rate, max_bytes)
+        end = None if min(frame.start, clock.end) >= late else min(frame.end, clock.end)
+        if end is None:
+            break
+    block = _VORBIS_BLOCK * (decoder.codec == "vorbis")
+    precision = TimestampPrecision(min(track.tick, _MAX_ROUNDING_SECONDS), first.end, block)
+    runs = [
+        run.within(clock.begin, clock.end)
+        for clock, group in itertools.groupby(frames, lambda pair: pair[1])
+        for run in join_frames([frame for frame, _ in group], precision)
+    ]
+    return Excerpt(runs, first.start, end)
 
 
-class _Track:
-    def __init__(self, extent: Extent, container: Any, video: Any, origin: float) -> None:
-        self._extent, self._container, self._video, self._origin = extent, container, video, origin
-        self._audio = audio_stream(extent, container, video)
-        self._indexed = has_one_index(extent, container, video)
-
-    def read(
-        self, start: float, stop: float, max_bytes: int, seekable: Callable[[Extent], bool] | None
-    ) -> Excerpt:
-        """Without `seekable` it never seeks."""
-        packets = timed_packets(
-            self._container, self._video, self._audio, self._origin, self._indexed
-        )
-        decoder = TrackDecoder(self._audio, start, stop)
-        decoded = decoder.frames(packets)
-        opening = list(itertools.islice(decoded, 1))
-        if not opening:
-            raise BadData(f"has an audio track, but no {decoder.codec} frame of it can be decoded")
-        first, part = opening[0]
-        early = start - decoder.preroll_seconds
-        if early > first.end:
-            is_far = early > max(first.end, 0) + _NEAR_SECONDS
-            if is_far and seekable and (self._indexed or seekable(self._extent)):
-                packets = self._seek(early, part)
-            decoder.restart()
-            decoded, opening = decoder.frames(_from(packets, early)), []
-        stop += SLIP_SECONDS * self._container.format.name.startswith("mpeg")
-        frames, count = opening, 0
-        end: float | None = first.end
-        for frame, part in decoded:
-            frames.append((frame, part))
-            count += len(frame.samples)
-            check_size(count - _MOST_EXTRA_SECONDS * frame.rate, max_bytes)
-            end = None if min(frame.start, part.end) >= stop else min(frame.end, part.end)
-            if end is None:
-                break
-        tick = min(float(self._audio.time_base), _COARSEST_TICK)
-        stamping = Stamping(tick, first.end, _VORBIS_BLOCK * (decoder.codec == "vorbis"))
-        runs = [
-            run.within(part.begin, part.end)
-            for part, group in itertools.groupby(frames, lambda pair: pair[1])
-            for run in join_frames([frame for frame, _ in group], stamping)
-        ]
-        return Excerpt(runs, first.start, end)
-
-    def _seek(self, time: float, part: Part) -> Iterator[Timed]:
-        """Packets from `time` or before. Seeks are approximate, so step back until one is early."""
-        # MP4 has an index of every track. Other formats list only the video's keyframes.
-        stream = self._audio if self._container.format.name.startswith("mov,") else self._video
-        margin = 0.0
-        while time - margin > 0:
-            try:
-                target = int((time - margin - part.shift) / stream.time_base)
-                self._container.seek(target, stream=stream)
-            except av.FFmpegError:
-                break
-            packets = on_one_clock(self._container, self._audio, part)
-            landed = next((timed for timed in packets if timed.packet.pts is not None), None)
-            if landed and landed.start <= time:
-                return itertools.chain([landed], packets)
-            margin = margin * 3 + 1
-        raise _SeekFailed
-
-
-def _from(packets: Iterator[Timed], time: float) -> Iterator[Timed]:
-    """From a few packets before `time`. If the track ends before it, they tell when."""
-    before: deque[Timed] = deque(maxlen=4)
+def _skip_to(packets: Iterator[TimedPacket], time: float) -> Iterator[TimedPacket]:
+    """From a few packets before `time`. If the track ends sooner, those tell when it does."""
+    before: deque[TimedPacket] = deque(maxlen=4)
     for timed in packets:
         before.append(timed)
-        if min(timed.start, timed.part.end) >= time:
+        if min(timed.start, timed.clock.end) >= time:
             break
     return itertools.chain(before, packets)
+
+
+class _MonoFrames:
+    """Gives each decoded frame its time, and raises for damage between `start` and `stop`.
+
+    Damage elsewhere in the file does not count. Nor do a few bad packets at the very start or end
+    of a recording: one of a broadcast begins and ends in mid-frame.
+    """
+
+    def __init__(self, decoder: PacketDecoder, tick: float, start: float, stop: float) -> None:
+        self._decoder, self._tick, self._start, self._stop = decoder, tick, start, stop
+        self._weights: dict[str, np.ndarray] = {}
+
+    def of(self, packets: Iterable[TimedPacket]) -> Iterator[tuple[Run, Clock]]:
+        current = None
+        for packet, time, clock in packets:
+            if clock is not current:
+                if current is not None:
+                    self._decoder.reset()
+                current = clock
+                self._begin_recording(time)
+            yield from self._timed(self._checked_frames(packet, time), time, clock)
+        if current is not None:
+            frames, error = self._decoder.decode(None)
+            if error and not isinstance(error, av.EOFError | av.InvalidDataError):
+                raise error
+            yield from self._timed(frames, self._end, current)
+
+    def _begin_recording(self, time: float) -> None:
+        self._has_begun = False  # whether it has given a frame
+        self._end = time  # of the latest frame, once there is one
+        self._corrupt_at = -math.inf  # the time of the latest packet that the demuxer flagged
+        self._damage: str | None = None  # Raised if a good packet, or many bad ones, follow.
+
+    def _checked_frames(self, packet: av.Packet, time: float) -> list[av.AudioFrame]:
+        if packet.has_sidedata("encryption_info"):
+            raise BadData("has an encrypted audio track, which is unsupported")
+        # The demuxer also flags a packet where files were joined. Only with a gap is audio lost.
+        self._corrupt_at = time if packet.is_corrupt else self._corrupt_at
+        is_lost = time > self._end + JUMP_SECONDS and self._end < self._corrupt_at + SLIP_SECONDS
+        if is_lost and self._has_begun and self._end < self._stop and time > self._start:
+            self._damage = self._damage or f"a part is missing at {self._end:.3f} s"
+        frames, error = self._decoder.decode(packet)
+        if error:
+            is_long = time > self._end + TOLERANCE_SECONDS
+            if (self._has_begun or is_long) and self._start <= time < self._stop:
+                cause = f"at {time:.3f} s its {self._decoder.codec} gave {error.strerror!r}"
+                self._damage = self._damage or cause
+            if not is_long:
+                return []
+        if self._damage:
+            raise BadData(f"has a damaged audio track: {self._damage}")
+        return frames
+
+    def _timed(
+        self, frames: list[av.AudioFrame], time: float, clock: Clock
+    ) -> list[tuple[Run, Clock]]:
+        # Prefer the frame's timestamp to the packet's: it leaves out the encoder's priming samples.
+        if frames and frames[0].pts is not None:
+            time = frames[0].pts * self._tick + clock.shift
+        timed = []
+        for frame in frames:
+            run = Run(time, frame.sample_rate, self._mono(frame))
+            timed.append((run, clock))
+            time = self._end = run.end
+            self._has_begun = True
+        return timed
+
+    def _mono(self, frame: av.AudioFrame) -> np.ndarray:
+        samples = to_array(frame).T
+        if samples.shape[1] > 2 or "LFE" in frame.layout.name:
+            if (name := frame.layout.name) not in self._weights:
+                self._weights[name] = channel_weights(frame.layout, frame)
+            samples = mix(samples, self._weights[name])
+        return to_float(samples)

@@ -1,11 +1,11 @@
-"""Naming audio that we cannot decode, from its own bytes: PyAV has no name for such a stream."""
+"""Naming a format or codec that we cannot decode, from the file's bytes: PyAV gives no name."""
 
 import re
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
 
-_SEARCHED = 2**20
+_SEARCHED_BYTES = 2**20
 _FORMATS = {
     b"MThd": "MIDI",
     b"#!SILK": "SILK",
@@ -40,7 +40,7 @@ _WAV_TAG = rb"\ARIFF.{4}WAVE.*?fmt .{4}(..)"
 
 
 class Unsupported(BadData):
-    """A file that may be sound, in a format or codec that we have no decoder for."""
+    """A file that may be intact, but is in a format or codec that we have no decoder for."""
 
     def __init__(self, name: str) -> None:
         remedy = "sph2pipe -p -f wav" if "SPHERE" in name else "another program, to WAV or FLAC"
@@ -48,7 +48,7 @@ class Unsupported(BadData):
 
 
 def format_name(extent: Extent) -> str | None:
-    """For a file that FFmpeg cannot open. None if it should have, so that the file is at fault."""
+    """For a file that FFmpeg cannot open. None if the format is supported: the file is damaged."""
     head = extent.read(0, min(extent.size, 512))
     if head.startswith(b"NIST_1A") or (head[8:12] == b"AIFC" and not _AIFF_CODECS.search(head)):
         return codec_name(extent)
@@ -59,8 +59,8 @@ def format_name(extent: Extent) -> str | None:
 
 
 def codec_name(extent: Extent) -> str | None:
-    """For a file that FFmpeg opens, but has no decoder for. An MP4's index may be at its end."""
-    size = min(extent.size, _SEARCHED)
+    """For a file that FFmpeg opens, but has no decoder for. An MP4 may name it at its end."""
+    size = min(extent.size, _SEARCHED_BYTES)
     data = extent.read(0, size) + extent.read(extent.size - size, size)
     if found := re.match(_WAV_TAG, data, re.DOTALL):
         return f"WAV with the codec 0x{int.from_bytes(found[1], 'little'):04X}"

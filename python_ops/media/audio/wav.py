@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from python_ops.media.audio.stretch import Decoded, Stretch
+from python_ops.media.audio.timing import AudioRequest, Decoded
 from python_ops.storage.extents import Extent
 
 _EXTENSIBLE = 0xFFFE
-_MOST_CHUNKS = 1000
+_MAX_CHUNKS = 1000
 # By format tag and bits. libsndfile converts samples one by one, several times slower than reading.
 _DTYPES = {(1, 16): "<i2", (3, 32): "<f4"}
 _SUBTYPES = {
@@ -29,25 +29,26 @@ class Wav(NamedTuple):
     channels: int
     rate: int
     block: int
+    """The bytes of one sample of all channels, in PCM."""
     bits: int
     start: int
     size: int
-    """Of the samples, in bytes: what the header says, as far as the file goes."""
+    """The bytes of samples from `start` on: what the header says, cut to the file's end."""
 
 
 def wav_header(extent: Extent, head: bytes) -> Wav | None:
     """`head` is the start of the file. None if that is no WAV."""
     if head[:4] != b"RIFF" or head[8:12] != b"WAVE":
         return None
-    place, coding = 12, None
-    for _ in range(_MOST_CHUNKS):
-        chunk = head[place : place + 48]
-        if len(chunk) < 48 and place < extent.size:
-            chunk = extent.read(place, min(48, extent.size - place))
+    offset, coding = 12, None
+    for _ in range(_MAX_CHUNKS):
+        chunk = head[offset : offset + 48]
+        if len(chunk) < 48 and offset < extent.size:
+            chunk = extent.read(offset, min(48, extent.size - offset))
         if len(chunk) < 8:
             break
         name, size = struct.unpack_from("<4sI", chunk)
-        place += 8
+        offset += 8
         if name == b"fmt " and len(chunk) >= 24:
             tag, channels, rate, _, block, bits = struct.unpack_from("<HHIIHH", chunk, 8)
             if tag == _EXTENSIBLE and size >= 40:
@@ -55,8 +56,8 @@ def wav_header(extent: Extent, head: bytes) -> Wav | None:
             coding = tag, channels, rate, block, bits
         elif name == b"data" and coding:
             # A file written to a pipe declares no data, or far too much.
-            return Wav(*coding, place, min(size or extent.size, extent.size - place))
-        place += size + size % 2
+            return Wav(*coding, offset, min(size or extent.size, extent.size - offset))
+        offset += size + size % 2
     return None
 
 
@@ -75,23 +76,23 @@ def outgrew_header(extent: Extent, wav: Wav) -> bool:
     return True
 
 
-def read_plain(extent: Extent, wav: Wav, stretch: Stretch) -> Decoded | None:
+def read_plain(extent: Extent, wav: Wav, request: AudioRequest) -> Decoded | None:
     """None unless every sample has bytes of its own, as in PCM, mu-law and A-law."""
     tag, channels, rate, block, bits, data_start, size = wav
     dtype, subtype = _DTYPES.get((tag, bits)), _SUBTYPES.get((tag, bits))
     if not ((dtype or subtype) and channels and rate and block * 8 == channels * bits):
         return None
     rest = extent.size - data_start
-    if size < rest and stretch.span(rate)[1] > size // block and outgrew_header(extent, wav):
+    if size < rest and request.span(rate)[1] > size // block and outgrew_header(extent, wav):
         size = rest
-    start, count = stretch.bounds(rate, channels, size // block)
-    place = data_start + start * block
+    start, count = request.bounds(rate, channels, size // block)
+    offset = data_start + start * block
     if dtype:
         samples = np.empty((count, channels), dtype)
-        extent.read_into(place, samples.reshape(-1).view(np.uint8).data)
+        extent.read_into(offset, samples.reshape(-1).view(np.uint8).data)
     else:
         # Read as one channel, because libsndfile has limits of its own for channels and rate.
-        raw = io.BytesIO(extent.read(place, count * block))
+        raw = io.BytesIO(extent.read(offset, count * block))
         with soundfile.SoundFile(raw, "r", 8000, 1, subtype, "LITTLE", "RAW") as file:
             samples = file.read(count * channels, "float32").reshape(count, channels)
     return Decoded(samples, rate, size // block / rate)

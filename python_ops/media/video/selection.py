@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.media.audio.track_choice import held_for_sound
 from python_ops.media.video.clip import Clip, StreamInfo
 from python_ops.media.video.container import declared_seconds, has_one_index, open_video
 from python_ops.media.video.demux import open_index
@@ -30,6 +29,9 @@ LONG_SECONDS = 60.0
 """A sampled row that is longer is read in pieces of at most this length, with a seek for each."""
 _SEEK_SECONDS = 10.0  # Reading on through a shorter gap is cheaper.
 _PROBED = 6
+
+Extend = Callable[[Extent, FrameIndex], FrameIndex]
+"""Gives an index a later end, where the video lasts longer than its frames do."""
 
 
 class Selection(NamedTuple):
@@ -83,6 +85,7 @@ class Selector:
     """This and the one before are `open_index`'s."""
     probe: int | None = None
     """As in `Route`."""
+    extend: Extend | None = None
 
     @contextmanager
     def all_frames(self) -> Iterator["Row"]:
@@ -131,12 +134,11 @@ class Selector:
 
     @contextmanager
     def timeline(self, stretch: Segment) -> Iterator[FrameIndex]:
-        row = self.segment
         with open_index(
             self.extent, stretch, self.max_bytes, self.seekable, self.reorder_by_decoding
         ) as line:
-            may_last = row.with_sound and row.end > line.end + REACH
-            yield held_for_sound(self.extent, line) if may_last else line
+            may_last = self.segment.end > line.end + REACH
+            yield self.extend(self.extent, line) if self.extend and may_last else line
 
 
 class Row:

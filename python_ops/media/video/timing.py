@@ -24,8 +24,6 @@ class Segment(msgspec.Struct, frozen=True):
     offset: float = 0.0
     duration: float | None = None
     include_end: bool = False
-    with_sound: bool = False
-    """Whether the video lasts as long as its sound does."""
 
     @property
     def end(self) -> float:

@@ -16,7 +16,7 @@ from python_ops.media.video.clip import Clip, StreamInfo
 from python_ops.media.video.decode import Misordered, decode_into
 from python_ops.media.video.demux import check_size, is_seekable
 from python_ops.media.video.recheck import recheck
-from python_ops.media.video.selection import Row, Selection, Selector, sample_row
+from python_ops.media.video.selection import Extend, Row, Selection, Selector, sample_row
 from python_ops.media.video.timing import Segment, TimeSpan
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
@@ -46,6 +46,7 @@ class Decoding:
     max_bytes: int
     place: FileRef
     segment: Segment
+    extend: Extend | None
     route: Route
     rng: KeyedRandom | None
     """None outside training."""
@@ -89,6 +90,7 @@ class Decoding:
                 seekable,
                 reorder_by_decoding,
                 self.route.probe,
+                self.extend,
             )
             loaded = self._from_selector(selector, key)
             if self.thorough:
@@ -224,7 +226,7 @@ class Decoding:
         decoder = self.route.decoder, self.route.gpu and self.route.decoder != "pyav"
         crop = None if train and not transform.area else transform.crop
         shrinking = transform.gray, transform.resize, transform.short_side, transform.area, crop
-        frames = self.segment, None if self._picks_anew else self.sampling
+        frames = self.segment, bool(self.extend), None if self._picks_anew else self.sampling
         source, rules = self.place.identity(self.storage), (frame_cache.RULES, av.__version__)
         return "video", rules, source, frames, shrinking, bool(train and crop), decoder
 

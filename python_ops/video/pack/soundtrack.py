@@ -10,11 +10,11 @@ from typing import Any
 import av
 import numpy as np
 
+from python_ops.media.audio.packet_decoder import demux
 from python_ops.media.audio.runs import MARGIN_SECONDS, Run, render_runs
 from python_ops.media.audio.timing import sample_count
 from python_ops.media.audio.track import read_track
-from python_ops.media.audio.track_choice import audio_stream
-from python_ops.media.audio.track_clock import demux
+from python_ops.media.audio.track_demuxer import audio_stream
 from python_ops.media.ffmpeg import PYAV_MAJOR
 from python_ops.media.video.container import has_one_index, open_video
 from python_ops.media.video.straight import Seekable

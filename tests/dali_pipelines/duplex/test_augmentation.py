@@ -8,8 +8,8 @@ from scipy import signal
 
 from dali_pipelines import DataError
 from python_ops.augment import bank
+from python_ops.augment.acoustics import gated_power
 from python_ops.augment.codecs import DEFAULT_SETTINGS
-from python_ops.augment.loudness import gated_power
 from tests.support.compare import epoch
 from tests.support.duplex import BOS, EOS, loader_of, make_cut, placed, recording, rows, speechlike
 
@@ -190,8 +190,8 @@ def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, m
     threads.close()
     steps = (
         "duplex.tokens.tokenizing.strip_marks",
-        "duplex.audio.decode",
-        "augment.response._convolve",
+        "duplex.audio.read_audio",
+        "augment.acoustics._convolve",
     )
     for step in steps:
         monkeypatch.delattr(f"python_ops.{step}")  # from this process alone

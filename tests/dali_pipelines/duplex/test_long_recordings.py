@@ -15,7 +15,7 @@ from lhotse import CutSet
 from dali_pipelines import DataError
 from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops.duplex.lhotse.conversions import SpeechRows
-from python_ops.media.audio import stream
+from python_ops.media.audio.packet_decoder import PacketDecoder
 from python_ops.storage import cache
 from python_ops.storage.extents import LocalExtent
 from tests.support.audio import cuts_manifest, encoded, load_spans, remuxed, straight, voice
@@ -27,12 +27,8 @@ RATE = 8000
 @pytest.fixture
 def decoded(monkeypatch):
     """Grows by one for each packet that this process decodes."""
-    packets, pieces = [], stream.AudioStream.pieces
-
-    def counting(self, source):
-        return pieces(self, (packets.append(1) or packet for packet in source))
-
-    monkeypatch.setattr(stream.AudioStream, "pieces", counting)
+    packets, decode = [], PacketDecoder.decode
+    monkeypatch.setattr(PacketDecoder, "decode", lambda *args: packets.append(1) or decode(*args))
     return packets
 
 

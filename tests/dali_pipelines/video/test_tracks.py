@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
-from python_ops.media.audio.downmix import channel_weights
+from python_ops.media.audio.mono import channel_weights
 from tests.support.cli import command
 from tests.support.sound import heard_at, noise
 from tests.support.video import ONE_THREAD, QUIET, numbers, paint, row
