@@ -72,12 +72,7 @@ def video_cases(device: str) -> Iterator[Case]:
             ours=_ours("video", common, variants),
             peers=[peer(name, "video_peers.load", size=size, **common) for name in names],
             helped=helped,
-            bare=[
-                Contender(
-                    "bare decoding", "video_peers.bare", {"folder": folder, "library": m}, (m,)
-                )
-                for m in ("av", "decord", "spdl.io")
-            ],
+            bare=[Contender("bare decoding", "video_peers.bare", {"folder": folder})],
             tolerances={"video": 3 / 255 / 0.165 if gray else 3},
         )
 

@@ -21,7 +21,7 @@ RELEASE = "8c17b97"
 _LEAST = {"release": 1.0, "shortcuts": 1.1}
 # By case: the shortcut, the file that holds it, and the one function that is its way in.
 _SHORTCUTS = {
-    "Duplex, FLAC": ("miniaudio", "audio/decode.py", "_whole_flac"),
+    "Duplex, FLAC": ("miniaudio", "media/audio/flac.py", "decode_whole"),
     "LiDAR tokenizer, 8 of 21": ("Restarts", "lidar/seeking.py", "read_with_restarts"),
 }
 

@@ -112,28 +112,25 @@ def load(folder: str, library: str, size: int, gray: bool, **loading: Any) -> Ba
     return peers.batches(batch, **loading)
 
 
-def bare(folder: str, library: str, workers: int) -> Batches:
+def bare(folder: str, workers: int) -> Batches:
+    """Our compiled loop, with no index, no conversion and no batch."""
+    from python_ops.media.video.container import open_video
+    from python_ops.media.video.core import core
+    from python_ops.storage.extents import LocalExtent
+
     paths = [row["video_filepath"] for row in _rows(folder)]
 
-    def with_pyav(number: int) -> int:
-        import av
+    def decode(number: int) -> int:
+        file = open(paths[number % len(paths)], "rb", buffering=0)  # noqa: SIM115
+        with LocalExtent(file) as extent, open_video(extent) as stream:
+            packets = []
+            while more := stream.read(1000):
+                packets += more
+            decoder, count = core.Decoder(stream, {"threads": "1"}), len(packets)
+            # All have one rank but the last, so the loop decodes each frame and comes back once.
+            last = max(range(count), key=lambda index: packets[index].pts)
+            decoder.start(packets, [int(index == last) for index in range(count)], [], [1], 0)
+            assert decoder.advance()
+        return count
 
-        with av.open(paths[number % len(paths)]) as container:
-            container.streams.video[0].thread_count = 1
-            return sum(1 for _ in container.decode(video=0))
-
-    def with_decord(number: int) -> int:
-        import decord
-
-        reader = decord.VideoReader(paths[number % len(paths)], num_threads=1)
-        reader.skip_frames(len(reader))
-        return len(reader)
-
-    def with_spdl(number: int) -> int:
-        import spdl.io
-
-        packets = spdl.io.demux_video(paths[number % len(paths)])
-        return len(spdl.io.decode_packets(packets, filter_desc=None))
-
-    work = {"av": with_pyav, "decord": with_decord, "spdl.io": with_spdl}[library]
-    return peers.bare(work, workers, _BATCH)
+    return peers.bare(decode, workers, _BATCH)

@@ -86,6 +86,10 @@ class BadData(Exception):
     """A cause, raised by code that does not know which sample it is working on."""
 
 
+class Misfit(BadData):
+    """The cause of a `Mismatch`, for code that does not know which sample it is working on."""
+
+
 class Unreachable(BadData):
     """A file that is not there. It may be back later, so this is never stored in an index."""
 

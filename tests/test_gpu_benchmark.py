@@ -161,7 +161,7 @@ def test_the_check_notices_a_fault_under_any_key(tmp_path, name):
 @pytest.mark.parametrize("name", ["96x96", "720p", "1080p"])
 def test_nvdecs_routes_take_the_clips_of_a_gpu_run(tmp_path, monkeypatch, name):
     """The clips have their full length. HD is cut down to a size that NVDEC treats alike."""
-    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 128)
+    monkeypatch.setattr("python_ops.video.decoders.choice.NVDEC_FROM_SIDE", 128)
     size = {"96x96": (96, 96), "720p": (144, 128), "1080p": (360, 128)}[name]
     case = replace(CASES[name], size=size, resize=None)
     setup = Setup(case, tmp_path, Settings("cuda", 1, 1))

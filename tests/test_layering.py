@@ -31,15 +31,6 @@ MUST_NOT_IMPORT = {
 """For each layer, the folders of either package that lie above or beside it."""
 FOR_EVERY_LAYER = {"python_ops.workers.lock", "python_ops.workers.inherit"}
 """These make an object fit to be sent to a worker, whichever layer it belongs to."""
-STILL_IMPORTED = {
-    "python_ops.media": {
-        "python_ops.plan.randomness",
-        "python_ops.video.errors",
-        "python_ops.video.framing",
-        "python_ops.video.sampling",
-    }
-}
-"""Imports that break the layers. Delete each when it goes, and add none."""
 
 
 def names_imported(node):
@@ -95,7 +86,7 @@ def test_a_layer_imports_nothing_above_it(imports, layer):
         for name in imports[module]
         if MUST_NOT_IMPORT[layer].intersection(name.split(".")[1:2])
     }
-    assert inside and above - FOR_EVERY_LAYER == STILL_IMPORTED.get(layer, set())
+    assert inside and not above - FOR_EVERY_LAYER
 
 
 def test_python_ops_imports_neither_dali_nor_the_loaders():

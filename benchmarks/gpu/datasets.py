@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 
 from benchmarks.gpu import check, torch_peers
 from benchmarks.gpu.cases import Batch, Case, Setup
-from python_ops.media.video.colour import ONE_THREAD
+from python_ops.media.ffmpeg import ONE_THREAD
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import clip_arrays
 from python_ops.synthetic.text import sentence, write_tokenizer

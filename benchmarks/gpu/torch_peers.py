@@ -16,7 +16,7 @@ from sentencepiece import SentencePieceProcessor
 
 from benchmarks import lidar_peers, peers
 from benchmarks.gpu.cases import BATCHES, Batch, Case, Feed, Setup
-from python_ops.media.video.colour import ONE_THREAD
+from python_ops.media.ffmpeg import ONE_THREAD
 from python_ops.synthetic.duplex import RATE
 
 _PAD_ID = 3

@@ -1,4 +1,4 @@
-"""Background noise, and the impulse response of a room or a microphone: the stages that use SciPy."""
+"""Background noise, and a room's or a microphone's impulse response: the stages that use SciPy."""
 
 import math
 from dataclasses import dataclass

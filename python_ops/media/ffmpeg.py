@@ -12,9 +12,12 @@ from python_ops.errors import BadData
 from python_ops.storage.extents import Extent, LocalExtent
 
 PYAV_MAJOR = int(av.__version__.partition(".")[0])
+ONE_THREAD: dict[str, Any] = {"threads": 1} if PYAV_MAJOR >= 17 else {}
+"""For PyAV's `reformat`, which from version 17 on would start a thread for each core."""
 
 # Playlists and scripts name other files and hosts, which a data file must not make us open.
-_FORMATS = ",".join(sorted(av.formats_available - {"concat", "dash", "hls", "imf", "sdp", "tty"}))
+_PLAYLISTS = {"concat", "dash", "hls", "imf", "sdp", "tty"}
+ALLOWED_FORMATS = ",".join(sorted(av.formats_available - _PLAYLISTS))
 # Tags that are not UTF-8 must not fail a file. From PyAV 19 on they never do, and it has no option.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if PYAV_MAJOR < 19 else {}
 _UNSUPPORTED = (av.error.PatchWelcomeError, av.error.DecoderNotFoundError, NotImplementedError)
@@ -28,8 +31,15 @@ def open_media(extent: Extent, **options: str) -> InputContainer:
         file: object = f"subfile,,start,{extent.start},end,{end},,:{extent.path}"
     else:
         file = extent.file()
-    limits = {"protocol_whitelist": "file,subfile", "format_whitelist": _FORMATS}
+    limits = {"protocol_whitelist": "file,subfile", "format_whitelist": ALLOWED_FORMATS}
     return av.open(file, "r", container_options=limits | options, **_ANY_METADATA)
+
+
+def copied_packet(data: Any) -> av.Packet:
+    """Of any buffer. FFmpeg may read a little past a packet's end, so the copy is padded."""
+    packet: av.Packet = av.Packet(memoryview(data).nbytes)
+    packet.update(data)
+    return packet
 
 
 @contextmanager

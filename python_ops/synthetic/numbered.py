@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from python_ops.media.video.colour import ONE_THREAD
+from python_ops.media.ffmpeg import ONE_THREAD
 from python_ops.synthetic.video import FPS
 
 _GOP = 20

@@ -1,13 +1,13 @@
 """A video row as a sample: its frames and its tokens."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from python_ops.errors import DataError, Mismatch, blame
+from python_ops.errors import DataError, Misfit, Mismatch, blame
 from python_ops.media.video.timing import Segment
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
@@ -17,10 +17,9 @@ from python_ops.storage.files import Storage
 from python_ops.video.augment import frames_kept, pixels_kept
 from python_ops.video.catalog import Entry, VideoRows
 from python_ops.video.decoders import frame_cache
-from python_ops.video.decoders.decoding import Decoding
-from python_ops.video.decoders.reader_plan import ReaderRefusal
+from python_ops.video.decoders.decoding import load_video, plan_video
+from python_ops.video.decoders.protocol import Refusal, Request
 from python_ops.video.decoders.route import DecoderName, Route, Video
-from python_ops.video.errors import Misfit
 from python_ops.video.reads import VideoReads
 from python_ops.video.sampling import Sampling
 from python_ops.video.transcripts import TranscriptEncoder
@@ -75,21 +74,21 @@ class VideoDataset(Dataset):
         part, index = self.catalog.locate(draw.row)
         entry = part.entry(index)
 
-        def demuxed() -> None:
+        def on_read() -> None:
             sample.seconds["read"] = time.perf_counter() - start
 
-        decoding = self._decoding(entry, draw, given or Route(), empty, demuxed)
-        if decoding.route.plan_only:
-            return Sample(draw, {}, part="plan", notes=decoding.plan())
+        request = self._request(entry, draw, given or Route(), empty)
+        if request.route.plan_only:
+            return Sample(draw, {}, part="plan", notes=plan_video(request))
         with blame(entry.video.path, entry.location):
             added = pick_fields(self.fields, part.fields(index)) if self.fields else {}
             said = entry.transcript(self.storage)
             try:
                 tokens, unknown = self.text.encode(entry.row, said)
-                pixels, video = decoding.run()
+                pixels, video = load_video(request, self.thorough, on_read)
             except Misfit as why:
                 raise Mismatch(entry.video.path, entry.location, str(why)) from None
-            except ReaderRefusal as why:
+            except Refusal as why:
                 cause = f"decoder='dali_reader' cannot take it ({why}): use decoder='auto'"
                 raise Mismatch(entry.video.path, entry.location, cause) from None
         sample.fields = {
@@ -113,30 +112,25 @@ class VideoDataset(Dataset):
         )
         return sample
 
-    def _decoding(
-        self, entry: Entry, draw: Draw, route: Route, empty: Empty, demuxed: Callable[[], object]
-    ) -> Decoding:
-        return Decoding(
-            self.storage,
-            self.transform,
-            self.sampling,
-            self.max_bytes,
-            entry.video,
-            Segment(entry.row.offset or 0.0, entry.duration, self.include_end),
-            self.sound.hold_last_frame if self.sound else None,
-            route,
-            draw.rng if self.train else None,
-            empty,
-            self.cache_decoded,
-            self.thorough,
-            demuxed,
+    def _request(self, entry: Entry, draw: Draw, route: Route, empty: Empty) -> Request:
+        return Request(
+            storage=self.storage,
+            file=entry.video,
+            segment=Segment(entry.row.offset or 0.0, entry.duration, self.include_end),
+            extend=self.sound.hold_last_frame if self.sound else None,
+            sampling=self.sampling,
+            transform=self.transform,
+            rng=draw.rng if self.train else None,
+            route=route,
+            use_cache=self.cache_decoded,
+            max_bytes=self.max_bytes,
+            empty=empty,
         )
 
     def _is_cached(self, entry: Entry, draw: Draw) -> bool:
         """By any route, as the sample's own is chosen only when it is loaded."""
         routes = (Route(name, gpu) for name in get_args(DecoderName) for gpu in (False, True))
-        keys = (self._decoding(entry, draw, route, np.empty, int)._cache_key() for route in routes)
-        return any(self.storage.cache.has(frame_cache.KIND, key) for key in keys)
+        return any(frame_cache.has(self._request(entry, draw, route, np.empty)) for route in routes)
 
     def complete(self, sample: Sample) -> None:
         if not self.takes_fields and (added := sample.fields.keys() - FIELDS):

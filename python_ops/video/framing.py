@@ -1,56 +1,16 @@
 """Which part of a clip's frames is kept, and at what size. It is the same for every decoder."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from python_ops.errors import Misfit
+from python_ops.media.video.convert import Crop, Framing, Size
 from python_ops.plan.randomness import KeyedRandom
-from python_ops.video.errors import Misfit
 from python_ops.video.transform import FrameTransform
 
-Size = tuple[int, int]
-"""(height, width)"""
 _STRETCH = 4 / 3
 """How much wider or taller than `crop` a random region may be, as in torchvision."""
-
-
-class Crop(NamedTuple):
-    """A part of the upright frame, perhaps mirrored."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-    flip: bool = False
-
-    @property
-    def size(self) -> Size:
-        return self.height, self.width
-
-    def of(self, frames: np.ndarray) -> np.ndarray:
-        """A view of (..., H, W, C) frames."""
-        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
-        return view[..., ::-1, :] if self.flip else view
-
-    def moved(self, old: Size, new: Size) -> "Crop":
-        """The same part of a frame that has been scaled from one size to another."""
-        starts, lengths = [], []
-        for start, length, before, after in zip(self[:2], self.size, old, new, strict=True):
-            starts.append(min(round(start * after / before), after - 1))
-            lengths.append(max(1, round((start + length) * after / before) - starts[-1]))
-        return Crop(starts[0], starts[1], lengths[0], lengths[1], self.flip)
-
-
-class Framing(NamedTuple):
-    """Take `region` of a frame of the size `source`, scale it to `scaled`, and take `crop`."""
-
-    source: Size
-    region: Crop
-    scaled: Size | None
-    crop: Crop
-    pixel_aspect: float = 1.0
-    """Of `source`: a pixel's width over its height."""
 
 
 def shown_size(size: Size, pixel_aspect: float) -> Size:

@@ -1,12 +1,11 @@
 """Which of a row's frames `fps` and `num_frames` pick."""
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
-from python_ops.media.video.timing import REACH, Segment, frames_of
+from python_ops.media.video.timing import REACH
 from python_ops.plan.randomness import KeyedRandom, key_of, random_fractions
 
 
@@ -31,18 +30,3 @@ class Sampling(msgspec.Struct, frozen=True):
         spare = max(0.0, seconds - (self.window or math.inf))
         start = offset + spare * (rng.uniform("window") if rng else 0.5)
         return start + np.arange(min(count, self.num_frames or count)) / self.fps
-
-
-def row_seconds(segment: Segment, last_start: float, last_end: float) -> float:
-    """How long a row lasts, given when its last frame is shown. That is its duration, unless the
-    video ends first, or `include_end` has added a frame."""
-    end = segment.end
-    is_added = segment.include_end and last_start >= end - REACH
-    return (last_end if is_added or last_end < end - REACH else end) - segment.offset
-
-
-def on_screen(times: Sequence[float], instants: np.ndarray, segment: Segment) -> list[int]:
-    """For each instant, the index into `times` of the row's frame that is shown then."""
-    row = frames_of(times, segment)
-    found = np.searchsorted(times, instants + REACH, "right") - 1
-    return found.clip(row.start, row.stop - 1).tolist()

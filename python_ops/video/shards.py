@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from python_ops.errors import BadData, Unreachable, raise_machine_fault
-from python_ops.media.video.container import declared_seconds, open_video
+from python_ops.media.video.container import open_video
 from python_ops.rows.webdataset import ShardSamples
 from python_ops.storage.files import Storage, each_file
 from python_ops.storage.lines import parse_object
@@ -130,7 +130,7 @@ def _samples(
                 seconds = math.nan if row.duration is None else row.duration
                 if row.duration is None and measure:
                     with open_member(storage, path, member) as extent, open_video(extent) as video:
-                        seconds = (declared_seconds(*video) or math.nan) - (row.offset or 0)
+                        seconds = (video.declared_seconds or math.nan) - (row.offset or 0)
                 audio = _audio_member(samples, shard, member, fields.get("audio_filepath"))
                 refs = MemberRefs(
                     shard, described, fields=fields, audio=audio, from_other_tool=from_other_tool

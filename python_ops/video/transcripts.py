@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from python_ops.errors import Misfit
 from python_ops.text.characters import CharacterParser
 from python_ops.text.tokenizers import Tokenizer
-from python_ops.video.errors import Misfit
 from python_ops.video.manifest import Row, TextSpan
 
 

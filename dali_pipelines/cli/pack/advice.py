@@ -12,7 +12,6 @@ from dali_pipelines.cli.common.user_data import is_config
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.errors import BadData, DataError, redact
 from python_ops.media.video.container import open_video
-from python_ops.media.video.packets import frame_rate
 from python_ops.plan.steps import first_draw
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
@@ -63,8 +62,8 @@ def _some_videos(loader: BaseLoader, dataset: VideoDataset) -> Iterator[tuple[Vi
             video = dataset.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
             rows, index = dataset.catalog.locate(row)
             ref = rows.entry(index).video
-            with ref.open(dataset.storage) as extent, open_video(extent) as opened:
-                yield video, float(frame_rate(opened[1]))
+            with ref.open(dataset.storage) as extent, open_video(extent) as stream:
+                yield video, float(stream.timebase.frame_rate)
 
 
 def _decoded_once_packed(video: Video, fps: float) -> float:

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from python_ops.errors import blame
 from python_ops.media.audio.track_demuxer import hold_last_frame
-from python_ops.media.video.container import declared_seconds, open_video
+from python_ops.media.video.container import open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.timing import Segment
 from python_ops.storage.extents import Extent
@@ -56,10 +56,10 @@ def read_row(storage: Storage, rows: VideoRows, index: int, source_name: str) ->
 
 def _whole_seconds(extent: Extent) -> float | None:
     """The duration of a row that has all of a video. None if that depends on `audio=True`."""
-    with open_video(extent) as opened:
-        tail = Segment(max(0.0, (declared_seconds(*opened) or 0) - 1))
-    with open_index(extent, tail, sys.maxsize) as line:
-        return line.end if hold_last_frame(extent, line).end == line.end else None
+    with open_video(extent) as stream:
+        tail = Segment(max(0.0, (stream.declared_seconds or 0) - 1))
+    with open_index(extent, tail, sys.maxsize) as index:
+        return index.end if hold_last_frame(index).end == index.end else None
 
 
 class ShardWriter:

@@ -62,7 +62,7 @@ class Output:
     def offer_to_cache(self) -> None:
         for row, frames in self._kept.items():
             video = self._videos[row]
-            frame_cache.store(self._dataset.storage.cache, video.cache_key, frames, video.facts())
+            frame_cache.store(self._dataset.storage.cache, video.cache_key, frames, video)
 
     def _kept_crop(self, video: Video) -> Crop:
         return framing_to_keep(video.framing, self._dataset.transform, self._dataset.train).crop

@@ -18,9 +18,11 @@ from python_ops.errors import BadData
 from python_ops.media.audio.packet_decoder import PacketDecoder, demux
 from python_ops.media.audio.unsupported import codec_name
 from python_ops.media.ffmpeg import PYAV_MAJOR
-from python_ops.media.video.container import has_one_index, open_video
+from python_ops.media.video.container import VideoStream, open_with_pyav
 from python_ops.media.video.frame_index import FrameIndex
-from python_ops.media.video.packets import REORDER, Packets, counted, frame_ticks
+from python_ops.media.video.headers import Codec, is_keyframe
+from python_ops.media.video.layout import has_one_index
+from python_ops.media.video.packets import REORDER, Timebase, counted, on_one_clock
 from python_ops.media.video.timing import OVERRUN_SECONDS
 from python_ops.storage.extents import Extent
 
@@ -62,7 +64,7 @@ class TrackDemuxer:
         self.stream = audio_stream(extent, container, video)
         self.tick = float(self.stream.time_base)
         self.format: str = container.format.name
-        self._indexed = has_one_index(extent, container, video)
+        self._indexed = has_one_index(extent, self.format, video.codec_context.pix_fmt)
 
     def packets(self) -> Iterator[TimedPacket]:
         """From the start of the file."""
@@ -104,13 +106,13 @@ class TrackDemuxer:
 
 @contextmanager
 def open_track(extent: Extent, origin: float) -> Iterator[TrackDemuxer]:
-    with open_video(extent) as (container, video):
+    with open_with_pyav(extent) as (container, video):
         if container.format.name != "mpeg":
             yield TrackDemuxer(extent, container, video, origin)
             return
         # A program stream's `origin` may be when its first frame is decoded, and not shown.
         origin = _first_frame_seconds(container, video)
-    with open_video(extent) as (container, video):
+    with open_with_pyav(extent) as (container, video):
         yield TrackDemuxer(extent, container, video, origin)
 
 
@@ -121,7 +123,7 @@ def _first_frame_seconds(container: Any, video: Any) -> float:
     frames = (f for packet in itertools.chain(packets, [None]) for f in decoder.decode(packet))
     for number, frame in enumerate(itertools.islice(frames, 4 * REORDER)):
         if frame.pts is not None:
-            return (frame.pts - number * frame_ticks(video)) * float(video.time_base)
+            return (frame.pts - number * _timebase(video).frame_ticks) * float(video.time_base)
     raise BadData("has no timestamps on its first frames, so its sound cannot be placed")
 
 
@@ -144,44 +146,48 @@ def audio_stream(extent: Extent, container: Any, video: Any) -> Any:
 
 
 def _enabled(stream: Any) -> Any:
-    if PYAV_MAJOR >= 17:  # `open_video` has disabled every stream but the video.
+    if PYAV_MAJOR >= 17:  # `open_with_pyav` has disabled every stream but the video.
         stream.discard = av.stream.Discard.default
     return stream
 
 
 def _can_decode(extent: Extent, stream_index: int) -> bool:
-    with open_video(extent) as (container, _):
+    with open_with_pyav(extent) as (container, _):
         track = _enabled(container.streams[stream_index])
         decoder = PacketDecoder(track, check_crc=False)
         packets = itertools.islice(demux(container, track), _TRIED_PACKETS)
         return any(decoder.decode(p)[0] for p in packets if not p.has_sidedata("encryption_info"))
 
 
-def hold_last_frame(extent: Extent, index: FrameIndex) -> FrameIndex:
+def hold_last_frame(index: FrameIndex) -> FrameIndex:
     """Extend the last frame to the end of the audio, if that is well past it, as a player does.
 
-    A screen recorder writes no frame while nothing moves. The index's file must still be open.
+    A screen recorder writes no frame while nothing moves. The index's extent must still be open.
     """
-    container: Any = index.packets[0].stream.container
-    if not (index.complete and any(track.codec_context for track in container.streams.audio)):
+    if not (index.complete and index.stream.header.sound_seconds):
         return index
     # The header rules out most files. It cannot prove the audio is there: a file may be cut off.
-    declared = None if index.joined else _declared_end(container)
+    declared = None if index.joined else _declared_end(index.stream)
     if declared is not None and declared <= index.end + OVERRUN_SECONDS:
         return index
-    with open_track(extent, index.origin_seconds) as track:
+    with open_track(index.stream.extent, index.origin_seconds) as track:
         played = ((p, start) for p, start, _ in track.packets() if not p.is_discard)
         end = max((start + (p.duration or 0) * track.tick for p, start in played), default=0.0)
     return index._replace(end=end) if end > index.end + OVERRUN_SECONDS else index
 
 
-def _declared_end(container: Any) -> float | None:
-    if container.duration is None:
+def _declared_end(stream: VideoStream) -> float | None:
+    if stream.file_seconds is None:
         return None
     # FFmpeg leaves an AVI's PCM tracks out of its duration, but gives their lengths as frames.
-    tracks = container.streams.audio if container.format.name == "avi" else ()
-    ends = [float(track.frames * track.time_base) for track in tracks]
-    return max([container.duration / av.time_base, *ends])
+    tracks = stream.header.sound_seconds if stream.header.format == "avi" else []
+    return max([stream.file_seconds, *tracks])
+
+
+def _timebase(video: Any) -> Timebase:
+    codec, rates = video.codec_context, (video.guessed_rate, video.average_rate)
+    name = video.container.format.name
+    return Timebase(name, video.time_base, *rates, codec.framerate, codec.has_b_frames)
 
 
 def _on_many_clocks(container: Any, video: Any, audio: Any, origin: float) -> Iterator[TimedPacket]:
@@ -220,7 +226,7 @@ def _clocks_and_packets(
     container: Any, video: Any, audio: Any, first: Clock
 ) -> Iterator[Clock | av.Packet]:
     """The clocks after `first`, and the audio packets, delayed so that each follows its clock."""
-    splitter, delayed = _Splitter(container, audio), deque[tuple[float, av.Packet]]()
+    splitter, delayed = _Splitter(container, video, audio), deque[tuple[float, av.Packet]]()
     shift_ticks, reached, clock = 0, -math.inf, first
     frames = itertools.chain(_video_frames(splitter, video, origin=-first.shift), [None])
     for frame, following in itertools.pairwise(frames):
@@ -248,7 +254,7 @@ class _VideoFrame(NamedTuple):
     stored_pts: float | None
     """Its presentation timestamp in the file, in seconds."""
     shift_ticks: int
-    """What `Packets` has added to that timestamp, to put concatenated files end to end."""
+    """What `on_one_clock` has added to that timestamp, to put concatenated files end to end."""
     end: float
     position: int
     is_key: bool
@@ -256,11 +262,12 @@ class _VideoFrame(NamedTuple):
 
 def _video_frames(splitter: "_Splitter", video: Any, origin: float) -> Iterator[_VideoFrame]:
     """The video's frames in decoding order, timed as `FrameIndex` times them. None is decoded."""
-    tick, step, shift = float(video.time_base), frame_ticks(video), 0
+    timebase = _timebase(video)
+    tick, step, shift = float(timebase.tick), timebase.frame_ticks, 0
     zero: float | None = None
-    packets: Iterator[Any] = iter(Packets(splitter, video, indexed=False))
-    if is_counted := splitter.format.name == "mpeg":
-        packets = counted(video, packets)
+    packets: Iterator[Any] = on_one_clock(timebase, splitter.video_packets())
+    if is_counted := timebase.format == "mpeg":
+        packets = counted(timebase, packets)
     for packet in packets:
         pts = splitter.stored_pts.popleft()
         shift = shift if pts is None else packet.pts - pts
@@ -275,18 +282,24 @@ def _video_frames(splitter: "_Splitter", video: Any, origin: float) -> Iterator[
 
 
 class _Splitter:
-    """Stands in for a container, so that one pass reads both streams. `Packets` gets the video's
-    packets. The audio packets, and the video's timestamps before any shift, are set aside."""
+    """Reads both streams in one pass. It gives the video's packets, and sets aside the audio
+    packets and the video's timestamps before any shift."""
 
-    def __init__(self, container: Any, audio: Any) -> None:
-        self._container, self._audio, self.format = container, audio, container.format
+    def __init__(self, container: Any, video: Any, audio: Any) -> None:
+        self._container, self._video, self._audio = container, video, audio
         self.audio_packets: list[av.Packet] = []
         self.stored_pts: deque[int | None] = deque()
 
-    def demux(self, video: Any) -> Iterator[av.Packet]:
-        for packet in demux(self._container, video, self._audio):
-            if packet.stream_index == video.index:
-                self.stored_pts.append(packet.pts)
-                yield packet
-            else:
+    def video_packets(self) -> Iterator[av.Packet]:
+        """With the keyframe flags and the durations that `VideoStream` would give them."""
+        context, lacks_rate = self._video.codec_context, _timebase(self._video).lacks_rate
+        codec = Codec(context.codec.canonical_name, context.extradata)
+        for packet in demux(self._container, self._video, self._audio):
+            if packet.stream_index != self._video.index:
                 self.audio_packets.append(packet)
+                continue
+            packet.is_keyframe = packet.is_keyframe and is_keyframe(codec, packet) is not False
+            if lacks_rate and packet.duration == 1:
+                packet.duration = 0
+            self.stored_pts.append(packet.pts)
+            yield packet

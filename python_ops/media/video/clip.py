@@ -1,28 +1,35 @@
-"""Compressed frames, with all that a decoder needs and no open file."""
+"""How a stream's frames are coded, and a run of its packets that can be decoded alone."""
 
-from typing import cast
+from typing import Any
 
-import av
 import msgspec
-from av.video.codeccontext import VideoCodecContext
 
+from python_ops.errors import BadData
+from python_ops.media.video.core import core
 from python_ops.media.video.hdr import Hdr, Mastering, hdr_of
 
 UNTAGGED = 2
 """The colour matrix or transfer of a stream that names none, by its number in ITU-T H.273."""
-_PADDING = bytes(64)
-"""FFmpeg's decoders read this far past the end of a packet, and expect zeros."""
-_RUN_PIXELS = 8 * 224 * 224
+_MATRICES = {0, 1, 2, 3, 4, 5, 6, 7, 9}
+"""Those that swscale applies."""
+_OTHER_MATRICES = {
+    8: "YCgCo",
+    10: "BT.2020 constant luminance",
+    11: "SMPTE ST 2085",
+    12: "chromaticity-derived non-constant luminance",
+    13: "chromaticity-derived constant luminance",
+    14: "ICtCp",
+    15: "IPT-C2",
+    16: "YCgCo-Re",
+    17: "YCgCo-Ro",
+}
 
 
 class StreamInfo(msgspec.Struct, frozen=True):
     """How a stream's frames are coded. The size is that of a decoded frame, before rotation."""
 
     codec: str
-    decoder: str
     extradata: bytes | None
-    codec_tag: str | None
-    coded_bits: int
     width: int
     height: int
     coded_size: tuple[int, int]
@@ -48,13 +55,6 @@ class StreamInfo(msgspec.Struct, frozen=True):
         return (self.width, self.height) if self.transposed else (self.height, self.width)
 
     @property
-    def run(self) -> int:
-        """Frames to decode at a time: 32 of 96x96, 8 of 224x224, 1 of HD. The decoder and the code
-        that takes its frames drive each other out of the instruction cache, which costs small
-        frames up to a tenth of their time. But a run must still fit in the data cache."""
-        return max(1, min(32, _RUN_PIXELS // (self.width * self.height)))
-
-    @property
     def hdr(self) -> Hdr | None:
         return hdr_of(self.transfer, self.primaries, self.mastering)
 
@@ -66,50 +66,38 @@ class StreamInfo(msgspec.Struct, frozen=True):
     def full_range(self) -> bool:
         return self.color_range == 2 or self.pixel_format.startswith(("yuvj", "gray"))
 
+    def at(self, frame: core.Frame) -> "StreamInfo":
+        """The stream as it is at a later frame, whose size, format or colours may differ."""
+        tags: dict[str, Any] = frame.tags
+        if self.tags_hold and tags["transfer"] == UNTAGGED:
+            del tags["transfer"], tags["primaries"]
+        if self.tags_hold and self.hdr and tags["colorspace"] == UNTAGGED:
+            del tags["colorspace"]  # HDR may be tagged in the container alone, as mkvmerge does it.
+        check_matrix(tags.get("colorspace", UNTAGGED))
+        return msgspec.structs.replace(self, **tags)
+
+
+def check_matrix(matrix: int) -> None:
+    if matrix not in _MATRICES:
+        name = _OTHER_MATRICES.get(matrix, f"number {matrix}")
+        raise BadData(f"has the colour matrix {name}, which is unsupported: convert it to BT.709")
+
 
 class Clip(msgspec.Struct):
     """Packets in decoding order, from a keyframe to the last one that is needed."""
 
     info: StreamInfo
-    packets: list[av.Packet]
-    """As they were read, with their flags and side data."""
+    packets: list[core.Packet]
+    """Their file must stay open until they have been decoded."""
     ranks: list[int]
     """Each packet's place in display order."""
     wanted: list[int]
     """The ranks of the frames to keep, which may repeat."""
     times: list[float]
     """When each of those starts."""
-    spare: set[int]
-    """The ranks of frames that need no decoding unless another refers to them."""
+    spare: list[bool]
+    """For each packet, whether it needs no decoding unless another refers to it; or empty."""
     regular: bool
     """Whether each packet is one frame, and the packets had timestamps of their own."""
     false_keyframes: bool
     """Whether the file marks more keyframes than `packets` do."""
-
-
-def numbered_copy(packet: av.Packet, number: int) -> av.Packet:
-    """With `number` as its timestamp, and without an edit list's flag to discard its frame."""
-    copy: av.Packet = av.Packet(memoryview(_PADDING.join([packet, b""]))[: packet.size])
-    copy.pts, copy.is_keyframe = number, packet.is_keyframe
-    for data in packet.iter_sidedata():
-        copy.set_sidedata(data)
-    return copy
-
-
-def open_decoder(info: StreamInfo) -> VideoCodecContext:
-    decoder = cast(VideoCodecContext, av.CodecContext.create(info.decoder, "r"))
-    decoder.thread_count = 1  # A threaded decoder left as garbage deadlocks a forked child.
-    decoder.extradata = info.extradata
-    decoder.width, decoder.height = info.width, info.height
-    decoder.pix_fmt, decoder.bits_per_coded_sample = info.pixel_format, info.coded_bits
-    decoder.colorspace, decoder.color_range = info.colorspace, info.color_range
-    decoder.color_trc, decoder.color_primaries = info.transfer, info.primaries
-    if info.codec_tag:
-        decoder.codec_tag = info.codec_tag
-    if info.codec == "hevc":  # The others mark a frame that they had to patch up.
-        decoder.options = {"err_detect": "explode"}
-    elif info.codec == "h264":
-        # Where a stream does not say how far it reorders frames, FFmpeg would guess, and drop one
-        # whenever it has guessed too little.
-        decoder.options = {"strict": "strict"}
-    return decoder

@@ -1,174 +1,165 @@
-"""Decoded frames as uint8 pixels: cropped and scaled first, and then upright, in RGB or gray."""
+"""Planning how a decoded frame becomes a sample's uint8 pixels. csrc/converter.c follows the plan.
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+A frame is cropped and scaled as it is stored, in a few `Step`s of swscale. Only the final copy
+stands it upright and mirrors it, so every box here is first moved to where it lies as stored.
+"""
 
-import av
+import re
+from typing import NamedTuple
+
 import numpy as np
-from av.video.plane import VideoPlane
 from msgspec.structs import replace
 
-from python_ops.media.video import swscale
-from python_ops.media.video.clip import StreamInfo
-from python_ops.media.video.colour import PLANAR, Scaler, cut_frame
+from python_ops.media.video.clip import UNTAGGED, StreamInfo
+from python_ops.media.video.core import core
 from python_ops.media.video.hdr import tone_map
 from python_ops.storage.cache import Cache
-from python_ops.video.framing import Crop, Framing, Size
 
-Frames = Iterator[av.VideoFrame]
-Images = Iterator[np.ndarray]
-"""Each may be overwritten when the next is taken."""
+Size = tuple[int, int]
+"""(height, width)"""
+Box = tuple[int, int, int, int]
+"""(top, left, height, width)"""
 
-_CHUNK_BYTES = 128 * 1024  # Frames are stretched a few at a time, while they are in cache.
+# swscale's flags. Bilinear scaling is antialiased where it shrinks.
+_BILINEAR = 0x2
+_EVERY_PIXEL = _BILINEAR | 0x2000  # By default, two pixels of the result share one colour.
+FULL_COLOUR = _EVERY_PIXEL | 0x4000  # And so do two of an RGB source.
+_NO_MATRIX = 0, 3  # "RGB" and "reserved", which say nothing of a YUV frame
+
+_PLANAR = re.compile(r"yuv[ja]?4(20|22|44)p(\d\dle)?")
 _EIGHT_BITS = {f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444)}
-_BT601 = np.array([0.299, 0.587, 0.114], np.float32)
-_BLOCK = 16  # A part that is cut at multiples of this is converted just as within its frame.
-_LEAST_SAVED = 256 * 256  # pixels, for cutting to pay
+_BLOCK = 16  # A box that is cut at multiples of this is converted just as within its frame.
 # Frames of up to this many pixels become RGB before they are scaled. That costs them little, and
 # their colour is so coarse that scaling it first would show at every edge.
 _SMALL = 224 * 224
 
 
-def convert(
-    frames: Frames, info: StreamInfo, framing: Framing, out: np.ndarray, cache: Cache
-) -> int:
-    """Write frames that are all like `info` to the start of `out`, and count them."""
-    if _is_unchanged(info, framing, out):
-        count = sum(1 for _ in swscale.write_rgb(frames, info, out))
-        if count > len(out):
-            raise IndexError(f"{count} frames were decoded into room for {len(out)}")
-        return count
-    gray, hdr = out.shape[-1] == 1, info.hdr
-    luma = gray and not hdr and info.bt601 and info.pixel_format in ("gray", *_EIGHT_BITS)
-    if framing.scaled:
-        region = framing.region.moved(framing.source, info.upright_size)
-        images = _scaled(frames, info, region, framing.scaled, framing.crop, luma)
-    elif luma:
-        images = _views(frames, info, framing.crop, 1)
-    else:
-        images = _cropped(frames, info, framing.crop)
-    if hdr:
-        images = (tone_map(image, hdr, cache) for image in images)
-    if gray and not luma:
-        images = (np.rint(image @ _BT601)[..., None] for image in images)
-    step, done = max(1, _CHUNK_BYTES // out[0].size), 0
-    while True:
-        start = done
-        for image in itertools.islice(images, step):
-            out[done] = image
-            done += 1
-        if done == start:
-            return done
-        if luma and not info.full_range:
-            _stretch(out[start:done])
+class Crop(NamedTuple):
+    """A part of the upright frame, perhaps mirrored."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    flip: bool = False
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    def of(self, frames: np.ndarray) -> np.ndarray:
+        """A view of (..., H, W, C) frames."""
+        view = frames[..., self.top : self.top + self.height, self.left : self.left + self.width, :]
+        return view[..., ::-1, :] if self.flip else view
+
+    def moved(self, old: Size, new: Size) -> "Crop":
+        """The same part of a frame that has been scaled from one size to another."""
+        starts, lengths = [], []
+        for start, length, before, after in zip(self[:2], self.size, old, new, strict=True):
+            starts.append(min(round(start * after / before), after - 1))
+            lengths.append(max(1, round((start + length) * after / before) - starts[-1]))
+        return Crop(starts[0], starts[1], lengths[0], lengths[1], self.flip)
 
 
-def _is_unchanged(info: StreamInfo, framing: Framing, out: np.ndarray) -> bool:
-    """Whether `out` takes whole frames just as swscale writes them, so that none need be copied."""
-    whole = Crop(0, 0, info.height, info.width)
-    is_turned = info.transposed or info.flip_x or info.flip_y
-    return (
-        swscale.takes(info)
-        and out.shape[1:] == swscale.padded_shape(info)
-        and not (is_turned or framing.scaled or info.hdr)
-        and framing.crop == whole
+class Framing(NamedTuple):
+    """Take `region` of a frame of the size `source`, scale it to `scaled`, and take `crop`."""
+
+    source: Size
+    region: Crop
+    scaled: Size | None
+    crop: Crop
+    pixel_aspect: float = 1.0
+    """Of `source`: a pixel's width over its height."""
+
+
+class Step(NamedTuple):
+    """One call of swscale, on a box of the frame or of the step before."""
+
+    box: Box
+    size: Size
+    pixel_format: str
+    flags: int
+    by_field: bool = False
+    """Whether the two fields of an interlaced frame are converted apart."""
+
+
+def converter_for(
+    frame: core.Frame, info: StreamInfo, framing: Framing, channels: int, cache: Cache
+) -> core.Converter:
+    """For `frame`, which `info` describes, and for later ones like it."""
+    hdr = info.hdr
+    is_plain = info.bt601 and not hdr and info.pixel_format in ("gray", *_EIGHT_BITS)
+    from_luma = channels == 1 and is_plain
+    steps, box = _plan(info, framing, from_luma)
+    return core.Converter(
+        frame,
+        matrix=UNTAGGED if info.colorspace in _NO_MATRIX else info.colorspace,
+        from_luma=from_luma,
+        steps=steps,
+        box=box,
+        transposed=info.transposed,
+        flip_x=info.flip_x != framing.crop.flip,
+        flip_y=info.flip_y,
+        channels=channels,
+        stretches=from_luma and not info.full_range,
+        tone_map=tone_map(hdr, cache) if hdr else None,
     )
 
 
-def _scaled(
-    frames: Frames, info: StreamInfo, region: Crop, size: Size, crop: Crop, luma: bool
-) -> Images:
-    scaler = Scaler()
-    if region.size == size and (luma or size == info.upright_size):
-        images = _views(frames, info, region, 1) if luma else _cropped(frames, info, region)
-        return map(crop.of, images)
-    is_small = info.height * info.width <= _SMALL
-    if luma or is_small or not PLANAR.fullmatch(info.pixel_format):
-        images = _views(frames, info, region, 1) if luma else _cropped(frames, info, region)
-        return (crop.of(scaler.resize(image, *size)) for image in images)
-    # swscale would scale the two fields of an interlaced frame apart, but not those of a copy.
-    box, is_whole = _as_stored(info, region), region.size == info.upright_size
-    frames = (f if is_whole and not f.interlaced_frame else cut_frame(f, *box[:4]) for f in frames)
-    height, width = size[::-1] if info.transposed else size
-    frames = (scaler.scale_to_rgb(frame, height, width) for frame in frames)
-    return _views(frames, replace(info, height=height, width=width), crop, 3)
+def to_rgb(frame: core.Frame, info: StreamInfo, size: Size | None, cache: Cache) -> np.ndarray:
+    """(H, W, 3): a whole frame as the loader gives it, upright and perhaps scaled to `size`."""
+    source = info.upright_size
+    framing = Framing(source, Crop(0, 0, *source), size, Crop(0, 0, *(size or source)))
+    out = np.empty((*framing.crop.size, 3), np.uint8)
+    converter_for(frame, info, framing, 3, cache).write(frame, out)
+    return out
 
 
-def _cropped(frames: Frames, info: StreamInfo, crop: Crop) -> Images:
-    """In RGB. Of a large frame, only the blocks that the crop touches are converted."""
+def _plan(info: StreamInfo, framing: Framing, from_luma: bool) -> tuple[list[Step], Box]:
+    """The steps, and the box of their result that is the crop."""
+    whole = region = 0, 0, info.height, info.width
+    scaled = info
+    if framing.scaled:
+        region = _as_stored(info, framing.region.moved(framing.source, info.upright_size))
+        height, width = framing.scaled[::-1] if info.transposed else framing.scaled
+        scaled = replace(info, height=height, width=width)
+    size, crop = (scaled.height, scaled.width), _as_stored(scaled, framing.crop)
+    if region[2:] == size and (from_luma or region == whole):
+        box = region[0] + crop[0], region[1] + crop[1], crop[2], crop[3]
+        return ([], box) if from_luma else _unscaled(info, box)
+    if from_luma:
+        return [Step(region, size, "gray", FULL_COLOUR)], crop
+    if info.height * info.width <= _SMALL or not _PLANAR.fullmatch(info.pixel_format):
+        steps, box = _unscaled(info, region)
+        return [*steps, Step(box, size, "rgb24", FULL_COLOUR)], crop
+    return _through_planes(region, size, by_field=False), crop
+
+
+def _unscaled(info: StreamInfo, box: Box) -> tuple[list[Step], Box]:
+    """To RGB. Where the format allows, only the blocks that the box touches are converted."""
+    size = info.height, info.width
     if info.hdr:  # The quick conversion is a level too dark, which tone-mapping would multiply.
-        scaler, size = Scaler(), (info.height, info.width)
-        return _views((scaler.scale_to_rgb(frame, *size) for frame in frames), info, crop, 3)
-    top, left, height, width, _ = _as_stored(info, crop)
-    bottom = min(info.height, top + height + -(top + height) % _BLOCK)
-    right = min(info.width, left + width + -(left + width) % _BLOCK)
-    box = Crop(top - top % _BLOCK, left - left % _BLOCK, 0, 0)
-    box = box._replace(height=bottom - box.top, width=right - box.left)
-    saved = info.height * info.width - 2 * box.height * box.width
-    is_even = not (info.height % 2 or info.width % 2 or info.interlaced)
-    if saved >= _LEAST_SAVED and is_even and info.pixel_format in _EIGHT_BITS:
-        frames = (cut_frame(frame, *box[:4]) for frame in frames)
-        info = replace(info, height=box.height, width=box.width)
-        within = Crop(top - box.top, left - box.left, height, width, crop.flip)
-        crop = _flipped(info, _transposed(info, within))
-    if not swscale.takes(info):
-        return _views(map(Scaler().to_rgb, frames), info, crop, 3)
-    room = np.empty((1, *swscale.padded_shape(info)), np.uint8)
-    offset, strides = _geometry(info, crop, room[0, 0].nbytes, 3)
-    image = np.ndarray((*crop.size, 3), np.uint8, room, offset, strides)
-    return (image for _ in swscale.write_rgb(frames, info, room))
+        return _through_planes((0, 0, *size), size, info.interlaced), box
+    if info.height % 2 or info.width % 2 or info.interlaced or info.pixel_format not in _EIGHT_BITS:
+        return [Step((0, 0, *size), size, "rgb24", _BILINEAR, info.interlaced)], box
+    top, left = box[0] - box[0] % _BLOCK, box[1] - box[1] % _BLOCK
+    bottom, right = box[0] + box[2], box[1] + box[3]
+    height = min(info.height, bottom + -bottom % _BLOCK) - top
+    width = min(info.width, right + -right % _BLOCK) - left
+    step = Step((top, left, height, width), (height, width), "rgb24", _BILINEAR)
+    return [step], (box[0] - top, box[1] - left, box[2], box[3])
 
 
-def _as_stored(info: StreamInfo, crop: Crop) -> Crop:
+def _through_planes(box: Box, size: Size, by_field: bool) -> list[Step]:
+    """Scale first, and then convert. With a colour for every pixel, swscale has vector code only
+    for RGB in separate planes."""
+    planes = Step(box, size, "gbrp", _EVERY_PIXEL, by_field)
+    return [planes, Step((0, 0, *size), size, "rgb24", _BILINEAR)]
+
+
+def _as_stored(info: StreamInfo, crop: Crop) -> Box:
     """Where a part of the upright frame lies in the frame as it is decoded."""
-    return _transposed(info, _flipped(info, crop))
-
-
-def _transposed(info: StreamInfo, crop: Crop) -> Crop:
-    top, left, height, width, flip = crop
-    return Crop(left, top, width, height, flip) if info.transposed else crop
-
-
-def _flipped(info: StreamInfo, crop: Crop) -> Crop:
-    (top, left, height, width, flip), (rows, columns) = crop, info.upright_size
+    (top, left, height, width, _), (rows, columns) = crop, info.upright_size
     top = rows - top - height if info.flip_y else top
-    return Crop(top, columns - left - width if info.flip_x else left, height, width, flip)
-
-
-def _stretch(luma: np.ndarray) -> None:
-    """In place, from video's 16 to 235 to the full scale. 255 / 219 is 1 + 12 / 73."""
-    luma.clip(np.uint8(16), np.uint8(235), out=luma)
-    luma -= np.uint8(16)
-    extra = np.multiply(luma, 12, dtype=np.uint16)
-    extra += 36  # so that the division rounds
-    extra //= 73
-    luma += extra.astype(np.uint8)
-
-
-def _views(frames: Frames, info: StreamInfo, crop: Crop, depth: int) -> Images:
-    """The crop of each frame's first plane, which is luma or packed RGB."""
-    shape = (crop.height, crop.width, depth)
-    line_size, offset, strides = 0, 0, (0, 0, 0)
-    for frame in frames:
-        plane: Any = VideoPlane(frame, 0)
-        if plane.line_size != line_size:
-            line_size = plane.line_size
-            offset, strides = _geometry(info, crop, line_size, depth)
-        yield np.ndarray(shape, np.uint8, plane, offset, strides)
-
-
-def _geometry(
-    info: StreamInfo, crop: Crop, line_size: int, depth: int
-) -> tuple[int, tuple[int, int, int]]:
-    """Rotation, crop and mirror as one offset and strides into a plane."""
-    down, across = (depth, line_size) if info.transposed else (line_size, depth)
-    (height, width), offset = info.upright_size, 0
-    if info.flip_y:
-        offset, down = offset + (height - 1) * down, -down
-    if info.flip_x:
-        offset, across = offset + (width - 1) * across, -across
-    offset += crop.top * down + crop.left * across
-    if crop.flip:
-        offset, across = offset + (crop.width - 1) * across, -across
-    return offset, (down, across, 1)
+    left = columns - left - width if info.flip_x else left
+    return (left, top, width, height) if info.transposed else (top, left, height, width)

@@ -1,33 +1,22 @@
-"""Decoding clips on the CPU, to uint8 frames that are already scaled, cropped and gray."""
+"""Decoding clips on the CPU. The loop itself is csrc/decoder.c; this sets it up and reports."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
 
-import av
-import msgspec
 import numpy as np
-from av.video.codeccontext import VideoCodecContext
 
-from python_ops.errors import BadData
-from python_ops.media.ffmpeg import PYAV_MAJOR, ffmpeg_errors
-from python_ops.media.video.clip import UNTAGGED, Clip, StreamInfo, open_decoder
-from python_ops.media.video.colour import check_matrix
-from python_ops.media.video.convert import convert
+from python_ops.errors import BadData, Misfit
+from python_ops.media.ffmpeg import ffmpeg_errors
+from python_ops.media.video.clip import Clip, StreamInfo
+from python_ops.media.video.convert import Framing, converter_for
+from python_ops.media.video.core import core
 from python_ops.storage.cache import Cache
-from python_ops.video.errors import Misfit
-from python_ops.video.framing import Framing
 
-_TAGS = {
-    "height": "height",
-    "width": "width",
-    "pixel_format": "format.name",
-    "colorspace": "colorspace",
-    "color_range": "color_range",
-    "interlaced": "interlaced_frame",
-} | ({"transfer": "color_trc", "primaries": "color_primaries"} if PYAV_MAJOR >= 17 else {})
-"""What may change within a stream, by its names in a `StreamInfo` and in a frame."""
-_tags_of = attrgetter(*_TAGS.values())
+_OPTIONS = {
+    "hevc": {"err_detect": "explode"},  # The others mark a frame that they had to patch up.
+    # Where a stream does not say how far it reorders frames, FFmpeg would guess, and drop one
+    # whenever it has guessed too little.
+    "h264": {"strict": "strict"},
+}
 
 
 class Misordered(BadData):
@@ -37,82 +26,75 @@ class Misordered(BadData):
 def decode_into(
     clips: Iterable[Clip], first: StreamInfo, framing: Framing, out: np.ndarray, cache: Cache
 ) -> None:
-    """Fill `out`, (T, H, W, 1 or 3), with the wanted frames. `first` is the row's first picture."""
-    size, done = (first.height, first.width), 0
+    """Fill `out`, (T, H, W, 1 or 3), with the wanted frames. `first` describes the row's start."""
+    converter, before = None, 0
     with ffmpeg_errors("is damaged", first.codec):
-        decoded = _in_runs(clips, first.run, len(out))
-        if first.hdr:
-            decoded = (_with_matrix(frame, first) for frame in decoded)
-        for tags, frames in itertools.groupby(decoded, _tags_of):
-            info = _retagged(first, tags)
-            if not framing.scaled and (info.height, info.width) != size:
-                raise Misfit(
-                    "changes size from {}x{} to {}x{} within the segment: ".format(*size, *tags)
-                    + "give a VideoTransform with resize"
-                )
-            done += convert(frames, info, framing, out[done:], cache)
+        for clip, decoder in _started(clips):
+            part = out[before : before + len(clip.wanted)]
+            # The core comes back only with the first frame, and with any that is unlike the last.
+            while frame := decoder.advance(converter, part) if converter else decoder.advance():
+                info = first.at(frame)
+                _check_size(first, info, framing)
+                converter = converter_for(frame, info, framing, out.shape[-1], cache)
+                converter.write(frame, part[decoder.done - 1])
+            _check_whole(clip, decoder, before, len(out))
+            before += len(part)
 
 
-def picture_of(frame: av.VideoFrame, earlier: StreamInfo) -> StreamInfo:
-    """The picture of a frame, given that of an earlier one in its stream."""
-    return _retagged(earlier, _tags_of(_with_matrix(frame, earlier)))
+def wanted_frames(clips: Sequence[Clip], sound_from: int | None = None) -> Iterator[core.Frame]:
+    """The wanted frames as they are decoded. Damage counts from a clip's keyframe on, or from the
+    rank `sound_from`."""
+    before, total = 0, sum(len(clip.wanted) for clip in clips)
+    with ffmpeg_errors("is damaged", clips[0].info.codec):
+        for clip, decoder in _started(clips, sound_from):
+            yield from iter(decoder.advance, None)
+            _check_whole(clip, decoder, before, total)
+            before += len(clip.wanted)
 
 
-def _with_matrix(frame: av.VideoFrame, info: StreamInfo) -> av.VideoFrame:
-    """HDR may be tagged in the container alone, as mkvmerge does it."""
-    if info.hdr and info.tags_hold and frame.colorspace == UNTAGGED:
-        frame.colorspace = info.colorspace
-    return frame
+def decoded_order(packets: Sequence[core.Packet]) -> list[int]:
+    """The indices of the packets that make a frame, in the order in which the decoder gives those.
+    That includes frames that an edit list hides."""
+    decoder = _open_decoder(packets[0])
+    shown = [packet.with_flags(core.KEYFRAME * packet.is_keyframe) for packet in packets]
+    decoder.start(shown, list(range(len(packets))), [], [], 0)
+    ranks = dict.fromkeys(frame.rank for frame in iter(decoder.advance, None))
+    return [rank for rank in ranks if rank is not None]
 
 
-def _retagged(info: StreamInfo, tags: tuple) -> StreamInfo:
-    named = dict(zip(_TAGS, tags, strict=True))
-    if info.tags_hold and named.get("transfer") == UNTAGGED:
-        del named["transfer"], named["primaries"]
-    info = msgspec.structs.replace(info, **named)
-    check_matrix(info.colorspace)
-    return info
+def _open_decoder(packet: core.Packet) -> core.Decoder:
+    # A threaded decoder left as garbage deadlocks a forked child.
+    options = {"threads": "1"} | _OPTIONS.get(packet.stream.header.codec, {})
+    return core.Decoder(packet.stream, options)
 
 
-def _in_runs(clips: Iterable[Clip], length: int, total: int) -> Iterator[av.VideoFrame]:
-    frames = wanted_frames(clips, total)
-    if length == 1:
-        return frames
-    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(frames, length)), []))
-
-
-def wanted_frames(clips: Iterable[Clip], total: int) -> Iterator[av.VideoFrame]:
-    """Exactly the wanted frames, each whole."""
-    info, before = None, 0
+def _started(
+    clips: Iterable[Clip], sound_from: int | None = None
+) -> Iterator[tuple[Clip, core.Decoder]]:
+    info = None
     for clip in clips:
         if clip.info != info:
-            info, decoder = clip.info, open_decoder(clip.info)
-        wanted, keyframe, done, previous = clip.wanted, clip.ranks[0], 0, -1
-        for frame in itertools.chain.from_iterable(_decoded(decoder, clip)):
-            if (place := frame.pts) is None:
-                continue
-            if frame.is_corrupt and place >= keyframe and done < len(wanted):
-                raise BadData(f"is damaged near frame {before + done} of the segment")
-            if place < previous:
-                near = f"near frame {before + done}"
-                raise Misordered(f"is damaged: its frames are out of order {near}")
-            previous = place
-            while done < len(wanted) and place == wanted[done]:
-                done += 1
-                yield frame
-        before += done
-        if done < len(wanted):
-            raise BadData(f"is damaged: frame {before} of the segment's {total} does not decode")
-        decoder.flush_buffers()
+            info, decoder = clip.info, _open_decoder(clip.packets[0])
+        checked = clip.ranks[0] if sound_from is None else sound_from
+        decoder.start(clip.packets, clip.ranks, clip.spare, clip.wanted, checked)
+        yield clip, decoder
 
 
-def _decoded(decoder: VideoCodecContext, clip: Clip) -> Iterator[list[av.VideoFrame]]:
-    """What each packet gives, stamped with its rank."""
-    spare = clip.spare
-    decoder.skip_frame = "DEFAULT"
-    for packet, rank in zip(clip.packets, clip.ranks, strict=True):
-        packet.pts, packet.dts = rank, None
-        if spare:
-            decoder.skip_frame = "NONREF" if rank in spare else "DEFAULT"
-        yield decoder.decode(packet)
-    yield decoder.decode(None)
+def _check_whole(clip: Clip, decoder: core.Decoder, before: int, total: int) -> None:
+    """`before` counts the frames of the sample's earlier clips."""
+    number = before + decoder.done
+    if decoder.fault == "misordered":
+        raise Misordered(f"is damaged: its frames are out of order near frame {number}")
+    if decoder.fault:
+        raise BadData(f"is damaged near frame {number} of the segment")
+    if decoder.done < len(clip.wanted):
+        raise BadData(f"is damaged: frame {number} of the segment's {total} does not decode")
+
+
+def _check_size(first: StreamInfo, later: StreamInfo, framing: Framing) -> None:
+    sizes = first.height, first.width, later.height, later.width
+    if not framing.scaled and sizes[:2] != sizes[2:]:
+        raise Misfit(
+            "changes size from {}x{} to {}x{} within the segment: ".format(*sizes)
+            + "give a VideoTransform with resize"
+        )

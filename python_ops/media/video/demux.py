@@ -8,7 +8,8 @@ import av
 
 from python_ops.errors import BadData
 from python_ops.media.video import layout
-from python_ops.media.video.container import has_one_index, open_video
+from python_ops.media.video.container import VideoStream, open_video
+from python_ops.media.video.core import core
 from python_ops.media.video.frame_index import NEAR_SECONDS, Approach, FrameIndex, IndexReader
 from python_ops.media.video.packets import Packets
 from python_ops.media.video.timing import Segment
@@ -17,18 +18,18 @@ from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
 
 
-def _first_incomplete(extent: Extent, packets: list[av.Packet]) -> int | None:
-    marked = (index for index, packet in enumerate(packets) if packet.is_corrupt)
-    return next((i for i in marked if not _is_join(extent, packets[i : i + 3])), None)
+def _first_incomplete(index: FrameIndex) -> int | None:
+    marked = index.table.having(core.CORRUPT).nonzero()[0].tolist()
+    return next((i for i in marked if not _is_join(index.stream, index.packets[i : i + 3])), None)
 
 
-def _is_join(extent: Extent, packets: list[av.Packet]) -> bool:
+def _is_join(stream: VideoStream, packets: list[core.Packet]) -> bool:
     """Where transport streams were joined, FFmpeg takes the jump in their packet counter for a
     loss, and marks one of the two frames before. A join has one jump, right at a keyframe."""
-    stream, start, stop = packets[0].stream, packets[0].pos, packets[-1].pos
-    if stream.container.format.name != "mpegts" or start is None or stop is None:
+    start, stop = packets[0].pos, packets[-1].pos
+    if stream.header.format != "mpegts" or start is None or stop is None:
         return False
-    jumps = layout.counter_jumps(extent, stream.id, start, stop)
+    jumps = layout.counter_jumps(stream.extent, stream.header.id, start, stop)
     return any(jumps == [packet.pos] for packet in packets[1:] if packet.is_keyframe)
 
 
@@ -54,32 +55,32 @@ def open_index(
     the order of the frames is found by decoding them.
     """
     for approach in Approach:
-        with open_video(extent) as (container, stream):
-            check_size(1, stream.codec_context.height, stream.codec_context.width, max_bytes)
-            indexed = has_one_index(extent, container, stream)
+        with open_video(extent) as stream:
+            check_size(1, stream.header.height, stream.header.width, max_bytes)
+            indexed = stream.has_one_index()
             seeks = approach is Approach.SEEK and segment.offset > NEAR_SECONDS
             if seeks and not (indexed or seekable(extent)):
                 continue
-            if line := IndexReader(container, stream, approach, indexed, reorder_by_decoding).read(
-                segment
-            ):
-                yield line._replace(incomplete=_first_incomplete(extent, line.packets))
+            if index := IndexReader(stream, approach, indexed, reorder_by_decoding).read(segment):
+                yield index._replace(incomplete=_first_incomplete(index))
                 return
     raise BadData("has no frame that can be decoded")
 
 
-def is_seekable(storage: Storage, place: FileRef, extent: Extent) -> bool:
+def is_seekable(storage: Storage, file: FileRef, extent: Extent) -> bool:
     """Whether a file keeps one clock, palette and codec header. Only reading all its packets can
     tell, so the answer is kept in the cache."""
 
-    def write(file: BinaryIO) -> None:
-        with open_video(extent) as (container, stream):
-            packets = Packets(container, stream, indexed=False)
+    def write(answer: BinaryIO) -> None:
+        with open_video(extent) as stream:
+            packets = Packets(stream, indexed=False)
             try:
-                steady = not any(packets.changed for _ in packets)
+                while packets.read(1) and not stream.changed:
+                    pass
+                steady = not stream.changed
             except av.InvalidDataError:  # Rows that end before the damage can still be read.
                 steady = False
-        file.write(b"yes" if steady else b"no")
+        answer.write(b"yes" if steady else b"no")
 
-    with storage.cache.open("seekable", place.identity(storage), write) as answer:
+    with storage.cache.open("seekable", file.identity(storage), write) as answer:
         return answer.read() == b"yes"

@@ -57,23 +57,20 @@ def hdr_of(transfer: int, primaries: int, mastering: Mastering) -> Hdr | None:
     return Hdr(transfer, primaries, mastering if transfer == PQ else None)
 
 
-def mastering_of(frame: av.VideoFrame) -> Mastering:
-    if not (data := frame.side_data.get("MASTERING_DISPLAY_METADATA")):
+def mastering_of(data: bytes | None) -> Mastering:
+    """From a frame's side data."""
+    if not data:
         return Mastering()
-    *parts, has_colours, has_nits = _MASTERING.unpack_from(bytes(data))
+    *parts, has_colours, has_nits = _MASTERING.unpack_from(data)
     *colours, _, nits = (n / (d or 1) for n, d in zip(parts[::2], parts[1::2], strict=True))
     nits = nits if has_nits and nits > 0 else _PEAKS[-1]
     peak = min(_PEAKS, key=lambda peak: abs(math.log(nits / peak)))
     return Mastering(peak, bool(has_colours) and math.dist(colours, _P3) < 0.05)
 
 
-def tone_map(image: np.ndarray, hdr: Hdr, cache: Cache) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, from that of the HDR signal."""
-    index = image[..., 0].astype(np.int32)
-    for channel in 1, 2:
-        index <<= 8
-        index |= image[..., channel]
-    return _table(hdr, cache).take(index, axis=0)
+def tone_map(hdr: Hdr, cache: Cache) -> memoryview:
+    """For each colour of the HDR signal, read as the number 0xRRGGBB, its three bytes in BT.709."""
+    return _table(hdr, cache).data
 
 
 @lru_cache(16)

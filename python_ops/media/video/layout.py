@@ -1,4 +1,4 @@
-"""What a container's outermost structure says, where PyAV does not pass it on."""
+"""What a container's outermost structure says, where FFmpeg does not pass it on."""
 
 import itertools
 import re
@@ -18,7 +18,16 @@ _CODEC_NAME = re.compile(
 )
 
 
-def mp4_has_one_index(extent: Extent) -> bool:
+def has_one_index(extent: Extent, format_name: str, pixel_format: str | None) -> bool:
+    """Whether a seek is sure to find the packets that reading on would find, just as they are."""
+    if format_name.startswith("mov,"):
+        return _mp4_has_one_index(extent)
+    if format_name.startswith("matroska,"):
+        return _matroska_has_one_index(extent)
+    return format_name == "avi" and pixel_format != "pal8"  # Its index lacks changes of palette.
+
+
+def _mp4_has_one_index(extent: Extent) -> bool:
     """False if it comes in fragments. A file whose frames are not all there is refused."""
     place = 0
     for _ in range(_MOST_BOXES):
@@ -39,7 +48,7 @@ def mp4_has_one_index(extent: Extent) -> bool:
     return True
 
 
-def matroska_has_one_index(extent: Extent) -> bool:
+def _matroska_has_one_index(extent: Extent) -> bool:
     """False if it was recorded live, or if another file follows its end."""
     head = extent.read(0, min(extent.size, 256))
     before, found, after = head.partition(_MATROSKA_SEGMENT)

@@ -4,69 +4,66 @@ Training may ask for any frame of a row, by seeks and skips that reading it whol
 """
 
 import zlib
-from collections.abc import Iterator
 
-import av
 import numpy as np
 
 from python_ops.errors import BadData
-from python_ops.media.ffmpeg import ffmpeg_errors
-from python_ops.media.video.colour import Scaler
+from python_ops.media.video.convert import to_rgb
+from python_ops.media.video.core import core
 from python_ops.media.video.decode import wanted_frames
 from python_ops.media.video.frame_index import FrameIndex
 from python_ops.media.video.gops import cut_clips
 from python_ops.media.video.selection import LONG_SECONDS, Selector
 from python_ops.media.video.straight import decode_straight
 from python_ops.media.video.timing import REACH, Segment, frames_of
+from python_ops.storage.cache import Cache
 
 _SAMPLED = 8
 _LEAD_SECONDS = 1.0
 """The straight decode begins this much earlier, so that it seldom shares the row's keyframe."""
 
 
-def recheck(selector: Selector) -> None:
+def recheck(selector: Selector, cache: Cache) -> None:
     """Raises `BadData` if the reads disagree, or if any frame of the row is damaged."""
     row = selector.segment
     start, end = row.offset, selector.long_end() or 0.0
     while start + 2 * LONG_SECONDS < end:  # A long row is never held whole.
-        _recheck_stretch(selector, Segment(start, LONG_SECONDS))
+        _recheck_stretch(selector, Segment(start, LONG_SECONDS), cache)
         start += LONG_SECONDS
     rest = None if row.duration is None else row.end - start
-    _recheck_stretch(selector, Segment(start, rest, row.include_end))
+    _recheck_stretch(selector, Segment(start, rest, row.include_end), cache)
 
 
-def _recheck_stretch(selector: Selector, stretch: Segment) -> None:
+def _recheck_stretch(selector: Selector, stretch: Segment, cache: Cache) -> None:
     early = max(0.0, stretch.offset - _LEAD_SECONDS)
     seconds = None if stretch.duration is None else stretch.end - early + 2 * REACH
-    with selector.timeline(Segment(early, seconds, True)) as line:
-        frames = frames_of(line.times, stretch)
+    with selector.frame_index(Segment(early, seconds, True)) as index:
+        frames = frames_of(index.times, stretch)
         times = [
-            line.times[frames[n]] for n in np.linspace(0, len(frames) - 1, _SAMPLED, dtype=int)
+            index.times[frames[n]] for n in np.linspace(0, len(frames) - 1, _SAMPLED, dtype=int)
         ]
-        chosen = sorted({_on_screen(line, time) for time in times})
-        with ffmpeg_errors("is damaged", line.info.codec):
-            decoded = decode_straight(line, range(frames.start, chosen[-1] + 1))
-            straight = [_checksum(frame) for number, frame in decoded if number in chosen]
-        for number, wanted, got in zip(chosen, straight, _read(line, chosen), strict=True):
-            _compare(wanted, got, line.times[number], "sampled")
+        chosen = sorted({_on_screen(index, time) for time in times})
+        decoded = decode_straight(index, range(frames.start, chosen[-1] + 1))
+        straight = [_checksum(frame, index, cache) for number, frame in decoded if number in chosen]
+        for number, wanted, got in zip(chosen, straight, _read(index, chosen, cache), strict=True):
+            _compare(wanted, got, index.times[number], "sampled")
     for place in {len(chosen) // 2, len(chosen) - 1}:
-        time = line.times[chosen[place]]
-        with selector.timeline(Segment(time, 0)) as late:
-            (got,) = _read(late, [_on_screen(late, time)])
+        time = index.times[chosen[place]]
+        with selector.frame_index(Segment(time, 0)) as late:
+            (got,) = _read(late, [_on_screen(late, time)], cache)
         _compare(straight[place], got, time, "read from that offset")
 
 
-def _on_screen(line: FrameIndex, time: float) -> int:
-    return frames_of(line.times, Segment(time, 0)).start
+def _on_screen(index: FrameIndex, time: float) -> int:
+    return frames_of(index.times, Segment(time, 0)).start
 
 
-def _read(line: FrameIndex, chosen: list[int]) -> Iterator[int]:
-    with ffmpeg_errors("is damaged", line.info.codec):
-        yield from map(_checksum, wanted_frames(cut_clips(line, chosen), len(chosen)))
+def _read(index: FrameIndex, chosen: list[int], cache: Cache) -> list[int]:
+    return [_checksum(frame, index, cache) for frame in wanted_frames(cut_clips(index, chosen))]
 
 
-def _checksum(frame: av.VideoFrame) -> int:
-    return zlib.crc32(Scaler().to_rgb(frame).to_ndarray().tobytes())
+def _checksum(frame: core.Frame, index: FrameIndex, cache: Cache) -> int:
+    return zlib.crc32(to_rgb(frame, index.info.at(frame), None, cache).data)
 
 
 def _compare(wanted: int, got: int, time: float, how: str) -> None:

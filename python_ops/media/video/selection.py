@@ -1,15 +1,15 @@
 """From a file and a row to the clips that hold the frames wanted of it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from python_ops.media.video.clip import Clip, StreamInfo
-from python_ops.media.video.container import declared_seconds, has_one_index, open_video
+from python_ops.media.video.container import open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.frame_index import FrameIndex
 from python_ops.media.video.gops import cut_clips
@@ -19,19 +19,28 @@ from python_ops.media.video.timing import (
     Segment,
     TimeSpan,
     frames_of,
+    on_screen,
+    row_seconds,
     select_frames,
 )
-from python_ops.plan.randomness import KeyedRandom
 from python_ops.storage.extents import Extent
-from python_ops.video.sampling import Sampling, on_screen, row_seconds
 
 LONG_SECONDS = 60.0
 """A sampled row that is longer is read in pieces of at most this length, with a seek for each."""
 _SEEK_SECONDS = 10.0  # Reading on through a shorter gap is cheaper.
 _PROBED = 6
 
-Extend = Callable[[Extent, FrameIndex], FrameIndex]
+Extend = Callable[[FrameIndex], FrameIndex]
 """Gives an index a later end, where the video lasts longer than its frames do."""
+
+
+class Sampling(Protocol):
+    """Which of a row's frames are wanted. Any `rng` here is only handed on to it."""
+
+    @property
+    def fps(self) -> float | None: ...
+
+    def instants(self, offset: float, seconds: float, rng: Any) -> np.ndarray: ...
 
 
 class Selection(NamedTuple):
@@ -40,6 +49,8 @@ class Selection(NamedTuple):
     span: TimeSpan
     clips: Callable[[], Iterator[Clip]]
     """Each clip's file is open until the next clip is taken."""
+    row: "Row | None" = None
+    """All the frames that it was chosen from, unless the row is read in pieces."""
 
 
 def sample_row(
@@ -47,7 +58,7 @@ def sample_row(
     whole: TimeSpan,
     segment: Segment,
     sampling: Sampling,
-    rng: KeyedRandom | None,
+    rng: Any,
 ) -> tuple[list[int], TimeSpan]:
     """Indices into `times`, the starts of all of a row's frames, and the time that those span."""
     seconds = row_seconds(segment, times[-1], whole.start + whole.seconds)
@@ -61,8 +72,8 @@ def probed(count: int) -> list[int]:
     return sorted({round(n * (count - 1) / (_PROBED - 1)) for n in range(_PROBED)})
 
 
-def _moved(line: FrameIndex, chosen: list[int], by: int | None) -> list[int]:
-    return [min(max(n + by, 0), len(line.times) - 1) for n in chosen] if by else chosen
+def _moved(index: FrameIndex, chosen: list[int], by: int | None) -> list[int]:
+    return [min(max(n + by, 0), len(index.times) - 1) for n in chosen] if by else chosen
 
 
 def _spanned(whole: TimeSpan, sampling: Sampling, first: float, instants: np.ndarray) -> TimeSpan:
@@ -88,36 +99,39 @@ class Selector:
     extend: Extend | None = None
 
     @contextmanager
-    def all_frames(self) -> Iterator["Row"]:
-        with self.timeline(self.segment) as line:
-            yield Row(line, self.segment, self.probe)
+    def select(self, sampling: Sampling | None, rng: Any) -> Iterator[Selection]:
+        if sampling and (end := self.long_end()):
+            yield self._in_pieces(end, sampling, rng)
+            return
+        with self.frame_index(self.segment) as index:
+            yield Row(index, self.segment, self.probe).select(sampling, rng)
 
     def long_end(self) -> float | None:
         """About where the row ends, if it is long and its file allows seeking."""
         offset, duration = self.segment.offset, self.segment.duration
         if duration is not None and duration <= LONG_SECONDS:
             return None
-        with open_video(self.extent) as (container, stream):
-            end = offset + duration if duration else declared_seconds(container, stream) or 0
-            indexed = has_one_index(self.extent, container, stream)
+        with open_video(self.extent) as stream:
+            end = offset + duration if duration else stream.declared_seconds or 0
+            indexed = stream.has_one_index()
             # A program stream or a raw one may have to be read from its start for each piece.
-            stamped = container.format.name != "mpeg" and stream.start_time is not None
+            stamped = stream.header.format != "mpeg" and stream.header.start_time is not None
         is_long = end - offset > LONG_SECONDS and stamped
         return end if is_long and (indexed or self.seekable(self.extent)) else None
 
-    def in_pieces(self, end: float, sampling: Sampling, rng: KeyedRandom | None) -> Selection:
+    def _in_pieces(self, end: float, sampling: Sampling, rng: Any) -> Selection:
         """Memory and time then follow the frames that are wanted, and not the row's length."""
         segment = self.segment
         tail = Segment(end - 1, None if segment.duration is None else 1 + 2 * REACH, True)
-        with self.timeline(tail) as line:
-            last = select_frames(line.times, line.end if line.complete else None, segment)[-1]
-            last_start, last_end = line.times[last], line.end_of(last)
+        with self.frame_index(tail) as index:
+            last = select_frames(index.times, index.end if index.complete else None, segment)[-1]
+            last_start, last_end = index.times[last], index.end_of(last)
         seconds = row_seconds(segment, last_start, last_end)
         instants = sampling.instants(segment.offset, seconds, rng)
         opening = Segment(float(instants[0]) if sampling.fps else segment.offset, 0)
-        with self.timeline(opening) as line:
-            start = min(line.times[frames_of(line.times, opening).start], last_start)
-            whole = TimeSpan(start, last_end - start, line.origin_seconds)
+        with self.frame_index(opening) as index:
+            start = min(index.times[frames_of(index.times, opening).start], last_start)
+            whole = TimeSpan(start, last_end - start, index.origin_seconds)
 
         span = _spanned(whole, sampling, start, instants)
         if self.probe is not None:
@@ -126,40 +140,41 @@ class Selector:
         def clips() -> Iterator[Clip]:
             for piece in _pieces(instants):
                 stretch = Segment(min(piece[0], last_start), piece[-1] - piece[0] + 3 * REACH)
-                with self.timeline(stretch) as line:
-                    chosen = on_screen(line.times, piece, segment)
-                    yield from cut_clips(line, _moved(line, chosen, self.probe))
+                with self.frame_index(stretch) as index:
+                    chosen = on_screen(index.times, piece, segment)
+                    yield from cut_clips(index, _moved(index, chosen, self.probe))
 
-        return Selection(line.info, len(instants), span, clips)
+        return Selection(index.info, len(instants), span, clips)
 
     @contextmanager
-    def timeline(self, stretch: Segment) -> Iterator[FrameIndex]:
+    def frame_index(self, stretch: Segment) -> Iterator[FrameIndex]:
         with open_index(
             self.extent, stretch, self.max_bytes, self.seekable, self.reorder_by_decoding
-        ) as line:
-            may_last = self.segment.end > line.end + REACH
-            yield self.extend(self.extent, line) if self.extend and may_last else line
+        ) as index:
+            may_last = self.segment.end > index.end + REACH
+            yield self.extend(index) if self.extend and may_last else index
 
 
 class Row:
     """All of a row's frames, in a file that is open."""
 
-    def __init__(self, line: FrameIndex, segment: Segment, probe: int | None = None) -> None:
-        self.line, self._segment, self._probe = line, segment, probe
-        self.frames = select_frames(line.times, line.end if line.complete else None, segment)
-        self.times = line.times[self.frames.start : self.frames.stop]
-        seconds = line.end_of(self.frames[-1]) - self.times[0]
-        self.span = TimeSpan(self.times[0], seconds, line.origin_seconds)
+    def __init__(self, index: FrameIndex, segment: Segment, probe: int | None = None) -> None:
+        self.index, self._segment, self._probe = index, segment, probe
+        self.frames = select_frames(index.times, index.end if index.complete else None, segment)
+        self.times = index.times[self.frames.start : self.frames.stop]
+        seconds = index.end_of(self.frames[-1]) - self.times[0]
+        self.span = TimeSpan(self.times[0], seconds, index.origin_seconds)
 
-    def select(self, sampling: Sampling | None, rng: KeyedRandom | None) -> Selection:
-        line, chosen, span = self.line, list(self.frames), self.span
+    def select(self, sampling: Sampling | None, rng: Any) -> Selection:
+        index, span = self.index, self.span
+        chosen: Sequence[int] = self.frames
         if sampling:
             picked, span = sample_row(self.times, span, self._segment, sampling, rng)
-            chosen = [self.frames[index] for index in picked]
+            chosen = [self.frames[number] for number in picked]
         if self._probe is not None:
-            chosen = _moved(line, [chosen[n] for n in probed(len(chosen))], self._probe)
-        clips = cut_clips(line, chosen)
-        return Selection(line.info, len(chosen), span, clips.__iter__)
+            chosen = _moved(index, [chosen[n] for n in probed(len(chosen))], self._probe)
+        clips = cut_clips(index, chosen)
+        return Selection(index.info, len(chosen), span, clips.__iter__, self)
 
 
 def _pieces(instants: np.ndarray) -> Iterator[np.ndarray]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 
 from python_ops.errors import BadData
 
@@ -86,3 +87,18 @@ def frames_of(times: Sequence[float], segment: Segment) -> range:
     """The same, without asking whether the stream is long enough."""
     first = max(0, bisect.bisect_right(times, segment.first_by) - 1)
     return range(first, max(first + 1, bisect.bisect_left(times, segment.last_before)))
+
+
+def row_seconds(segment: Segment, last_start: float, last_end: float) -> float:
+    """How long a row lasts, given when its last frame is shown. That is its duration, unless the
+    video ends first, or `include_end` has added a frame."""
+    end = segment.end
+    is_added = segment.include_end and last_start >= end - REACH
+    return (last_end if is_added or last_end < end - REACH else end) - segment.offset
+
+
+def on_screen(times: Sequence[float], instants: np.ndarray, segment: Segment) -> list[int]:
+    """For each instant, the index into `times` of the row's frame that is shown then."""
+    row = frames_of(times, segment)
+    found = np.searchsorted(times, instants + REACH, "right") - 1
+    return found.clip(row.start, row.stop - 1).tolist()

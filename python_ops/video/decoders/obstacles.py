@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import av
-
 from python_ops.media.video import headers
-from python_ops.media.video.bitstream import is_well_framed
 from python_ops.media.video.clip import Clip, StreamInfo
-from python_ops.media.video.keyframes import entry_picture
+from python_ops.media.video.container import entry_picture
+from python_ops.media.video.core import core
 
 _NVDEC_LEAST = {  # (height, width)
     "h264": (64, 48),
@@ -65,7 +63,7 @@ def clip_obstacle(clip: Clip, gpu: bool) -> str | None:
 def packet_obstacle(clip: Clip, gpu: bool) -> str | None:
     """For the decoder and the reader alike. The clip's file must still be open."""
     info, packets = clip.info, clip.packets
-    if not all(is_well_framed(info, packet) for packet in packets):
+    if not all(headers.is_well_framed(info, packet) for packet in packets):
         return DAMAGED
     if gpu and (hidden := _hidden_frames(info, packets)):
         return hidden
@@ -78,18 +76,18 @@ def packet_obstacle(clip: Clip, gpu: bool) -> str | None:
     return CHANGES if _changes(info, packets) else None
 
 
-def _changes(info: StreamInfo, packets: Sequence[av.Packet]) -> bool:
+def _changes(info: StreamInfo, packets: Sequence[core.Packet]) -> bool:
     """DALI sets its decoder up once, from the container's header. The container must be open."""
     keyframes = [packet for packet in packets if packet.is_keyframe]
-    if any(packet.has_sidedata("new_extradata") for packet in keyframes):
+    if any(packet.has_new_header for packet in keyframes):
         return True
     doubted = (key for key in keyframes[1:] if headers.may_change_picture(info, key))
     return any(entry_picture(key) not in (info, None) for key in doubted)
 
 
-def _hidden_frames(info: StreamInfo, packets: Sequence[av.Packet]) -> str | None:
+def _hidden_frames(info: StreamInfo, packets: Sequence[core.Packet]) -> str | None:
     """On a GPU DALI gives every picture that it decodes, shown or not, which moves later frames."""
-    if info.codec in ("vp8", "vp9") and not all(headers.is_shown(info, p) for p in packets):
+    if info.codec in ("vp8", "vp9") and any(p.traits & core.HIDDEN for p in packets):
         return f"hidden frames in {info.codec.upper()}"
     return None
 
@@ -110,6 +108,6 @@ def _nvdec_obstacle(clip: Clip) -> str | None:
     for side, coded in zip((info.height, info.width), nvdec_size(info), strict=True):
         if side != _USUAL_SIDES.get(coded, coded):
             return "size that NVDEC's decoder pool confuses with another"
-    if info.codec == "h264" and not headers.is_idr(info, clip.packets[0]):
+    if info.codec == "h264" and not headers.is_idr(clip.packets[0]):
         return "open GOP"
     return None

@@ -6,21 +6,19 @@ are read, and nothing depends on any other sample.
 """
 
 import zlib
-from typing import Any
 
-import av
 import numpy as np
 
-from python_ops.errors import BadData
 from python_ops.media.video import headers
 from python_ops.media.video.clip import Clip, StreamInfo
-from python_ops.media.video.container import declared_seconds
-from python_ops.media.video.keyframes import is_entry
+from python_ops.media.video.container import VideoStream, is_entry
+from python_ops.media.video.core import core
 from python_ops.media.video.selection import Selection
 from python_ops.storage.paths import is_remote
 from python_ops.storage.tars import FileRef
 from python_ops.video.decoders import obstacles
 from python_ops.video.decoders.chunks import Chunk, in_chunks, reader_cost
+from python_ops.video.decoders.protocol import Refusal, Request
 from python_ops.video.decoders.route import SPARSE, ReaderFile, ReaderFormat, Route, Video
 
 _FEWEST_FRAMES = 8
@@ -28,18 +26,26 @@ _FEWEST_FRAMES = 8
 _FALSE_KEYFRAMES = "keyframes that need other frames"
 
 
-class ReaderRefusal(BadData):
+class ReaderRefusal(Refusal):
     """A sample that is not for DALI's reader."""
 
 
-def can_open(place: FileRef) -> bool:
-    return place.member is None and not is_remote(place.path)
+class DaliReader:
+    gives_pixels = False
+
+    def decode(self, request: Request, selection: Selection, video: Video) -> None:
+        """The reader is fed nothing, as it opens the file."""
+        plan_for_reader(selection, request.file, request.route, video)
 
 
-def plan_for_reader(selection: Selection, place: FileRef, route: Route, video: Video) -> None:
+def can_open(file: FileRef) -> bool:
+    return file.member is None and not is_remote(file.path)
+
+
+def plan_for_reader(selection: Selection, file: FileRef, route: Route, video: Video) -> None:
     """Fill `video` in for the reader. After a `ReaderRefusal` it is as it was."""
     info, must_pay = selection.info, route.decoder == "auto"
-    if not can_open(place):
+    if not can_open(file):
         raise ReaderRefusal("not a loose, local file")
     cost = reader_cost(video.framing)
     most = cost.frames_within(route.budget)
@@ -62,28 +68,28 @@ def plan_for_reader(selection: Selection, place: FileRef, route: Route, video: V
             raise ReaderRefusal(_FALSE_KEYFRAMES)
         parts += own_parts
         times += clip.times
-        own_headers |= {_own_headers(info, key) for key in keyframes}
+        own_headers |= {headers.own_sequence_headers(info, key) for key in keyframes}
         if clip.info != info or len(own_headers) > 1:
             raise ReaderRefusal(obstacles.CHANGES)
     if must_pay and decoded > 2 * sum(len(part.frames) for part in parts):
         raise ReaderRefusal(SPARSE)
     header = b"".join([info.extradata or b"", *sorted(frozenset().union(*own_headers))])
-    video.file = ReaderFile(place.path, rate, _format(info, header, _stride(parts)))
+    video.file = ReaderFile(file.path, rate, _format(info, header, _stride(parts)))
     video.decoder, video.matrix = "dali_reader", info.colorspace
     video.parts, video.times, video.decoded = parts, times, decoded
 
 
-def _obstacle(clip: Clip, keyframes: list[av.Packet], gpu: bool) -> str | None:
+def _obstacle(clip: Clip, keyframes: list[core.Packet], gpu: bool) -> str | None:
     info, stream = clip.info, _stream(clip)
     if obstacle := obstacles.picture_obstacle(info, gpu) or obstacles.packet_obstacle(clip, gpu):
         return obstacle
-    if not stream.container.format.name.startswith(("mov", "matroska")):
+    if not stream.header.format.startswith(("mov", "matroska")):
         return "AVI or another container than MP4 and Matroska"
     if any(packet.is_discard for packet in clip.packets):
         return "edit list"
     # It begins at the last packet that is marked as a keyframe, and believes the mark.
     if info.codec in ("h264", "hevc"):
-        if not (keyframes and all(headers.is_idr(info, key) for key in keyframes)):
+        if not (keyframes and all(headers.is_idr(key) for key in keyframes)):
             return "keyframes that are not IDR"
     elif not (keyframes and all(is_entry(info, key) for key in keyframes)):
         return _FALSE_KEYFRAMES
@@ -97,28 +103,27 @@ def _seeks_to_keyframe(clip: Clip, rank: int) -> bool:
     """The reader seeks by the file's index. That may list false keyframes even where FFmpeg has put
     the packets' own flags right."""
     stream = _stream(clip)
-    stream.container.seek(clip.packets[clip.ranks.index(rank)].pts, stream=stream)
-    landed = next(stream.container.demux(stream))
-    return bool(landed.size) and is_entry(clip.info, landed)
+    stream.seek(clip.packets[clip.ranks.index(rank)].pts or 0)
+    return any(is_entry(clip.info, landed) for landed in stream.read(1))
 
 
 def _numbering(clip: Clip, gpu: bool) -> tuple[float, int]:
     """The declared frame rate, and what turns a rank in the clip into a number in the file."""
     stream, first = _stream(clip), clip.packets[0]
-    rate = stream.average_rate or 0
+    header, tick, rate = stream.header, stream.timebase.tick, stream.timebase.average_rate or 0
     # The timestamps as the file has them; `times` are counted from the first frame shown.
-    numbers = np.array([packet.pts for packet in clip.packets]) * float(stream.time_base * rate)
+    numbers = np.array([packet.pts for packet in clip.packets]) * float(tick * rate)
     shift = round(numbers[0]) - clip.ranks[0]
     astray = np.abs(numbers - shift - clip.ranks).max() > 0.25
     late = abs(clip.times[0] * rate - shift - clip.wanted[0]) > 0.25
-    counted = round((declared_seconds(stream.container, stream) or 0) * rate)
-    declared = min(counted, stream.frames or counted)
-    uneven = astray or (first.duration or 0) * stream.time_base * rate != 1
+    counted = round((stream.declared_seconds or 0) * rate)
+    declared = min(counted, header.frames or counted)
+    uneven = astray or first.duration * tick * rate != 1
     faults = {
         "variable frame rate, or frames that disagree with the declared rate": uneven,
-        "first timestamp other than 0": stream.start_time or late,
+        "first timestamp other than 0": header.start_time or late,
         "more frames than its header declares": declared <= max(clip.ranks) + shift,
-        "edit list, or a header that miscounts its frames": stream.frames not in (0, counted),
+        "edit list, or a header that miscounts its frames": header.frames not in (0, counted),
         f"fewer than {_FEWEST_FRAMES} frames": gpu and counted < _FEWEST_FRAMES,
     }
     if fault := next((fault for fault, present in faults.items() if present), None):
@@ -143,10 +148,5 @@ def _format(info: StreamInfo, header: bytes, stride: int) -> ReaderFormat:
     return ReaderFormat(info.codec, size, coded, checksum, stride)
 
 
-def _own_headers(info: StreamInfo, keyframe: av.Packet) -> frozenset[bytes]:
-    is_h26x = info.codec in ("h264", "hevc")
-    return headers.own_sequence_headers(info, keyframe) if is_h26x else frozenset()
-
-
-def _stream(clip: Clip) -> Any:
+def _stream(clip: Clip) -> VideoStream:
     return clip.packets[0].stream

@@ -7,7 +7,6 @@ import numpy as np
 
 from python_ops.media.video.clip import UNTAGGED
 from python_ops.media.video.timing import TimeSpan
-from python_ops.video.decoders import frame_cache
 from python_ops.video.decoders.chunks import Chunk
 from python_ops.video.framing import Framing, Size
 
@@ -94,13 +93,3 @@ class Video(msgspec.Struct, array_like=True):
     def has_pixels(self) -> bool:
         """False while it is encoded, and waits for DALI."""
         return self.decoder == "pyav" or self.cached
-
-    def facts(self) -> frame_cache.Facts:
-        return frame_cache.Facts(
-            self.decoder,
-            self.fallback_reason,
-            self.size,
-            self.framing.pixel_aspect,
-            self.times,
-            self.span,
-        )

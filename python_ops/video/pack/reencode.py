@@ -18,7 +18,7 @@ from python_ops.media.ffmpeg import ffmpeg_errors
 from python_ops.media.video.container import open_video
 from python_ops.media.video.decode import Misordered
 from python_ops.media.video.demux import is_seekable
-from python_ops.media.video.packets import frame_rate
+from python_ops.media.video.packets import Timebase
 from python_ops.media.video.straight import Shown, shown_frames
 from python_ops.storage.atomic import write_atomically
 from python_ops.storage.files import Storage
@@ -26,7 +26,7 @@ from python_ops.storage.tars import FileRef
 from python_ops.video.pack.soundtrack import sound_packets
 from python_ops.video.pack.yuv420 import Yuv420
 
-RULES = 3
+RULES = 4
 """Raise it when the same file and settings give another result, so that none is reused."""
 
 # The loader passes over frames that nothing refers to, so most are made such: fixed runs of
@@ -63,8 +63,8 @@ def reencode(
     """Write `target` whole or not at all. `on_packet` may raise, to give up."""
     seekable = partial(is_seekable, storage, place)
     with place.open(storage) as extent:
-        with open_video(extent) as (_, stream):
-            source = _describe(stream)
+        with open_video(extent) as stream:
+            source = _describe(stream.timebase)
 
         def write(reorder_by_decoding: bool) -> None:
             # An edit list counts in the movie's clock, which by default rounds to milliseconds.
@@ -76,7 +76,7 @@ def reencode(
                 av.open(file, "w", "mp4", container_options=options) as output,
             ):
                 first = next(frames)
-                converter = Yuv420(first.frame, first.info, encoding.short_side, storage.cache)
+                converter = Yuv420(first.info.at(first.frame), encoding.short_side, storage.cache)
                 shown = itertools.chain([first], frames)
                 video = _encode(output, shown, converter, source, encoding.gop)
                 with closing(sound_packets(output, extent, first.origin, seekable)) as sound:
@@ -95,12 +95,12 @@ def _decoded_at(packet: Any) -> Fraction:
     return packet.dts * packet.time_base
 
 
-def _describe(stream: Any) -> _Source:
+def _describe(timebase: Timebase) -> _Source:
     """The clock is a multiple of the source's, so that no time is rounded, unless that is so fine
     that a long frame would overflow the 32 bits that MP4 has for its duration."""
-    clock = stream.time_base.denominator if stream.time_base else _FINE_CLOCK
+    clock = timebase.tick.denominator
     clock = clock * math.ceil(90_000 / clock) if clock <= _FINEST_CLOCK else _FINE_CLOCK
-    return _Source(clock, frame_rate(stream))
+    return _Source(clock, timebase.frame_rate)
 
 
 def _encode(

@@ -16,7 +16,8 @@ from python_ops.media.audio.timing import sample_count
 from python_ops.media.audio.track import read_track
 from python_ops.media.audio.track_demuxer import audio_stream
 from python_ops.media.ffmpeg import PYAV_MAJOR
-from python_ops.media.video.container import has_one_index, open_video
+from python_ops.media.video.container import open_with_pyav
+from python_ops.media.video.layout import has_one_index
 from python_ops.media.video.straight import Seekable
 from python_ops.storage.extents import Extent
 
@@ -31,15 +32,14 @@ def sound_packets(output: Any, extent: Extent, origin: float, seekable: Seekable
     """The track that the loader would read, for a stream that this adds to `output` just before the
     first packet. Nothing, if there is no sound. `origin` is the first frame's timestamp in seconds.
     """
-    with open_video(extent) as (container, video):
+    with open_with_pyav(extent) as (container, video):
         if not container.streams.audio:
             return
         audio = _track(extent, container, video)
         if (first := next(demux(container, audio), None)) is None:
             return
-        is_plain_mp4 = container.format.name.startswith("mov,") and has_one_index(
-            extent, container, video
-        )
+        name = container.format.name
+        is_plain_mp4 = name.startswith("mov,") and has_one_index(extent, name, None)
         copy = is_plain_mp4 and _survives_copying(container, audio, first, origin)
     yield from _copied(output, extent, origin) if copy else _flac(output, extent, origin, seekable)
 
@@ -72,7 +72,7 @@ def _before_the_end(container: Any, audio: Any) -> Any:
 
 
 def _copied(output: Any, extent: Extent, origin: float) -> Packets:
-    with open_video(extent) as (container, video):
+    with open_with_pyav(extent) as (container, video):
         audio = _track(extent, container, video)
         stream = output.add_stream_from_template(audio, opaque=True)
         shift = round(origin / audio.time_base)

@@ -7,12 +7,12 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from python_ops.media.ffmpeg import ONE_THREAD, copied_packet
 from python_ops.media.video.clip import StreamInfo
-from python_ops.media.video.colour import ONE_THREAD, Scaler
-from python_ops.media.video.decode import picture_of
-from python_ops.media.video.hdr import tone_map
+from python_ops.media.video.convert import Size, to_rgb
+from python_ops.media.video.core import core
 from python_ops.storage.cache import Cache
-from python_ops.video.framing import Size, shown_size
+from python_ops.video.framing import shown_size
 
 _BT709, _BT601, _LIMITED, _FULL = 1, 6, 1, 2
 _OWN_MATRICES = (1, 4, 7, 9)
@@ -36,60 +36,54 @@ class Yuv420:
     """Converts a video's frames. They keep the colour matrix and range of the first, if it is YUV,
     because each conversion of those would round the pixels once more. HDR becomes BT.709."""
 
-    def __init__(
-        self, first: av.VideoFrame, info: StreamInfo, short_side: int | None, cache: Cache
-    ) -> None:
+    def __init__(self, info: StreamInfo, short_side: int | None, cache: Cache) -> None:
         shown = shown_size(info.upright_size, info.pixel_aspect)
         self.height, self.width = packed_size(info.upright_size, shown, short_side)
         self.pixel_aspect = Fraction(1)
         if info.pixel_aspect != 1:
             aspect = Fraction(shown[1] * self.height, shown[0] * self.width)
             self.pixel_aspect = aspect.limit_denominator(1000)
-        self.matrix, self.range = _colours(first) or (_BT601, _LIMITED)
+        self.matrix, self.range = _colours(info) or (_BT601, _LIMITED)
         self.transfer, self.primaries = info.transfer, info.primaries
         if info.hdr:
             self.matrix = self.transfer = self.primaries = _BT709
             self.range = _LIMITED
-        self._picture, self._cache, self._scaler = info, cache, Scaler()
+        self._first, self._cache = info, cache
         self._reformat: Any = VideoReformatter().reformat
 
-    def convert(self, frame: av.VideoFrame) -> av.VideoFrame:
+    def convert(self, frame: core.Frame) -> av.VideoFrame:
         """A new frame, which has none of the old one's timestamps, type or side data."""
-        info, upright = self._picture, av.VideoFrame(self.width, self.height, "yuv420p")
-        for pixels, out in zip(_planes(self._scaled(frame)), _planes(upright), strict=True):
+        info, options = self._first.at(frame), {"interpolation": _BICUBIC_ROUNDED, **ONE_THREAD}
+        if info.hdr or _colours(info) != (self.matrix, self.range):
+            size = (self.height, self.width) if info.hdr else None
+            rgb = av.VideoFrame.from_ndarray(to_rgb(frame, info, size, self._cache), "rgb24")
+            matrix = self.matrix if self.matrix in _OWN_MATRICES else "ITU601"
+            options |= {"dst_colorspace": matrix, "dst_color_range": self.range}
+            return self._reformat(rgb, self.width, self.height, "yuv420p", **options)
+        # Only scale. swscale would change the range between a "yuvj" format and another.
+        name = "yuvj420p" if info.pixel_format.startswith("yuvj") else "yuv420p"
+        size = (self.height, self.width) if info.transposed else (self.width, self.height)
+        scaled = self._reformat(_untagged(frame, info), *size, name, **options)
+        upright = av.VideoFrame(self.width, self.height, "yuv420p")
+        for pixels, out in zip(_planes(scaled), _planes(upright), strict=True):
             pixels = pixels.T if info.transposed else pixels
             out[:] = pixels[:: -1 if info.flip_y else 1, :: -1 if info.flip_x else 1]
         return upright
 
-    def _scaled(self, frame: av.VideoFrame) -> av.VideoFrame:
-        hdr = picture_of(frame, self._picture).hdr
-        size = (self.height, self.width) if self._picture.transposed else (self.width, self.height)
-        options = {"interpolation": _BICUBIC_ROUNDED, **ONE_THREAD}
-        if not hdr and _colours(frame) == (self.matrix, self.range):
-            # Only scale. swscale would change the range between a "yuvj" format and another.
-            frame.colorspace, frame.color_range = _BT601, 0
-            name = "yuvj420p" if frame.format.name.startswith("yuvj") else "yuv420p"
-            return self._reformat(frame, *size, name, **options)
-        if hdr:
-            small = self._scaler.scale_to_rgb(frame, *size[::-1]).to_ndarray()
-            pixels = tone_map(small, hdr, self._cache)
-        else:
-            pixels = self._scaler.to_rgb(frame).to_ndarray()
-        rgb = av.VideoFrame.from_ndarray(pixels, "rgb24")
-        matrix = self.matrix if self.matrix in _OWN_MATRICES else "ITU601"
-        return self._reformat(
-            rgb, *size, "yuv420p", dst_colorspace=matrix, dst_color_range=self.range, **options
-        )
+
+def _untagged(frame: core.Frame, info: StreamInfo) -> av.VideoFrame:
+    """Its pixels as a frame of PyAV's. The raw decoder takes them in any format."""
+    decoder: Any = av.CodecContext.create("rawvideo", "r")
+    decoder.height, decoder.width, decoder.pix_fmt = info.height, info.width, info.pixel_format
+    return decoder.decode(copied_packet(frame.tobytes()))[0]
 
 
-def _colours(frame: av.VideoFrame) -> tuple[int, int] | None:
+def _colours(info: StreamInfo) -> tuple[int, int] | None:
     """The matrix and range that the loader applies to a YUV frame. None for gray and RGB."""
-    name = frame.format.name
-    if not name.startswith("yuv"):
+    if not info.pixel_format.startswith("yuv"):
         return None
-    full = frame.color_range == _FULL or name.startswith("yuvj")
-    matrix = frame.colorspace if frame.colorspace in _OWN_MATRICES else _BT601
-    return matrix, _FULL if full else _LIMITED
+    matrix = info.colorspace if info.colorspace in _OWN_MATRICES else _BT601
+    return matrix, _FULL if info.full_range else _LIMITED
 
 
 def _planes(frame: av.VideoFrame) -> list[np.ndarray]:

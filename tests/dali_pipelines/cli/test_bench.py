@@ -68,7 +68,7 @@ def test_auto_is_timed_where_it_differs_and_a_decoder_that_takes_nothing_is_not(
         return command("bench", manifest, "--json", *BRIEFLY, *settings)
 
     monkeypatch.setattr(UserData, "open", as_on_a_gpu)
-    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 64)
+    monkeypatch.setattr("python_ops.video.decoders.choice.NVDEC_FROM_SIDE", 64)
     auto = report_on("libvpx-vp9")["runs"][-1]
     assert auto["decoder"] == "auto"
     assert auto["percent_by_decoder"] == {"dali_reader": 50, "pyav": 50}

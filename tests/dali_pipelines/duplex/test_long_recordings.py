@@ -15,6 +15,7 @@ from lhotse import CutSet
 from dali_pipelines import DataError
 from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops.duplex.lhotse.conversions import SpeechRows
+from python_ops.media.audio import stream
 from python_ops.media.audio.packet_decoder import PacketDecoder
 from python_ops.storage import cache
 from python_ops.storage.extents import LocalExtent

@@ -14,7 +14,7 @@ from dali_pipelines.engine.pipeline import Pipeline
 from dali_pipelines.video import graphs
 from dali_pipelines.video.nvdec.comparison import compare
 from dali_pipelines.video.transform import resolved
-from python_ops.video.decoders import decoding
+from python_ops.video.decoders import fragment as fragments
 from tests.support.compare import epoch
 from tests.support.video import clips, loader_of, numbers, rgb, row, write_video
 
@@ -222,15 +222,15 @@ def test_the_comparison_accepts_a_saturated_pattern_and_rejects_noise(tmp_path):
 def test_frames_that_are_shifted_at_a_new_size_never_reach_the_caller(
     tmp_path, painted, way, monkeypatch
 ):
-    plain = decoding.fragments_of
+    plain = fragments.fragments_of
 
     def one_early(clip, *sizes):
         for part, fragment in plain(clip, *sizes):
-            if clip.picture.width == 96:
+            if clip.info.width == 96:
                 part.frames = [max(0, number - 1) for number in part.frames]
             yield part, fragment
 
-    monkeypatch.setattr(decoding, "fragments_of", one_early)
+    monkeypatch.setattr(fragments, "fragments_of", one_early)
     wider = write_video(tmp_path / "wider.mp4", 20, size=(64, 96), **VP9)
     rows = [row(painted, 0.4), row(wider, 0.4, 0.2), row(painted, 0.4, 1)]
     options = {"transform": VideoTransform(resize=48), "cache_decoded": True, **way}

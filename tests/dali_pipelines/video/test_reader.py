@@ -40,7 +40,7 @@ def painted(tmp_path_factory):
 
 @pytest.fixture
 def small_hd(monkeypatch):
-    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 64)
+    monkeypatch.setattr("python_ops.video.decoders.choice.NVDEC_FROM_SIDE", 64)
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_readers_list_ever_more_rows_and_take_them_in_turn(tmp_path, painted, li
 
 def test_the_default_budget_takes_fewer_readers_and_cuts_no_long_gop(tmp_path, monkeypatch):
     """Frames of a hundredth of 720p, with a hundredth of the budget."""
-    monkeypatch.setattr("python_ops.video.decoders.decoding.NVDEC_FROM_SIDE", 72)
+    monkeypatch.setattr("python_ops.video.decoders.choice.NVDEC_FROM_SIDE", 72)
     one_gop = {"options": {"g": "250", "sc_threshold": "0"}}
     rows = [row(write_video(tmp_path / "a.mp4", 250, size=(72, 128), **one_gop), 10)]
     transform, budget = VideoTransform(short_side=26, crop=22), 2**31 // 100

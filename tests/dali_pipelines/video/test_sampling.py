@@ -58,14 +58,14 @@ def test_training_draws_a_point_in_each_part_and_a_start_for_the_window(tmp_path
 
 
 def test_gops_and_frames_that_are_not_needed_are_not_decoded(tmp_path, ten, monkeypatch):
-    seen, plain = [], decode._decoded
+    seen, plain = [], decode._check_whole
 
-    def decoded(*arguments):
-        for frames in plain(*arguments):
-            seen.extend(frame.pts for frame in frames)
-            yield frames
+    def decode_again(clip, decoder, *counts):
+        plain(clip, decoder, *counts)
+        decoder.start(clip.packets, clip.ranks, clip.spare, [], 0)  # It then gives every frame.
+        seen.extend(frame.rank for frame in iter(decoder.advance, None))
 
-    monkeypatch.setattr(decode, "_decoded", decoded)
+    monkeypatch.setattr(decode, "_check_whole", decode_again)
     assert picked(tmp_path, [row(ten, 10)], num_frames=2, num_workers=1, prefetch=1) == [[62, 187]]
     # Of each four frames, the last and the middle one are references.
     assert set(seen) == {start + n for start in (50, 175) for n in (0, 2, 4, 6, 8, 12)}
