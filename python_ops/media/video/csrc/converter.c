@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Box box;
-    void *scaler;
+    void *scaler; /* NULL where `yuv420_to_rgb` does the step */
     AVFrame *result;
 } Step;
 
@@ -42,6 +42,7 @@ struct Converter {
     int transposed, flip_x, flip_y;
     int height, width, channels; /* of the output */
     int stretches;
+    bool is_direct; /* whether the one step gives just the output, so that no copy is needed */
     Py_buffer tone_map;
     uint8_t *row; /* room for one in RGB */
 };
@@ -141,12 +142,19 @@ static void look_at(AVFrame *view, const AVFrame *image, int format, Box box) {
 
 int convert(Converter *self, const AVFrame *frame, uint8_t *out) {
     const AVFrame *image = frame;
+    bool full_range = frame->color_range == AVCOL_RANGE_JPEG || frame->format == AV_PIX_FMT_YUVJ420P;
     for (Step *step = self->steps; step < self->steps + self->step_count; step++) {
         look_at(self->view, image, self->from_luma ? AV_PIX_FMT_GRAY8 : image->format, step->box);
         if (image == frame) self->view->colorspace = self->matrix;
         self->view->flags = step->result->flags;
-        int code = ff.sws_scale_frame(step->scaler, step->result, self->view);
+        if (self->is_direct) {
+            yuv420_to_rgb(self->view, full_range, out, 3 * self->width);
+            return 0;
+        }
+        int code = step->scaler ? ff.sws_scale_frame(step->scaler, step->result, self->view) : 0;
         if (code < 0) return code;
+        if (!step->scaler)
+            yuv420_to_rgb(self->view, full_range, step->result->data[0], step->result->linesize[0]);
         image = step->result;
     }
     copy_out(self, image, out);
@@ -181,9 +189,15 @@ static bool add_step(Converter *self, PyObject *plan, const AVFrame *image) {
         !check(!self->from_luma || format == AV_PIX_FMT_GRAY8, "gray steps after luma"))
         return false;
     AVFrame *result = step->result = ff.av_frame_alloc();
-    if (!result || !(step->scaler = ff.sws_alloc_context())) return PyErr_NoMemory();
-    ff.av_opt_set_int(step->scaler, "sws_flags", flags, 0);
-    ff.av_opt_set_int(step->scaler, "threads", 1, 0);
+    if (!result) return PyErr_NoMemory();
+    bool is_420 = image->format == AV_PIX_FMT_YUV420P || image->format == AV_PIX_FMT_YUVJ420P;
+    bool is_unscaled = height == box->height && width == box->width;
+    if (!(is_420 && is_unscaled && format == AV_PIX_FMT_RGB24 && !by_field &&
+          yuv420_takes(height, width))) {
+        if (!(step->scaler = ff.sws_alloc_context())) return PyErr_NoMemory();
+        ff.av_opt_set_int(step->scaler, "sws_flags", flags, 0);
+        ff.av_opt_set_int(step->scaler, "threads", 1, 0);
+    }
     result->format = format, result->height = height, result->width = width;
     result->flags = by_field ? AV_FRAME_FLAG_INTERLACED : 0;
     int code = ff.av_frame_get_buffer(result, 0);
@@ -224,6 +238,10 @@ static bool set_up(Converter *self, PyObject *args, PyObject *keywords) {
         return false;
     self->height = self->transposed ? box->width : box->height;
     self->width = self->transposed ? box->height : box->width;
+    bool is_whole = box->height == image->height && box->width == image->width;
+    bool is_turned = self->transposed || self->flip_x || self->flip_y;
+    self->is_direct = self->step_count == 1 && !self->steps[0].scaler && is_whole && !is_turned &&
+                      self->channels == 3 && !self->tone_map.buf;
     self->view = ff.av_frame_alloc(), self->row = PyMem_Malloc(3 * (size_t)self->width);
     return (self->view && self->row) || PyErr_NoMemory();
 }

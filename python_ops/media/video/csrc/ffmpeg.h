@@ -38,8 +38,11 @@ enum {
     AV_FRAME_FLAG_INTERLACED = 8,
     AV_FRAME_DATA_DISPLAYMATRIX = 6,
     AV_FRAME_DATA_MASTERING_DISPLAY_METADATA = 11,
+    AVCOL_RANGE_JPEG = 2,
+    AV_PIX_FMT_YUV420P = 0,
     AV_PIX_FMT_RGB24 = 2,
     AV_PIX_FMT_GRAY8 = 8,
+    AV_PIX_FMT_YUVJ420P = 12,
     AV_PIX_FMT_FLAG_PLANAR = 1 << 4,
 };
 
@@ -230,6 +233,7 @@ typedef int64_t SeekCallback(void *, int64_t, int);
     F(AVIOContext *, avio_alloc_context, unsigned char *, int, int, void *, ReadCallback *,        \
       void *, SeekCallback *)                                                                      \
     F(void, avio_context_free, AVIOContext **)                                                     \
+    F(const AVInputFormat *, av_find_input_format, const char *)                                   \
     F(AVFormatContext *, avformat_alloc_context, void)                                             \
     F(int, avformat_open_input, AVFormatContext **, const char *, const AVInputFormat *, void **)  \
     F(int, avformat_find_stream_info, AVFormatContext *, void *)                                   \
@@ -239,6 +243,7 @@ typedef int64_t SeekCallback(void *, int64_t, int);
     F(int, av_read_frame, AVFormatContext *, AVPacket *)                                           \
     F(int, av_seek_frame, AVFormatContext *, int, int64_t, int)                                    \
     F(void, avformat_close_input, AVFormatContext **)                                              \
+    F(const int *, sws_getCoefficients, int)                                                       \
     F(void *, sws_alloc_context, void)                                                             \
     F(int, sws_scale_frame, void *, AVFrame *, const AVFrame *)                                    \
     F(void, sws_freeContext, void *)
