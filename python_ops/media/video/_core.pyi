@@ -55,6 +55,7 @@ class Demuxer:
         start: int,
         size: int,
         read: Callable[[int, int], bytes],
+        format_name: str | None,
         options: dict[str, str],
         /,
     ) -> dict[str, Any] | None:

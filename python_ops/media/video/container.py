@@ -71,9 +71,11 @@ class VideoStream(core.Demuxer):
         if not extent.size:
             raise BadData("is empty")
         file = (extent.fileno(), extent.start) if isinstance(extent, LocalExtent) else (-1, 0)
-        found = self._open(*file, extent.size, extent.read, _LIMITS | _WITHOUT_DECODING)
+        # Asking each of its demuxers whether it knows the file is half of FFmpeg's time to open it.
+        known = "mp4" if extent.read(0, min(8, extent.size))[4:] == b"ftyp" else None
+        found = self._open(*file, extent.size, extent.read, known, _LIMITS | _WITHOUT_DECODING)
         if not found or _needs_decoding(found["format"], found["video_streams"]):
-            found = self._open(*file, extent.size, extent.read, _LIMITS)
+            found = self._open(*file, extent.size, extent.read, None, _LIMITS)
         if not found:
             raise BadData("has no video stream")
         if not found["codec"]:

@@ -209,7 +209,7 @@ static void close_file(Demuxer *self) {
     Py_CLEAR(self->read);
 }
 
-static int open_file(Demuxer *self, void **options) {
+static int open_file(Demuxer *self, const char *format, void **options) {
     uint8_t *buffer = ff.av_malloc(BUFFER_BYTES);
     if (buffer)
         self->io = ff.avio_alloc_context(buffer, BUFFER_BYTES, 0, self, read_bytes, NULL, seek_bytes);
@@ -219,7 +219,8 @@ static int open_file(Demuxer *self, void **options) {
     if (!self->io || !self->lasting || !self->container) return -ENOMEM;
     self->container->pb = self->io;
     self->container->flags |= AVFMT_FLAG_GENPTS;
-    int code = ff.avformat_open_input(&self->container, "", NULL, options);
+    const AVInputFormat *known = format ? ff.av_find_input_format(format) : NULL;
+    int code = ff.avformat_open_input(&self->container, "", known, options);
     if (code >= 0) code = ff.avformat_find_stream_info(self->container, NULL);
     if (code < 0) return code;
 
@@ -296,15 +297,17 @@ static PyObject *demuxer_open(Demuxer *self, PyObject *args) {
     PyObject *read, *dict;
     int descriptor, code;
     long long start, size;
+    const char *format;
     void *options = NULL;
-    if (!PyArg_ParseTuple(args, "iLLOO!", &descriptor, &start, &size, &read, &PyDict_Type, &dict) ||
+    if (!PyArg_ParseTuple(args, "iLLOzO!", &descriptor, &start, &size, &read, &format, &PyDict_Type,
+                          &dict) ||
         !copy_options(dict, &options))
         return NULL;
     close_file(self);
     self->descriptor = descriptor, self->read = Py_NewRef(read);
     self->start = start, self->size = size, self->offset = 0;
     Py_BEGIN_ALLOW_THREADS
-    code = open_file(self, &options);
+    code = open_file(self, format, &options);
     Py_END_ALLOW_THREADS
     ff.av_dict_free(&options);
     if (has_failed(self, code)) return NULL;
