@@ -51,7 +51,8 @@ def against_peer(case: Case, later: dict[str, Any], seconds: float) -> dict[str,
         count = math.ceil(count * _MARGIN * seconds / theirs["seconds"])
     assert math.isclose(ours["units"], theirs["units"]), f"{ours} is not the work of {theirs}"
     files = batches * case.batch_size
-    return {"files": files, "peer": name, "theirs": theirs["seconds"], "ours": ours["seconds"]}
+    seconds_of = {"theirs": theirs["seconds"], "ours": ours["seconds"]}
+    return {"files": files, "units": ours["units"], "peer": name, **seconds_of}
 
 
 def filling(case: Case, later: dict[str, Any], seconds: float, rounds: int) -> dict[str, Any]:

@@ -43,6 +43,10 @@ def _case(height: int, job: str) -> Case:
     return case
 
 
+def all_cases() -> list[Case]:
+    return [_case(height, job) for height in (720, 1080) for job in JOBS]
+
+
 def _speeds(case: Case, rounds: int, seconds: float) -> dict[str, Any]:
     """Each of a peer's workers makes whole batches, so a pass is a batch from each worker."""
     contenders = case.ours + case.peers + case.helped
@@ -103,7 +107,7 @@ def _write(results: Results, root: Path) -> None:
 
 
 def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
-    listed = [_case(height, job) for height in (720, 1080) for job in JOBS]
+    listed = all_cases()
     found: Parts = {_MINUTE: _minute, f"{MEMORY}HD": partial(_memory, listed)}
     for case in listed:
         found[LATER + case.name] = partial(_speeds, case, arguments.rounds, arguments.seconds)

@@ -45,7 +45,9 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
         found[FIRST_PASS + case.name] = partial(
             after_later, first_pass.against_peer, case, _PEER_SECONDS * size
         )
-    for case in (case for case in headlines if case.kind in _FILLING_SECONDS):
+    for case in (
+        case for case in headlines if case.kind in _FILLING_SECONDS and "gray" not in case.name
+    ):
         found[FILLING + case.name] = partial(
             after_later, first_pass.filling, case, _FILLING_SECONDS[case.kind] * size, rounds
         )

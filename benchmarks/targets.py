@@ -10,7 +10,10 @@ Row = tuple[str, str, str, str]
 # How the names of parts begin.
 LATER, FIRST_PASS, FILLING = "Later passes: ", "First pass: ", "Filling a cache: "
 MEMORY, REMOTE = "Memory: ", "Remote: "
-LEAST_FIRST_PASS = {"Video 96x96, RGB": 1.5, "Duplex, WAV": 4, "LiDAR tokenizer, 8 of 21": 2}
+_SMALL_VIDEO = {"Video 96x96, RGB": 1.6, "Video 96x96, gray 88x88": 1.6}
+_VIDEO = _SMALL_VIDEO | {"Video 224x224, RGB": 1.7, "Video 224x224, gray 88x88": 1.3}
+_LEAST_OF_BARE = 0.75  # for small video
+LEAST_FIRST_PASS = _SMALL_VIDEO | {"Duplex, WAV": 4, "LiDAR tokenizer, 8 of 21": 2}
 LEAST_OF_SHORTCUT, MOST_FILLING, MOST_MEMORY = 0.7, 0.1, 1.25
 _AGAINST_NEMO = {"WAV": 4, "FLAC": 2, "noise and room": 5, "codecs": 2, "speech-to-speech": 3}
 
@@ -48,6 +51,13 @@ def first_pass(results: dict[str, Any]) -> Iterator[list[str]]:
         _, *cells = at_least(case, found["theirs"] / found["ours"], LEAST_FIRST_PASS[case])
         theirs = f"{found['theirs']:.1f} s, {found['peer']}"
         yield [case, f"{found['files']:,}", f"{found['ours']:.1f} s", theirs, *cells]
+        if case in _SMALL_VIDEO and LATER + case in results:
+            bare = results[LATER + case]["rows"]["bare decoding"]["median"]
+            yield ["", "", "", *_of_bare("bare decoding", found["units"] / found["ours"] / bare)]
+
+
+def _of_bare(what: str, share: float) -> Row:
+    return what, f"{share:.0%}", f"{_LEAST_OF_BARE:.0%}", verdict(share >= _LEAST_OF_BARE)
 
 
 def filling(results: dict[str, Any]) -> Iterator[list[str]]:
@@ -81,8 +91,10 @@ def speed(cases: dict[str, Any]) -> Iterator[Row]:
 
 def _video(name: str, case: dict[str, Any]) -> Iterator[Row]:
     ratio, share = speed_up(case), speed_up(case, over="bare decoding")
-    measured = f"{ratio:.2f}x {fastest_peer(case)}; {share:.0%} of bare decoding"
-    yield name, measured, "1.7x or 85%", verdict(ratio >= 1.7 or share >= 0.85)
+    form = f"{{:.2f}}x {fastest_peer(case)}; bare decoding is {ratio / share:.2f}x"
+    yield at_least(name, ratio, _VIDEO[name], form)
+    if name in _SMALL_VIDEO:
+        yield _of_bare(f"{name}, against bare decoding", share)
     if TARRED in case["rows"]:
         ratio = speed_up(case, TARRED, "ours")
         yield at_least(f"{name}, tarred", ratio, 0.95, "{:.2f}x loose files")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cases, data, harness, parts, report, targets, throughput
+from benchmarks import cases, data, harness, hd, parts, report, targets, throughput
 from benchmarks.cases import GRAPHS, Case
 from benchmarks.data import ROOT
 from benchmarks.harness import Contender
@@ -43,11 +43,22 @@ def _ratio(case: Case, ours: Contender, root: str, rounds: int, seconds: float) 
     Each round has fresh processes, as a process can be a few percent off for all its life.
     """
     pair = [ours, replace(ours, name="the other version", root=root)]
-    timing = {"rounds": 1, "seconds": seconds}
+    timing = {"rounds": 1, "seconds": seconds} | ({"skip": 0} if case.kind == "hd" else {})
     runs = [throughput.checked_race(replace(case, tolerances={}), pair, **timing)]
     runs += [harness.race(pair, first_pass=case.first_pass, **timing) for _ in range(rounds - 1)]
     ratios = [new["speeds"][0] / old["speeds"][0] for new, old in runs]
     return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
+
+
+def _memory(case: Case, root: str, seconds: float) -> dict[str, float]:
+    """Peak MB, watched as in the other benchmarks."""
+    ours, timing = case.ours[0].having(prefetch=harness.CORES), {"rounds": 1, "seconds": seconds}
+    timing = timing | {"seconds": 0, "skip": 0} if case.kind == "hd" else timing
+    pair = {"ours": ours, "release": replace(ours, root=root)}
+    return {
+        name: harness.memory(each, first_pass=case.first_pass, **timing)["peak"]
+        for name, each in pair.items()
+    }
 
 
 def _without(case: Case, file: str, function: str, *timing: float) -> dict[str, float]:
@@ -69,6 +80,9 @@ def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
     _copy("benchmarks", root)  # Both versions are driven by the same code.
     listed = cases.all_cases("cpu", "")
     found: Parts = {}
+    listed += [replace(case, ours=case.ours[:1], helped=[]) for case in hd.all_cases()]
+    for case in (case for case in listed if case.kind in ("video", "hd")):
+        found[f"memory: {case.name}"] = partial(_memory, case, root, arguments.seconds / 2)
     for case in listed:
         for ours in (ours for ours in case.ours if ours.name != GRAPHS):
             name = f"release: {case.name}{ours.name.removeprefix('ours')}"
@@ -87,6 +101,11 @@ def _write(results: Results, root: Path) -> None:
 
     header = ["Case", "Measured", "Range", *report.TARGET]
     tables = {table: report.table(header, rows(table)) for table in _LEAST}
+    memory = (
+        targets.at_most("{}: {ours:,.0f} MB".format(name, **mb), mb["ours"] / mb["release"], 1)
+        for name, mb in targets.under("memory: ", results).items()
+    )
+    tables["release_memory"] = report.table(["Peak memory", "Measured", *report.TARGET], memory)
     report.fill(root / "docs/performance.md", **tables)
     print(*tables.values(), sep="\n")
 
