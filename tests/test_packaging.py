@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,13 @@ PACKAGES = "dali_pipelines", "python_ops"
 
 
 def shipped(root):
-    found = (p for name in PACKAGES for p in (root / name).rglob("*") if p.suffix != ".pyc")
-    return {path.relative_to(root) for path in found if path.is_file()}
+    found = (p for name in PACKAGES for p in (root / name).rglob("*") if p.is_file())
+    return {p.relative_to(root) for p in found if p.suffix not in (".pyc", ".so", ".c", ".h")}
+
+
+def copy_source(target):
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("*.so"))
 
 
 def test_the_installed_wheel_runs_the_demo(tmp_path):
@@ -21,8 +27,7 @@ def test_the_installed_wheel_runs_the_demo(tmp_path):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, **options)
 
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in PACKAGES:
-        shutil.copytree(ROOT / name, source / name)
+    copy_source(source)
     for name in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, source)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
@@ -31,3 +36,13 @@ def test_the_installed_wheel_runs_the_demo(tmp_path):
     assert shipped(site) == shipped(ROOT) > {Path("dali_pipelines/py.typed")}
     done = run(site / "bin/dali-pipelines", "demo", "--json", env=os.environ | {"PYTHONPATH": site})
     assert json.loads(done.stdout).keys() == {"video", "HD video", "duplex", "lidar"}
+
+
+def test_the_readmes_command_builds_the_core_in_place(tmp_path):
+    copy_source(tmp_path)
+    (command,) = re.findall(r"```sh\n(cc .*?)```", (ROOT / "README.md").read_text(), re.S)
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path, env=os.environ | path)
+    program = "from python_ops.media.video.core import *; bind_ffmpeg(); print(core.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert Path(found.strip()).is_relative_to(tmp_path)

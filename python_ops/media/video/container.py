@@ -24,7 +24,7 @@ _WITH_HEADER = ("mov,", "matroska,")
 """Formats that describe their streams. In others FFmpeg must decode frames to learn of them."""
 _WITHOUT_DECODING = {"codec_whitelist": "none", "fpsprobesize": "0"}
 _LIMITS = {"format_whitelist": ALLOWED_FORMATS, "protocol_whitelist": "none"}
-_ONLY_HEADERS = {"threads": "1", "skip_loop_filter": "all", "skip_idct": "all"}
+_ONLY_HEADERS = {"skip_loop_filter": "all", "skip_idct": "all"}
 _UNREADABLE = "cannot be read as video (is it cut off?)"
 
 Ratio = tuple[int, int]
@@ -66,6 +66,7 @@ class VideoStream(core.Demuxer):
     extent: Extent
     header: Header
     timebase: Timebase
+    decoder_options: dict[str, str]
 
     def open(self, extent: Extent) -> None:
         if not extent.size:
@@ -91,6 +92,8 @@ class VideoStream(core.Demuxer):
             _fraction(header.codec_rate),
             header.has_b_frames,
         )
+        # A threaded decoder left as garbage deadlocks a forked child.
+        self.decoder_options = {"threads": "1"}
         self._ignores_single_ticks = self.timebase.lacks_rate
 
     def read(self, count: int, stop: float = -math.inf) -> list[core.Packet]:
@@ -149,7 +152,7 @@ def describe(
 ) -> StreamInfo | None:
     """The stream's picture, from a packet. None if that gives no frame on its own; or, with
     `only_keyframe`, unless the decoder agrees that it needs no other."""
-    header, decoder = stream.header, core.Decoder(stream, _ONLY_HEADERS)
+    header, decoder = stream.header, core.Decoder(stream, stream.decoder_options | _ONLY_HEADERS)
     # Given the flag, a decoder may just repeat the container's claim.
     flags = core.KEYFRAME if packet.is_keyframe and not only_keyframe else 0
     decoder.start([packet.with_flags(flags)], [0], [], [], 0)
@@ -165,6 +168,9 @@ def describe(
         if tags["colorspace"] == UNTAGGED:
             tags["colorspace"] = header.colorspace
     check_matrix(tags["colorspace"])
+    if header.codec == "mjpeg" and not tags["interlaced"]:
+        # A new decoder takes a frame that is much lower than declared for one of two fields.
+        stream.decoder_options["video_size"] = "2x2"
     matrix = frame.display_matrix
     a, b, _, c, d = struct.unpack_from("=5i", matrix) if matrix else (1, 0, 0, 0, 1)
     transposed, aspect = abs(b) > abs(a), _pixel_aspect(header, own_aspect)

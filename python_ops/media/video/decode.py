@@ -63,9 +63,8 @@ def decoded_order(packets: Sequence[core.Packet]) -> list[int]:
 
 
 def _open_decoder(packet: core.Packet) -> core.Decoder:
-    # A threaded decoder left as garbage deadlocks a forked child.
-    options = {"threads": "1"} | _OPTIONS.get(packet.stream.header.codec, {})
-    return core.Decoder(packet.stream, options)
+    stream = packet.stream
+    return core.Decoder(stream, stream.decoder_options | _OPTIONS.get(stream.header.codec, {}))
 
 
 def _started(

@@ -96,8 +96,8 @@ static void tone_map(uint8_t *rgb, int width, const uint8_t *table) {
 
 /* BT.601's weights 0.299, 0.587 and 0.114, in fixed point. */
 VECTORISED static void to_gray(uint8_t *restrict out, const uint8_t *restrict rgb, int width) {
-    for (ptrdiff_t x = 0; x < width; x++)
-        out[x] = (19595 * rgb[3 * x] + 38470 * rgb[3 * x + 1] + 7471 * rgb[3 * x + 2] + 32768) >> 16;
+    for (ptrdiff_t x = 0; x < width; x++, rgb += 3)
+        out[x] = (19595 * rgb[0] + 38470 * rgb[1] + 7471 * rgb[2] + 32768) >> 16;
 }
 
 /* Frames */
@@ -142,19 +142,20 @@ static void look_at(AVFrame *view, const AVFrame *image, int format, Box box) {
 
 int convert(Converter *self, const AVFrame *frame, uint8_t *out) {
     const AVFrame *image = frame;
-    bool full_range = frame->color_range == AVCOL_RANGE_JPEG || frame->format == AV_PIX_FMT_YUVJ420P;
     for (Step *step = self->steps; step < self->steps + self->step_count; step++) {
         look_at(self->view, image, self->from_luma ? AV_PIX_FMT_GRAY8 : image->format, step->box);
         if (image == frame) self->view->colorspace = self->matrix;
         self->view->flags = step->result->flags;
         if (self->is_direct) {
-            yuv420_to_rgb(self->view, full_range, out, 3 * self->width);
+            yuv420_to_rgb(self->view, out, 3 * self->width);
             return 0;
         }
-        int code = step->scaler ? ff.sws_scale_frame(step->scaler, step->result, self->view) : 0;
+        int code = 0;
+        if (step->scaler)
+            code = ff.sws_scale_frame(step->scaler, step->result, self->view);
+        else
+            yuv420_to_rgb(self->view, step->result->data[0], step->result->linesize[0]);
         if (code < 0) return code;
-        if (!step->scaler)
-            yuv420_to_rgb(self->view, full_range, step->result->data[0], step->result->linesize[0]);
         image = step->result;
     }
     copy_out(self, image, out);

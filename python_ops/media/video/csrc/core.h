@@ -76,6 +76,6 @@ int convert(Converter *converter, const AVFrame *frame, uint8_t *out);
 /* yuv420.c */
 
 bool yuv420_takes(int height, int width);
-void yuv420_to_rgb(const AVFrame *frame, bool full_range, uint8_t *out, ptrdiff_t out_line);
+void yuv420_to_rgb(const AVFrame *frame, uint8_t *out, ptrdiff_t out_line);
 
 #pragma GCC visibility pop

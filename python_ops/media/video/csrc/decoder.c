@@ -111,8 +111,8 @@ static int send_next_packet(Decoder *self) {
     Py_ssize_t index = self->sent++;
     if (index >= self->ranks.count) return ff.avcodec_send_packet(self->context, NULL);
     bool skips = index < self->spare.count && self->spare.items[index];
-    if (skips != self->skips)
-        ff.av_opt_set_int(self->context, "skip_frame", skips ? AVDISCARD_NONREF : AVDISCARD_DEFAULT, 0);
+    int discard = skips ? AVDISCARD_NONREF : AVDISCARD_DEFAULT;
+    if (skips != self->skips) ff.av_opt_set_int(self->context, "skip_frame", discard, 0);
     self->skips = skips;
     Packet *packet = (Packet *)PyTuple_GET_ITEM(self->packets, index);
     int code = ff.av_packet_ref(self->stamped, packet->packet);

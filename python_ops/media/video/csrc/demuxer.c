@@ -90,7 +90,8 @@ static int packet_buffer(Packet *self, Py_buffer *view, int flags) {
                              flags);
 }
 
-#define TIME(name) {#name, (getter)get_time, (setter)set_time, NULL, (void *)offsetof(AVPacket, name)}
+#define TIME(name) \
+    {#name, (getter)get_time, (setter)set_time, NULL, (void *)offsetof(AVPacket, name)}
 #define FLAG(name, flag) {#name, (getter)get_flag, NULL, NULL, (void *)flag}
 
 PyTypeObject PacketType = {
@@ -99,7 +100,10 @@ PyTypeObject PacketType = {
     .tp_basicsize = sizeof(Packet),
     .tp_dealloc = (destructor)packet_dealloc,
     .tp_as_buffer = &(PyBufferProcs){(getbufferproc)packet_buffer, NULL},
-    .tp_methods = (PyMethodDef[]){{"with_flags", (PyCFunction)packet_copy, METH_VARARGS, NULL}, {0}},
+    .tp_methods = (PyMethodDef[]){
+        {"with_flags", (PyCFunction)packet_copy, METH_VARARGS, NULL},
+        {0},
+    },
     .tp_members = (PyMemberDef[]){
         {"stream", T_OBJECT, offsetof(Packet, stream), READONLY, NULL},
         {"traits", T_INT, offsetof(Packet, traits), READONLY, NULL},
@@ -212,7 +216,8 @@ static void close_file(Demuxer *self) {
 static int open_file(Demuxer *self, const char *format, void **options) {
     uint8_t *buffer = ff.av_malloc(BUFFER_BYTES);
     if (buffer)
-        self->io = ff.avio_alloc_context(buffer, BUFFER_BYTES, 0, self, read_bytes, NULL, seek_bytes);
+        self->io =
+            ff.avio_alloc_context(buffer, BUFFER_BYTES, 0, self, read_bytes, NULL, seek_bytes);
     if (!self->io) ff.av_free(buffer);
     self->lasting = ff.av_packet_alloc();
     self->container = ff.avformat_alloc_context();

@@ -62,7 +62,8 @@ static int h264_traits(int length_bytes, const uint8_t *data, const uint8_t *end
 }
 
 static int hevc_traits(int length_bytes, const uint8_t *data, const uint8_t *end) {
-    enum { FIRST_KEYFRAME = 16, FIRST_IDR = 19, LAST_IDR, LAST_KEYFRAME, LAST_SLICE = 31, SPS = 33 };
+    enum { FIRST_KEYFRAME = 16, FIRST_IDR = 19, LAST_IDR = 20, LAST_KEYFRAME = 21 };
+    enum { LAST_SLICE = 31, SPS = 33 };
     int traits = 0, slices = 0;
     for (const uint8_t *unit; (unit = next_unit(length_bytes, &data, end));) {
         int type = unit[0] >> 1;

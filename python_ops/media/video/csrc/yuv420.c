@@ -37,8 +37,8 @@ AVX2 static Constants constants_for(int matrix, bool full_range) {
     };
     /* A colour's vector has its 8 even pixels first, and then its 8 odd ones. -1 gives a zero. */
 #define FROM(colour, byte) ((byte) % 3 != colour ? -1 : (byte) / 6 + (byte) / 3 % 2 * 8)
-#define FOUR(colour, b) FROM(colour, b), FROM(colour, b + 1), FROM(colour, b + 2), FROM(colour, b + 3)
-#define THIRD(colour, b) {FOUR(colour, b), FOUR(colour, b + 4), FOUR(colour, b + 8), FOUR(colour, b + 12)}
+#define FOUR(c, b) FROM(c, b), FROM(c, b + 1), FROM(c, b + 2), FROM(c, b + 3)
+#define THIRD(c, b) {FOUR(c, b), FOUR(c, b + 4), FOUR(c, b + 8), FOUR(c, b + 12)}
 #define THIRDS(colour) {THIRD(colour, 0), THIRD(colour, 16), THIRD(colour, 32)}
     static const int8_t spread[3][3][16] = {THIRDS(0), THIRDS(1), THIRDS(2)};
     for (int colour = 0; colour < 3; colour++)
@@ -57,7 +57,8 @@ AVX2 static inline __m256i load_chroma(const uint8_t *in) {
 AVX2 static inline void write_pixels(const Constants *k, const uint8_t *luma, const __m256i *tints,
                                      uint8_t *out) {
     __m256i pairs = _mm256_loadu_si256((const void *)luma), colours[3], thirds[3];
-    __m256i even = _mm256_and_si256(pairs, _mm256_set1_epi16(255)), odd = _mm256_srli_epi16(pairs, 8);
+    __m256i even = _mm256_and_si256(pairs, _mm256_set1_epi16(255));
+    __m256i odd = _mm256_srli_epi16(pairs, 8);
     even = _mm256_mulhi_epi16(_mm256_sub_epi16(_mm256_slli_epi16(even, 3), k->black), k->luma);
     odd = _mm256_mulhi_epi16(_mm256_sub_epi16(_mm256_slli_epi16(odd, 3), k->black), k->luma);
     for (int colour = 0; colour < 3; colour++)
@@ -73,8 +74,9 @@ AVX2 static inline void write_pixels(const Constants *k, const uint8_t *luma, co
     _mm256_storeu_si256((void *)(out + 64), _mm256_permute2x128_si256(thirds[1], thirds[2], 0x31));
 }
 
-AVX2 void yuv420_to_rgb(const AVFrame *frame, bool full_range, uint8_t *out, ptrdiff_t out_line) {
-    const Constants k = constants_for(frame->colorspace, full_range);
+AVX2 void yuv420_to_rgb(const AVFrame *frame, uint8_t *out, ptrdiff_t out_line) {
+    bool is_full = frame->color_range == AVCOL_RANGE_JPEG || frame->format == AV_PIX_FMT_YUVJ420P;
+    const Constants k = constants_for(frame->colorspace, is_full);
     const ptrdiff_t line = frame->linesize[0], width = frame->width;
     for (ptrdiff_t y = 0; y < frame->height; y += 2) {
         const uint8_t *luma = frame->data[0] + y * line;
@@ -97,8 +99,8 @@ AVX2 void yuv420_to_rgb(const AVFrame *frame, bool full_range, uint8_t *out, ptr
 
 #else
 bool yuv420_takes(int Py_UNUSED(height), int Py_UNUSED(width)) { return false; }
-void yuv420_to_rgb(const AVFrame *Py_UNUSED(frame), bool Py_UNUSED(full_range),
-                   uint8_t *Py_UNUSED(out), ptrdiff_t Py_UNUSED(out_line)) {
+void yuv420_to_rgb(const AVFrame *Py_UNUSED(frame), uint8_t *Py_UNUSED(out),
+                   ptrdiff_t Py_UNUSED(out_line)) {
     Py_UNREACHABLE();
 }
 #endif
