@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dali_pipelines.config.dispatch import from_config
-    from dali_pipelines.datamodule import DataModule
     from dali_pipelines.duplex.kind import DuplexBatch, DuplexStats
     from dali_pipelines.duplex.loader import DuplexLoader
     from dali_pipelines.engine.source import Source
     from dali_pipelines.engine.stats import Stats
+    from dali_pipelines.integrations.nemo import DataModule
     from dali_pipelines.lidar.kind import LidarBatch, LidarStats
     from dali_pipelines.lidar.lidarverse import build_loader, loader_config
     from dali_pipelines.lidar.loader import LidarLoader
@@ -46,7 +46,7 @@ if importlib.util.find_spec("lightning") is None:  # or `import *` would fail
 # Imported on first use: torch and DALI take seconds to load.
 _HOMES = {
     "DataError": "python_ops.errors",
-    "DataModule": "dali_pipelines.datamodule",
+    "DataModule": "dali_pipelines.integrations.nemo",
     "DuplexBatch": "dali_pipelines.duplex.kind",
     "DuplexLoader": "dali_pipelines.duplex.loader",
     "DuplexStats": "dali_pipelines.duplex.kind",

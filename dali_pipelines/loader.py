@@ -5,8 +5,10 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch.utils.data import IterableDataset
 
 from dali_pipelines.engine.base import BaseLoader
+from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -21,7 +23,8 @@ from dali_pipelines.engine.signatures import suggests_options
 from dali_pipelines.engine.source import Source, as_sources, build_catalog
 from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
-from python_ops.samples.loading import Map
+from python_ops.samples.loading import CollateFn, Map
+from python_ops.samples.nesting import rebuilt
 from python_ops.samples.sample import Sample
 from python_ops.samples.user_dataset import UserDataset, UserRows
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
@@ -32,7 +35,7 @@ class Indexable(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class _UserKind(Kind):
@@ -40,22 +43,26 @@ class _UserKind(Kind):
         super().__init__(dataset, {}, {})
         self._measured = measured
 
+    def batch(self, job: Job) -> Any:
+        return rebuilt(job.samples[0].notes, job.collator.collate(job.samples), is_batch=True)
+
     def length(self, sample: Sample) -> int | None:
         return len(sample.fields[self._measured]) if self._measured else None
 
 
 @documents_common_options
 @suggests_options
-class Loader(BaseLoader[dict[str, Any], Stats]):
+class Loader(BaseLoader[Any, Stats]):
     """Batches of any data set, with bucketing, mixing, and resuming at any world size.
 
-    A batch is a dict with the samples' keys. Arrays and tensors are stacked, or padded if `pad`
-    names them, and numbers become tensors, all on the device. Anything else becomes a list.
+    A batch has the samples' shape, as from PyTorch's `default_collate`. Arrays and tensors are
+    stacked, or padded if `pad` names them, and numbers become tensors, all on the device. Anything
+    else becomes a list.
     docs/custom.md has the details.
 
     Args:
-        dataset: An object with `__len__`, and a `__getitem__` that returns a dict. Or `Source`s of
-            several, to join or mix.
+        dataset: An object with `__len__` and `__getitem__`. Or `Source`s of several, to join or
+            mix.
         durations: One number for each sample, which `max_batch_duration` groups by. With `Source`s,
             a list of such lists.
     """
@@ -74,6 +81,7 @@ class Loader(BaseLoader[dict[str, Any], Stats]):
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
         map: Map | None = None,
+        collate_fn: CollateFn | None = None,
         fields: Sequence[str] | None = None,
         pad: Mapping[str, float] | None = None,
         device: Device = "auto",
@@ -108,7 +116,10 @@ class Loader(BaseLoader[dict[str, Any], Stats]):
         kept = (parts[number] for number, source in enumerate(sources) if source.weight != 0)
         catalog = build_catalog(sources, lambda _: next(kept))
         thread_safe = options.worker_type == "thread"
-        rows = UserDataset(catalog, options.fields, options.max_sample_bytes, thread_safe)
+        untouched = bool(options.collate_fn and not options.map)
+        rows = UserDataset(
+            catalog, options.fields, options.pad, options.max_sample_bytes, thread_safe, untouched
+        )
         self._given = dataset
         super().__init__(_UserKind(rows, next(iter(options.pad), None)), options, options.plan())
 
@@ -120,10 +131,15 @@ class Loader(BaseLoader[dict[str, Any], Stats]):
 
 def _part(source: Source, name: str, durations: Any, options: Options) -> UserRows:
     data = source.path
+    if isinstance(data, IterableDataset):
+        raise ValueError(
+            f"dataset must be map-style, but {name} is an IterableDataset. Shuffling, ranks and "
+            "resuming all need to load a sample by its number: give it __len__ and __getitem__"
+        )
     if isinstance(data, str | bytes) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
     ):
-        raise ValueError(f"dataset must have __len__ and __getitem__ and give dicts, but is {name}")
+        raise ValueError(f"dataset must have __len__ and __getitem__, but is {name}")
     if source.tar_filepaths is not None:
         arguments.refuse("tar_filepaths", source.tar_filepaths, "None for a data set of your own")
     seconds = None if durations is None else _seconds(name, durations, len(data))

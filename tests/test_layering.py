@@ -16,7 +16,7 @@ ROOT = Path(python_ops.__file__).parent.parent
 
 KIND_FOLDERS = {"video", "duplex", "lidar"}
 LOADING = {"samples", "workers", *KIND_FOLDERS}
-FRONT_ENDS = {"config", "cli"}
+FRONT_ENDS = {"config", "cli", "integrations"}
 MUST_NOT_IMPORT = {
     "python_ops.plan": {"storage", "media", "rows", *LOADING},
     "python_ops.storage": {"media", "rows", *KIND_FOLDERS},
@@ -26,11 +26,11 @@ MUST_NOT_IMPORT = {
     **{f"python_ops.{kind}": KIND_FOLDERS - {kind} for kind in sorted(KIND_FOLDERS)},
     "dali_pipelines.engine": KIND_FOLDERS | FRONT_ENDS,
     **{f"dali_pipelines.{k}": (KIND_FOLDERS - {k}) | FRONT_ENDS for k in sorted(KIND_FOLDERS)},
-    "dali_pipelines.config": {"cli"},
+    "dali_pipelines.config": {"cli", "integrations"},
 }
 """For each layer, the folders of either package that lie above or beside it."""
-FOR_EVERY_LAYER = {"python_ops.workers.lock", "python_ops.workers.inherit"}
-"""These make an object fit to be sent to a worker, whichever layer it belongs to."""
+FOR_EVERY_LAYER = {"python_ops.workers.lock"}
+"""It makes an object fit to be sent to a worker, whichever layer it belongs to."""
 
 
 def names_imported(node):

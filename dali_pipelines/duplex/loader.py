@@ -37,7 +37,7 @@ from python_ops.duplex.index.records import RecordMaker
 from python_ops.duplex.lhotse.roles import RoleFunction
 from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import Catalog
-from python_ops.samples.loading import Map
+from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 
@@ -106,6 +106,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
         map: Map | None = None,
+        collate_fn: CollateFn | None = None,
         fields: Sequence[str] | None = None,
         pad: Mapping[str, float] | None = None,
         device: Device = "auto",
@@ -158,7 +159,6 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
             bool(target_sample_rate), data_keys.flag("use_word_alignments"), windowing,
             channel == "auto", allow_commands,
         )  # fmt: skip
-        self._start_workers(settings, DuplexDataset)
         cores = indexing_cores(settings)
         tables = {id(source): index_source(source, storage, maker, cores) for source in sources}
         role_options.check(list(tables.values()), sources[0].label)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from python_ops.workers.latch import Latch
 from python_ops.workers.threads import THREAD_NAME, end_threads
 
 T = TypeVar("T")
@@ -16,7 +15,7 @@ class Future(Generic[T]):
     value: T
 
     def __init__(self) -> None:
-        self.done = Latch()
+        self.done = threading.Event()
         self.error: BaseException | None = None
 
     def result(self) -> T:

@@ -8,7 +8,6 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,19 +17,18 @@ from dali_pipelines.engine.epoch import Epoch
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.options import Options
-from dali_pipelines.engine.placement import resolve_device, resolve_ranks, resolve_workers
-from dali_pipelines.engine.session import Notices, Session, takes_processes
+from dali_pipelines.engine.placement import resolve_device, resolve_ranks
+from dali_pipelines.engine.session import Notices, Session
 from dali_pipelines.engine.state import Cursor
 from dali_pipelines.engine.stats import Stats
 from python_ops import arguments
 from python_ops.errors import DataError
 from python_ops.plan.planner import Planner, PlanOptions
-from python_ops.plan.steps import Steps, first_draw, step_count
+from python_ops.plan.steps import first_draw, step_count
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.values import private_copy
 from python_ops.workers import pickling
 from python_ops.workers.pool import Outcome
-from python_ops.workers.spares import Spares
 
 BatchT = TypeVar("BatchT")
 StatsT = TypeVar("StatsT", bound=Stats)
@@ -46,7 +44,6 @@ class BaseLoader(Generic[BatchT, StatsT]):
     stats: StatsT
     batch_sampler = None
     """Lightning expects this of a validation loader that has a `sampler`."""
-    _spares: Spares | None = None
     _length: tuple[tuple, int] | None = None
 
     def __init__(self, kind: Kind, options: Options, plan: PlanOptions) -> None:
@@ -72,18 +69,6 @@ class BaseLoader(Generic[BatchT, StatsT]):
         self._rehearse = False
         """Take the route of a CUDA run on DALI's CPU backend. For tests, `demo` and `doctor`."""
         self._reset_stats()
-        if self._spares:
-            self._spares.start_no_more()
-            if not takes_processes(options, self._spares.count, self._planner.order.length):
-                self._close()
-
-    def _start_workers(self, options: Options, dataset: type) -> None:
-        """For a subclass to call before it reads its catalog, so that workers start meanwhile."""
-        with suppress(ValueError):  # The ranks need not be known before the first batch.
-            workers = resolve_workers(options.num_workers, options.world_size or 1)
-            if takes_processes(options, workers):
-                self._spares = Spares(workers, dataset.__module__)
-                weakref.finalize(self, self._spares.abandon)
 
     def __iter__(self) -> Iterator[BatchT]:
         return self._around_epoch(Epoch(self)) if self._around_epoch else Epoch(self)
@@ -120,7 +105,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
             self._loaded[0] if self._loaded and resumed else Cursor(epoch)
         )
 
-    def sample(self, index: int) -> dict[str, Any]:
+    def sample(self, index: int) -> Any:
         """One sample to look at, loaded in this process as epoch 0 would, with `map` applied."""
         rows = self._planner.rows
         if not -rows <= operator.index(index) < rows:
@@ -131,7 +116,8 @@ class BaseLoader(Generic[BatchT, StatsT]):
         )
         given = self._kind.prepare(Target(self.device, "never"), draw)
         loader = SampleLoader(self._kind.dataset, options.map, options.pad)
-        return {k: private_copy(v) for k, v in loader.look(draw, given).fields.items()}
+        sample = loader.look(draw, given)
+        return loader.dataset.as_given(sample, private_copy(sample.fields))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. JSON-safe, and the same on every rank."""
@@ -172,7 +158,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
     def _copied_attributes(self) -> dict[str, Any]:
         """All but the background work, and the rank, which the copy's process finds for itself."""
         attributes = vars(self) | dict.fromkeys(
-            ("_session", "_finalizer", "_iterator", "_fixed_ranks", "_around_epoch", "_spares")
+            ("_session", "_finalizer", "_iterator", "_fixed_ranks", "_around_epoch")
         )
         if self._cursor.position and not self._cursor.finished:
             attributes |= {"_upcoming": self._cursor, "_loaded": (self._cursor, self._replicas())}
@@ -186,18 +172,12 @@ class BaseLoader(Generic[BatchT, StatsT]):
 
     def _replan(self, **changes: Any) -> None:
         """Change the seed, `even_steps`, the ranks or the device, or take up new weights."""
-        self._close_session()
+        self._close()
         self._options = options = dataclasses.replace(self._options, **changes)
         self._fixed_ranks, even = None, bool(options.even_steps)
         self._plan(dataclasses.replace(self._planner.options, seed=options.seed, even_steps=even))
 
     def _close(self, patient: bool = True) -> None:
-        spares, self._spares = self._spares, None
-        if spares:
-            spares.close()
-        self._close_session(patient)
-
-    def _close_session(self, patient: bool = True) -> None:
         session, self._session, self._iterator = self._session, None, None
         if session and self._finalizer:
             self._finalizer.detach()
@@ -211,16 +191,6 @@ class BaseLoader(Generic[BatchT, StatsT]):
 
     def _ranks(self) -> tuple[int, int]:
         return self._fixed_ranks or resolve_ranks(self._options)
-
-    def _steps_left(self, epoch: int) -> int:
-        """This rank's steps that a loaded state leaves of `epoch`."""
-        if self._cursor.finished or self._cursor.epoch != epoch:
-            return 0
-        return len(Steps(self._planner, epoch, self._cursor.position, *self._ranks()))
-
-    def _resume_in(self, epoch: int | None) -> None:
-        """Go on from the loaded state when `set_epoch` is told `epoch`; with None, never."""
-        self._loaded_epoch = -1 if epoch is None else epoch
 
     def _reset_stats(self) -> None:
         self.stats = self._kind.stats_type()  # type: ignore[assignment]
@@ -237,7 +207,7 @@ class BaseLoader(Generic[BatchT, StatsT]):
         self._fixed_ranks = ranks = self._ranks()
         if self._session is None or self._session.owner != os.getpid():
             given = self._kind, self._planner, self._options, ranks, self._rehearse, self._notices
-            self._session, self._spares = Session(*given, self._spares), None
+            self._session = Session(*given)
             self._finalizer = weakref.finalize(self, self._session.abandon)
             self._finalizer.atexit = False
         return self._session

@@ -116,6 +116,7 @@ class Collator:
                 odd = sorted(sample.fields.keys() ^ first.fields.keys())
                 other = "{} ({})".format(*self.origin(first.draw.row))
                 cause = f"it and {other} are in one batch, but only one of them has {odd}"
+                cause += ": collate_fn= can take samples that differ"
                 raise Mismatch(*self.origin(sample.draw.row), cause)
         for name in first.fields:
             if name not in taken:

@@ -12,6 +12,7 @@ import torch
 from python_ops import arguments
 from python_ops.errors import Mismatch
 from python_ops.samples.sample import BFLOAT16, Empty, Sample
+from python_ops.samples.values import as_tensor
 from python_ops.workers.arena import SMALL_BYTES
 
 Origin = Callable[[int], tuple[str, str]]
@@ -128,12 +129,6 @@ def _fill(name: str, value: float, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "biu" and fill.item() != value:
         arguments.refuse(f"pad[{name!r}]", value, f"a value that {dtype} can hold")
     return fill
-
-
-def as_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 @cache

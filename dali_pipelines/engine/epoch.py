@@ -20,8 +20,8 @@ class Epoch(Generic[BatchT]):
 
     def __init__(self, loader: "BaseLoader") -> None:
         self.loader, self._token = loader, object()
-        self.batch_size = 0
-        """The samples in the newest batch."""
+        self.rows: list[int] = []
+        """The numbers of the samples in the newest batch."""
         self._newest: tuple[Steps, int, bool] | None = None
         """Its step, and whether its sample is a substitute."""
         self._start: Cursor | None = None
@@ -63,10 +63,10 @@ class Epoch(Generic[BatchT]):
                 finally:
                     job.error = None  # or a cycle through this frame would keep the loader open
             self._report_skips(job.stats)
-            if batch is None:
+            if not job.rows:
                 self._left_out += 1
                 continue
-            self.batch_size = job.stats.samples
+            self.rows = job.rows
             self._newest = steps, step, bool(job.stats.substituted)
             self._reach(self._after(steps, step))
             return self._marked(batch, steps)
@@ -91,7 +91,7 @@ class Epoch(Generic[BatchT]):
         if is_wanted and (steps.has_repeats or may_substitute):
             if "is_repeat" in batch:
                 raise ValueError("the samples have 'is_repeat', but even_steps makes that key")
-            batch["is_repeat"] = torch.full((self.batch_size,), self.repeated, device=loader.device)
+            batch["is_repeat"] = torch.full((len(self.rows),), self.repeated, device=loader.device)
         return batch
 
     def _report_skips(self, batch: Stats) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
+from dali_pipelines.engine.collate_fn import on_device
 from dali_pipelines.engine.collator import Collator
 from dali_pipelines.engine.cuda import side_stream
 from dali_pipelines.engine.kind import Kind
@@ -28,10 +29,15 @@ class Job:
         self.stats = kind.stats_type()
         self.samples: list[Sample] = []
         self.batch: Any = None
+        self.rows: list[int] = []
+        """Those that the batch holds. With none, there is no batch."""
         self.event: Any = None
         """On a GPU, the batch is complete once this CUDA event is."""
         self.error: BaseException | None = None
-        self.prepare = partial(kind.prepare, collator.target)
+        self.moved: list[Any] = []
+        """The tensors in a batch from `collate_fn`, which may lie within any object."""
+        target = collator.target._replace(graph="never") if pool.loader.collate else collator.target
+        self.prepare = partial(kind.prepare, target)
         self.size = len(step.draws)
         self.loading: Loading = pool.submit(step.draws, self.prepare, step.tickets)
 
@@ -80,17 +86,28 @@ class Job:
             raise Cancelled
         if not self.samples:
             return
-        start, collator = time.perf_counter(), self.collator
+        start, collator, is_collated = time.perf_counter(), self.collator, self.pool.loader.collate
         try:
             with side_stream(collator.device) as self.event:
-                self.batch = self._kind.batch(self)
+                self.batch = self._from_worker() if is_collated else self._kind.batch(self)
         finally:
             if collator.failures:
                 self.pool.warn(". Also, ".join(collator.failures), UserWarning)
                 collator.failures.clear()
         self.stats.fallback_batches = int(collator.has_fallen_back and bool(self.samples))
-        self.stats.count_batch(self.samples, [self._kind.length(s) for s in self.samples])
+        lengths = [] if is_collated else [self._kind.length(sample) for sample in self.samples]
+        self.stats.count_batch(self.samples, lengths)
+        self.rows = [sample.draw.row for sample in self.samples]
         self.stats.stage_seconds["graph"] += time.perf_counter() - start
+
+    def _from_worker(self) -> Any:
+        loading = self.loading
+        (batch, error), loading.collated = (loading.collated, loading.collate_error), None
+        if error:
+            loading.collate_error = None
+            raise error
+        batch, self.moved = on_device(batch, self.collator.device)
+        return batch
 
     def _substitute(self) -> None:
         self.stats.substituted = 1

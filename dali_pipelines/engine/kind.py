@@ -51,6 +51,10 @@ class Kind:
         """The batch of `job.samples`."""
         return job.collator.collate(job.samples)
 
+    def for_collate_fn(self, sample: Sample) -> Any:
+        """A sample as the user's `collate_fn` gets it. Called in a worker."""
+        return self.dataset.as_given(sample, sample.fields)
+
     def length(self, sample: Sample) -> int | None:
         """The frames or audio samples that count as data, beside the padding."""
         return None

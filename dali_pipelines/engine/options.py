@@ -16,7 +16,7 @@ import torch
 from dali_pipelines.engine.signatures import ClassT
 from python_ops import arguments
 from python_ops.plan.planner import PlanOptions
-from python_ops.samples.loading import Map
+from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.files import Storage
 from python_ops.storage.remote import PATIENCE_SECONDS
@@ -48,12 +48,16 @@ class Options:
             100 million, or the number of samples if that is more.
         map: `map(sample, rng) -> sample`, the last step in the worker. `sample` is a dict of
             unpadded NumPy arrays and plain values, and `rng` a seeded `numpy.random.Generator`.
+        collate_fn: `collate_fn(samples) -> batch`, in place of the loader's own collating. It runs
+            in a worker, and the tensors in what it returns are moved to the device.
         fields: Further fields of the data to put into each sample. An absent one is a bad sample.
         pad: For added arrays that differ in length, the value to pad their first axis with. Each
             also gives `<name>_lens`.
         device: "cpu", "cuda", "cuda:N", or "auto" for this rank's GPU if there is one.
-        num_workers: None is this rank's share of the cores. 0 counts as 1.
-        worker_type: "auto" is "process" from 2 workers and 64 samples on, else "thread".
+        num_workers: None is this rank's share of the cores. 0 counts as 1, but your own code then
+            runs on the calling thread, as in a `DataLoader`.
+        worker_type: "auto" is "process" for your own data set, `map` or `collate_fn`, and from 2
+            workers and 64 samples on. Else it is "thread".
         prefetch: The batches to make ahead.
         timeout: The seconds to wait for one batch. Then a `TimeoutError` names what is loading.
             Also how long a server that throttles or fails is waited for: with None, ten minutes.
@@ -77,6 +81,7 @@ class Options:
     drop_last: bool = False
     samples_per_epoch: int | None = None
     map: Map | None = None
+    collate_fn: CollateFn | None = None
     fields: tuple[str, ...] = ()
     pad: Mapping[str, float] = dataclasses.field(default_factory=dict)
     device: str = "auto"
@@ -131,6 +136,10 @@ class Options:
             arguments.refuse("map", self.map, "a function of a sample and a random generator")
         keep("fields", _names(self.fields))
         keep("pad", _fills(self.pad))
+        if not (self.collate_fn is None or callable(self.collate_fn)):
+            arguments.refuse("collate_fn", self.collate_fn, "a function of a list of samples")
+        if self.collate_fn and self.pad:
+            arguments.refuse("pad", self.pad, "None with collate_fn, which does its own padding")
 
     def plan(self, shuffle_n: int | None = None, shard_strategy: str = "scatter") -> PlanOptions:
         arguments.choice("shard_strategy", shard_strategy, get_args(ShardStrategy))

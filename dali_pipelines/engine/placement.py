@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dali_pipelines import _lightning
+from dali_pipelines.engine import running_trainer
 from dali_pipelines.engine.options import Options
 from python_ops import arguments
 
@@ -112,7 +112,7 @@ def resolve_workers(asked: int | None, world_size: int) -> int:
 def _local_ranks(world_size: int, slurm_tasks: int | None) -> int:
     """How many ranks share this machine."""
     told = _variable("LOCAL_WORLD_SIZE") or _variable("OMPI_COMM_WORLD_LOCAL_SIZE")
-    if told := told or _lightning.devices_per_node():
+    if told := told or running_trainer.devices_per_node():
         return told
     if slurm_tasks and slurm_tasks > 1:
         return slurm_tasks

@@ -1,7 +1,6 @@
 """An ordered queue of the batches that are being made ahead of the caller."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -9,10 +8,10 @@ from dali_pipelines.engine.background import Background, Future
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.upcoming import Step, Upcoming
 from python_ops.errors import printable, redact
+from python_ops.workers.waiting import wait_awake
 
 STALL_SECONDS = 60.0
 """A wait of this length is warned of."""
-_HEAD_START_SECONDS = 0.001
 _MOST_NAMED = 10
 
 
@@ -37,11 +36,14 @@ class Prefetcher:
         self._fill()
         job, future = self._queue[0]
         self._upcoming.look_ahead(job.steps)
-        deadline, stalls = time.monotonic() + (timeout or math.inf), 0
-        while not future.done.wait_for(min(left := deadline - time.monotonic(), STALL_SECONDS)):
+        while not (job.pool.count or future.done.is_set()):  # The caller is the one worker.
+            if not job.pool.help():
+                future.done.wait(0.001)
+        left, stalls = timeout or math.inf, 0
+        while not wait_awake(future.done.wait, min(left, STALL_SECONDS)):
             if left <= STALL_SECONDS:
                 raise TimeoutError(f"no batch after timeout={timeout:g} s: {_awaited(job)}")
-            stalls += 1
+            left, stalls = left - STALL_SECONDS, stalls + 1
             on_stall(f"no batch after {stalls * STALL_SECONDS:g} s: {_awaited(job)}")
 
     def take(self) -> Job:
@@ -50,10 +52,6 @@ class Prefetcher:
             raise RuntimeError("the loader was closed")
         job, _ = self._queue.popleft()
         self._samples -= job.size or 1
-        if self._queue and self._queue[0][1].done.is_set:
-            # We are ahead, and the caller is about to drop its last batch. Each tensor of that
-            # would queue for the GIL, or for a core, behind the work that we now hand out.
-            job.pool.hold(_HEAD_START_SECONDS)
         self._fill()
         return job
 
@@ -64,7 +62,9 @@ class Prefetcher:
 
     def _fill(self) -> None:
         while len(self._queue) < self._depth or self._samples < self._least_samples:
-            job = self._start(next(self._upcoming))
+            if not (step := next(self._upcoming, None)):
+                return
+            job = self._start(step)
             self._samples += job.size or 1
             self._queue.append((job, self._threads.submit(job.run)))
 

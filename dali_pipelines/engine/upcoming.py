@@ -21,9 +21,14 @@ class Step(NamedTuple):
 
 class Upcoming(Iterator[Step]):
     def __init__(
-        self, start: Cursor, planner: Planner, ranks: Sequence[int], ahead: ReadAhead | None
+        self,
+        start: Cursor,
+        planner: Planner,
+        ranks: Sequence[int],
+        ahead: ReadAhead | None,
+        one_epoch: bool,
     ) -> None:
-        self._planned, self._ahead = _steps_from(start, planner, ranks), ahead
+        self._planned, self._ahead = _steps_from(start, planner, ranks, one_epoch), ahead
         self._announced: deque[Step] = deque()
         self._newest: Step | None = None
         self._samples = 0
@@ -52,9 +57,9 @@ class Upcoming(Iterator[Step]):
 
 
 def _steps_from(
-    start: Cursor, planner: Planner, ranks: Sequence[int]
+    start: Cursor, planner: Planner, ranks: Sequence[int], one_epoch: bool
 ) -> Iterator[tuple[Steps, int]]:
-    for epoch in itertools.count(start.epoch):
+    for epoch in [start.epoch] if one_epoch else itertools.count(start.epoch):
         steps = Steps(planner, epoch, start.position if epoch == start.epoch else 0, *ranks)
         for number in range(max(1, len(steps))):
             yield steps, number

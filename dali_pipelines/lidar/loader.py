@@ -21,7 +21,7 @@ from python_ops.lidar.catalog import LidarRows, index_clips
 from python_ops.lidar.clip import Mode
 from python_ops.lidar.dataset import LidarDataset
 from python_ops.lidar.survey import group_by_grid, survey
-from python_ops.samples.loading import Map
+from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.storage.paths import expand
 
@@ -76,6 +76,7 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
         map: Map | None = None,
+        collate_fn: CollateFn | None = None,
         fields: Sequence[str] | None = None,
         pad: Mapping[str, float] | None = None,
         device: Device = "auto",
@@ -125,7 +126,6 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
                 survey(part, storage, mode.span, hop)
             return part
 
-        self._start_workers(settings, LidarDataset)
         catalog = build_catalog(as_sources("root", root), index)
         if mode.any_sensor:
             group_by_grid(catalog.sources)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
 
 from dali_pipelines.engine.columns import Origin, Padding, numbers
@@ -103,6 +104,13 @@ class VideoKind(Kind):
         if reason := _MAPPED if self._has_map else self._dali and self._dali.abandoned:
             return Route("pyav", reason=reason)
         return self._route(target.device)
+
+    def for_collate_fn(self, sample: Sample) -> dict[str, Any]:
+        """With the rest of the transform, which would else be done on the batch."""
+        if self.dataset.transform.is_plain:
+            return sample.fields
+        video = FramesStep(self.dataset.transform, [sample]).on_cpu(np.empty)["video"][0]
+        return sample.fields | {"video": video if video.dtype == torch.bfloat16 else video.numpy()}
 
     def length(self, sample: Sample) -> int:
         return sample.notes.frames

@@ -24,7 +24,7 @@ from dali_pipelines.video.sound import sound_of
 from dali_pipelines.video.text import CHARACTER_DEFAULTS, text_encoder
 from dali_pipelines.video.transform import VideoTransform, resolved
 from python_ops import arguments
-from python_ops.samples.loading import Map
+from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import VideoDataset
@@ -133,6 +133,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
         map: Map | None = None,
+        collate_fn: CollateFn | None = None,
         fields: Sequence[str] | None = None,
         pad: Mapping[str, float] | None = None,
         device: Device = "auto",
@@ -168,7 +169,6 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         sampling = _sampling(fps, num_frames)
         _check_decoder(decoder, sources, settings)
         has_budget = settings.max_batch_duration is not None
-        self._start_workers(settings, VideoDataset)
         catalog = video_catalog(sources, storage, bounds, max_utts, has_budget, text_field)
         dataset = VideoDataset(
             catalog,

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from dali_pipelines.engine.columns import as_tensor
 from dali_pipelines.engine.graph_steps import GraphStep, Pad, Tensors
 from dali_pipelines.engine.pipeline import Feeds
 from dali_pipelines.video.graphs import FramesGraph
 from python_ops.samples.sample import BFLOAT16, Empty, Sample
+from python_ops.samples.values import as_tensor
 from python_ops.video.normalization import normalize
 from python_ops.video.transform import FrameTransform
 from python_ops.workers.arena import block_of

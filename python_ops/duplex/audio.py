@@ -13,7 +13,6 @@ from python_ops.samples.sample import Empty
 from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
-from python_ops.workers import inherit
 
 
 class AudioReader:
@@ -115,7 +114,6 @@ class AudioReader:
         """For what only Lhotse can load: mixed cuts, padding, transforms and commands."""
         from python_ops.duplex.lhotse.loading import LhotseCut
 
-        inherit.adopt("lhotse")
         return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()
 
 

@@ -11,7 +11,6 @@ from typing import BinaryIO, NamedTuple
 from python_ops.errors import Outage, printable, redact, summary
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.budget import ByteBudget, Claim
-from python_ops.read_ahead.hints import hint
 from python_ops.read_ahead.reads import ByteRange, Read, Reads, joined
 from python_ops.storage import remote
 from python_ops.storage.held import HeldFile, HeldRange
@@ -36,6 +35,8 @@ class Limits(NamedTuple):
     budget: int
     share: int
     """The most of the budget that a sample takes, so that every worker can have one."""
+    start: int = 0
+    """Where its part of the memory begins."""
 
     @classmethod
     def of(cls, url: str, workers: int) -> "Limits":
@@ -106,7 +107,6 @@ class Fetcher:
         spans: dict[str, list[ByteRange]] = defaultdict(list)
         for read in self._reads.of(draw):
             if not is_remote(url := read.place.path):
-                hint(storage, read)
                 continue
             stamps[url] = storage.stamp(url)
             if read.is_cached and read.is_cached():
@@ -122,6 +122,7 @@ class Fetcher:
         offset = self._room.take(claim, size + self._charge(sum(downloads.values())))
         if offset is None:
             return []
+        offset += self._limits.start
         for url in downloads:
             storage.open(url).close()
         pieces = defaultdict(list)

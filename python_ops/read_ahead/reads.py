@@ -53,8 +53,6 @@ class Read(NamedTuple):
 
 @dataclass(eq=False)
 class Reads(ABC):
-    """The process that fetches gets a pickled copy, so it holds no tokenizer and no `map`."""
-
     storage: Storage
 
     @abstractmethod

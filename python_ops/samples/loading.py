@@ -1,10 +1,10 @@
 """All that a worker does for one sample: load it, apply `map`, and make it ready to collate."""
 
-import random
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ import numpy as np
 from python_ops.errors import (
     BadData,
     DataError,
-    NotPortable,
     StorageError,
     causes,
     raise_machine_fault,
@@ -20,13 +19,14 @@ from python_ops.errors import (
 )
 from python_ops.plan.randomness import key_of
 from python_ops.plan.steps import Draw
+from python_ops.samples import worker_state
 from python_ops.samples.sample import Dataset, Empty, Sample
 from python_ops.samples.values import as_fields, as_padded, checked_array, copied, private_copy
 from python_ops.storage.remote import Changed, RangesIgnored
-from python_ops.workers import inherit
 from python_ops.workers.arena import Arena, block_of
 
-Map = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+Map = Callable[[Any, np.random.Generator], Any]
+CollateFn = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,14 @@ class SampleLoader:
     dataset: Dataset
     map: Map | None
     pad: Mapping[str, float]
+    collate: Callable[[list[Sample]], Any] | None = None
+    """Calls the user's `collate_fn`."""
+    one_at_a_time: AbstractContextManager = field(default_factory=nullcontext)
+    """Held while either of the two runs."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.map or self.collate or self.dataset.runs_user_code)
 
     def load(self, draw: Draw, given: Any, arena: Arena, scratch: Arena) -> Sample:
         """The sample, with each large array in a block of `arena` that nothing else refers to.
@@ -42,6 +50,8 @@ class SampleLoader:
         """
         exposed = self.map is not None
         sample = self.look(draw, given, scratch.empty if exposed else arena.empty)
+        if self.dataset.runs_user_code and not exposed:  # It has made its own copies.
+            return sample
         for name, value in sample.fields.items():
             if isinstance(value, np.ndarray) and (exposed or not block_of(value)):
                 sample.fields[name] = copied(value, arena.empty)
@@ -56,21 +66,36 @@ class SampleLoader:
             except BadData as error:
                 raise_machine_fault(error, outer)
                 raise DataError(*self.dataset.origin(draw.row), str(error)) from None
-        except (DataError, NotPortable, KeyboardInterrupt):
+        except (DataError, KeyboardInterrupt):
             raise
         except BaseException as error:
             raise _named(error, *self.dataset.origin(draw.row)) from error
+
+    def collated(self, samples: list[Sample]) -> Any:
+        assert self.collate
+        if worker_state.is_set():
+            worker_state.seed_generators(key_of(samples[0].draw.rng.key, "collate"))
+        try:
+            with self.one_at_a_time:
+                return self.collate(samples)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            path, location = self.dataset.origin(samples[0].draw.row)
+            raise _named(error, path, f"collate_fn of the batch from {location} on") from error
 
     def _mapped(self, draw: Draw, given: Any, empty: Empty) -> Sample:
         start = time.perf_counter()
         sample = self._loaded(draw, given, empty)
         loaded = time.perf_counter()
         sample.seconds["decode"] = loaded - start - sample.seconds.get("read", 0)
-        sample.counts = {name: count for name, count in sample.counts.items() if count}
+        if sample.counts:
+            sample.counts = {name: count for name, count in sample.counts.items() if count}
         if sample.part:
             return sample
         if self.map:
-            self._apply_map(sample, self.map)
+            with self.one_at_a_time:
+                self._apply_map(sample, self.map)
             sample.seconds["map"] = time.perf_counter() - loaded
         for name in self.pad:
             if name not in sample.fields:
@@ -85,8 +110,8 @@ class SampleLoader:
         """A shard that is replaced halfway through a sample's reads is no fault of the sample."""
         outer = sys.exc_info()[1]
         for _ in range(2):
-            if inherit.is_worker_process() and (self.map or self.dataset.runs_user_code):
-                _seed_global_generators(key_of(draw.rng.key, "global"))
+            if worker_state.is_set() and (self.map or self.dataset.runs_user_code):
+                worker_state.seed_generators(draw.rng.key)
             try:
                 return self.dataset.load(draw, given, empty)
             except (BadData, DataError) as error:
@@ -104,21 +129,15 @@ class SampleLoader:
             for name, value in sample.fields.items()
         }
         rng = np.random.default_rng(key_of(sample.draw.rng.key, "map"))
-        fields = as_fields("map", function(own, rng))
+        fields = as_fields(
+            "map", dataset.take_back(sample, function(dataset.as_given(sample, own), rng))
+        )
         for name in fields.keys() - sample.fields.keys():
             if name in dataset.reserved:
                 raise ValueError(f"map added {name!r}, but the loader makes that key itself")
         for name, wanted in dataset.arrays.items():
             fields[name] = checked_array(name, fields.get(name), wanted)
         sample.fields = fields
-
-
-def _seed_global_generators(key: int) -> None:
-    """Much existing code draws from these. A worker process is ours, so they can be set here."""
-    random.seed(key)
-    np.random.seed(divmod(key, 2**32))
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(key)
 
 
 def _named(error: BaseException, path: str, location: str) -> Exception:

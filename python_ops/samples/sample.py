@@ -46,7 +46,7 @@ class Array(NamedTuple):
 
 
 class Dataset(ABC):
-    """The rows of one kind of data. Each worker process gets a pickled copy."""
+    """The rows of one kind of data. Each worker process has a forked copy."""
 
     catalog: Catalog
     arrays: Mapping[str, Array] = MappingProxyType({})
@@ -69,6 +69,14 @@ class Dataset(ABC):
     def reads(self) -> "Reads | None":
         """What tells the read-ahead of each sample's files, if they are known."""
         return None
+
+    def as_given(self, sample: Sample, fields: dict[str, Any]) -> Any:
+        """A sample with these fields, in the shape that the user's code gets."""
+        return fields
+
+    def take_back(self, sample: Sample, mapped: Any) -> Any:
+        """What `map` has returned, as a mapping of fields."""
+        return mapped
 
     def complete(self, sample: Sample) -> None:  # noqa: B027
         """Do what has to follow the user's `map`."""

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from python_ops.storage.remote import Stamp
-from python_ops.workers import inherit
 
 
 class HeldRange(NamedTuple):
@@ -29,7 +28,7 @@ class HeldFile(NamedTuple):
 
 class Held(NamedTuple):
     descriptor: int
-    """Of the file in memory that has the pieces, by its number in the training process."""
+    """Of the file in memory that has the pieces."""
     files: Sequence[HeldFile]
 
 
@@ -56,5 +55,5 @@ def find_held(url: str, stamp: Stamp, start: int, stop: int) -> tuple[int, int] 
     for file in files:
         for piece in file.pieces if (file.url, file.stamp) == (url, stamp) else ():
             if piece.start <= start and stop <= piece.stop:
-                return inherit.descriptor(descriptor), piece.offset + start - piece.start
+                return descriptor, piece.offset + start - piece.start
     return None

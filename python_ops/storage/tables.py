@@ -77,16 +77,6 @@ class Table:
         self.columns = {name: np.frombuffer(content, *place) for name, place in places.items()}
         self._ends = self.columns.pop("ends")
 
-    @classmethod
-    def inherited(cls, descriptor: int, cache_dir: str) -> "Table":
-        """In a worker process, the table whose `descriptor` it was started with."""
-        return cls(open(descriptor, "rb", buffering=0), cache_dir)
-
-    @property
-    def descriptor(self) -> int | None:
-        """Of its file, which may have left the cache. None for a table that is held in memory."""
-        return self._extent.fileno() if isinstance(self._extent, LocalExtent) else None
-
     def __reduce__(self) -> tuple:
         return Table, (self._extent.read(0, self._extent.size),)
 

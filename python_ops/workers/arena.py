@@ -9,6 +9,7 @@ import mmap
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -76,7 +77,7 @@ def block_of(array: np.ndarray) -> Block | None:
 
 
 class Arena:
-    """Blocks of private memory. A forked child gets a copy of them, as of any other memory."""
+    """Blocks of private memory. A forked child keeps only those whose arrays are alive."""
 
     def __init__(self) -> None:
         self._idle: dict[Block, int] = {}
@@ -85,6 +86,9 @@ class Arena:
         self._freed: deque[Block] = deque()
         self._lock, self._closed = threading.Lock(), False
         self._requests = self._in_use = 0
+        self.most_blocks = math.inf
+        """It keeps no idle block while it has more than this many in all."""
+        _arenas.add(self)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array. Its memory is not reused while any view of it lives."""
@@ -101,7 +105,9 @@ class Arena:
             block = self._reuse(size, 4 * pages) or self._new_block(2 * pages)
             self._requests, self._in_use = self._requests + 1, self._in_use + 1
             stale = self._requests - max(_LEAST_PATIENCE, 4 * self._in_use)
-            while self._idle and self._idle[oldest := next(iter(self._idle))] <= stale:
+            for oldest, since in list(self._idle.items()):
+                if since > stale and len(self._idle) + self._in_use <= self.most_blocks:
+                    break
                 self._give_back(oldest)
         return block.array(shape, dtype.str, self._free)
 
@@ -111,6 +117,11 @@ class Arena:
             self._closed = True
             self._idle.clear()
             self._freed.clear()
+
+    def _forget_idle(self) -> None:
+        """In a forked child, whose copy of the lock may be held."""
+        self._lock, self._idle = threading.Lock(), {}
+        self._freed.clear()
 
     def _reuse(self, least: int, most: int) -> Block | None:
         """The idle block that needs the fewest fresh pages, and then leaves the fewest unused.
@@ -138,9 +149,9 @@ class Arena:
 class SharedArena(Arena):
     """A worker process's arena. Its blocks are parts of a file that the training process maps."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, start: int = 0) -> None:
         super().__init__()
-        self._descriptor, self._end = descriptor, 0
+        self._descriptor, self._end = descriptor, start
         self.given_back: list[int] = []
         """The offsets of blocks that have ended. No later block has the same offset."""
 
@@ -153,3 +164,12 @@ class SharedArena(Arena):
         super()._give_back(block)
         libc.madvise(block.address, block.size, mmap.MADV_REMOVE)
         self.given_back.append(block.offset)
+
+
+def _after_fork() -> None:
+    for arena in list(_arenas):
+        arena._forget_idle()
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,50 +1,45 @@
-"""Messages between the training process and a worker process, over a socket."""
+"""Messages between the training process and one of its children, over a socket."""
 
-import array
+import select
 import socket
 
 _HEADER_BYTES = 8
-_BUFFER_BYTES = 256 * 1024
-MOST_DESCRIPTORS = 253
-"""What Linux takes in one message."""
+_READ_BYTES = 64 * 1024
 
 
 class Channel:
-    """The two ends take turns. So a read cannot run on into the next message, and one usually
-    takes a whole message, which spares the training process's GIL."""
+    """One thread may send while another receives.
+
+    Unlike `multiprocessing`'s connection, it usually takes a whole message with one read, and so
+    waits for the training process's GIL once and not twice.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # The program may have set a default.
-        self._socket, self._buffer = connection, memoryview(bytearray(_BUFFER_BYTES))
+        self._socket, self._unread = connection, bytearray()
 
     def send(self, message: bytes) -> None:
         header = len(message).to_bytes(_HEADER_BYTES, "little")
         self._socket.sendall(header + message, socket.MSG_NOSIGNAL)
 
-    def receive(self) -> memoryview:
-        """The next message, valid until the next call. `EOFError` if the other end is gone."""
-        buffer, done, size = self._buffer, 0, _HEADER_BYTES
-        while done < size:
-            if not (count := self._socket.recv_into(buffer[done:])):
+    def receive(self) -> bytearray:
+        """The next message. `EOFError` if the other end is gone."""
+        unread = self._unread
+        while len(unread) < (
+            end := _HEADER_BYTES + int.from_bytes(unread[:_HEADER_BYTES], "little")
+        ):
+            if not (data := self._socket.recv(_READ_BYTES)):
                 raise EOFError
-            done += count
-            if done >= _HEADER_BYTES:
-                size = _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES], "little")
-            if size > len(buffer):
-                buffer = memoryview(bytearray(buffer[:done]) + bytes(size - done))
-        return buffer[_HEADER_BYTES:size]
+            unread += data
+        message = unread[_HEADER_BYTES:end]
+        del unread[:end]
+        return message
 
-    def send_descriptors(self, descriptors: list[int]) -> None:
-        numbers = array.array("i", descriptors)
-        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers
-        self._socket.sendmsg([numbers], [rights], socket.MSG_NOSIGNAL)
-
-    def receive_descriptors(self) -> list[tuple[int, int]]:
-        """Each one's number at the other end, with its number here."""
-        numbers, descriptors, *_ = socket.recv_fds(self._socket, _BUFFER_BYTES, MOST_DESCRIPTORS)
-        if not numbers:
-            raise EOFError
-        return list(zip(array.array("i", numbers), descriptors, strict=True))
+    def wait(self, seconds: float) -> bool:
+        """Returns whether a message has begun to arrive, or the other end is gone."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(self._unread or poll.poll(1000 * seconds))
 
     def close(self) -> None:
         self._socket.close()

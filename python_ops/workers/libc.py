@@ -11,6 +11,7 @@ import signal
 from ctypes import c_int, c_long, c_size_t, c_ulong, c_void_p
 
 _MFD_CLOEXEC = _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = c_long
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
@@ -18,8 +19,6 @@ _libc.munmap.argtypes = [c_void_p, c_size_t]
 _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
 
 munmap, madvise = _libc.munmap, _libc.madvise
-sem_init, sem_post = _libc.sem_init, _libc.sem_post
-sem_wait, sem_timedwait = _libc.sem_wait, _libc.sem_timedwait
 
 
 def _checked(result: int) -> int:
@@ -38,6 +37,13 @@ def map_memory(size: int, descriptor: int = -1, offset: int = 0) -> int:
     flags = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     access = mmap.PROT_READ | mmap.PROT_WRITE
     return _checked(_libc.mmap(None, size, access, flags, descriptor, offset))
+
+
+def keep_freed_memory() -> None:
+    """Else glibc gives a decoder's memory back after each sample, and faults it in for the next."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        for option in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+            mallopt(option, 32 * 2**20)
 
 
 def end_with_parent() -> None:

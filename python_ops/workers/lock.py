@@ -1,4 +1,4 @@
-"""A lock for objects that are sent to worker processes."""
+"""A lock for objects that are copied, or inherited by worker processes."""
 
 import os
 import threading

@@ -2,17 +2,19 @@
 
 import io
 import pickle
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import cloudpickle
 
-from python_ops.workers import inherit
+from python_ops.samples.values import as_array, as_tensor
 from python_ops.workers.lock import Lock
 
 _sent: "weakref.WeakSet[type]" = weakref.WeakSet()
-_received: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class Pickler(cloudpickle.Pickler):
@@ -23,8 +25,6 @@ class Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(value)
         if not (isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6):
             return reduced
-        if value in _received and inherit.is_worker_process():
-            return reduced[:2]  # This is enough for the training process to find its own.
         _sent.add(value)
         make, arguments, state, _, _, set_state = reduced
         return make, arguments, (set_state, state), None, None, _fill_class
@@ -33,12 +33,50 @@ class Pickler(cloudpickle.Pickler):
 def _fill_class(cls: type, how: tuple[Callable, Any]) -> None:
     if cls not in _sent:
         how[0](cls, how[1])
-        _received.add(cls)
 
 
 def dumps(value: object) -> bytes:
     Pickler(stream := io.BytesIO()).dump(value)
     return stream.getvalue()
+
+
+class _ForParent(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:
+            # torch would pickle all that a view is a view of. NumPy cannot hold every tensor.
+            with suppress(TypeError, RuntimeError):
+                return as_tensor, (as_array(value.contiguous()),)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            return _inherited_class, (id(value), value.__qualname__, _whole_class(value))
+        return reduced
+
+
+def dumps_for_parent(value: object, is_in_band: Any = None) -> bytes:
+    """In a fork. Classes that cannot be imported arrive as the parent's own, and not as copies."""
+    _ForParent(stream := io.BytesIO(), 5, buffer_callback=is_in_band).dump(value)
+    return stream.getvalue()
+
+
+@lru_cache(64)
+def _whole_class(cls: type) -> bytes:
+    try:
+        return dumps(cls)
+    except Exception:  # Then the parent has to have it.
+        return b""
+
+
+@lru_cache(64)
+def _inherited_class(address: int, name: str, whole: bytes) -> type:
+    """A class that is older than the fork has the same address on both sides."""
+    waiting, seen = [object], set()
+    while waiting:
+        if id(cls := waiting.pop()) == address and cls.__qualname__ == name:
+            return cls
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            waiting += type.__subclasses__(cls)
+    return pickle.loads(whole)
 
 
 class TextFunction:

@@ -1,13 +1,13 @@
 """A worker process, as the training process sees it. `serve.py` is the other end."""
 
-import os
+import ctypes
+import math
+import mmap
 import pickle
 import signal
-import socket
-import subprocess
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,18 +18,9 @@ from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 from python_ops.storage.held import Held
 from python_ops.storage.remote.hosts import HostNews
-from python_ops.workers import libc
 from python_ops.workers.arena import Block
-from python_ops.workers.channel import Channel
-from python_ops.workers.interpreter import Interpreter
-from python_ops.workers.parcel import Parcel
-
-ENVIRONMENT = {
-    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
-    "TOKENIZERS_PARALLELISM": "false",
-    # Else glibc gives a decoder's memory back after each sample, and faults it in for the next.
-    **dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(32 * 2**20)),
-}
+from python_ops.workers.forks import Child, memory_file
+from python_ops.workers.serve import Errors
 
 # What a damaged file can do to a decoder. Other signals come from the machine or its users.
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -38,7 +29,7 @@ Warn = Callable[[str, type[Warning]], None]
 
 
 class WorkerDied(Exception):
-    """The message says how the process ended, and `at_work` whether it was loading a sample."""
+    """The message says how the process ended, and `at_work` whether it had taken the request."""
 
     def __init__(self, status: int, at_work: bool) -> None:
         how = f"exit status {status}"
@@ -55,79 +46,96 @@ class WorkerTraceback(Exception):
 
 @dataclass(slots=True)
 class Reply:
-    """A sample that is still pickled. A batch's are unpickled together, while that code is in the
+    """Samples that are still pickled. A batch's are unpickled together, while that code is in the
     CPU's cache, which holds the GIL for less."""
 
-    draw: Draw
+    draws: Sequence[Draw]
     pickled: bytes
-    large: dict[str, np.ndarray]
+    large: list[tuple[int, str, np.ndarray]]
 
-    def sample(self) -> Sample:
-        fields, small, *notes = pickle.loads(self.pickled)
-        for name, shape, dtype, content in small:
-            fields[name] = np.ndarray(shape, dtype, content)
-        fields.update(self.large)
-        return Sample(self.draw, fields, *notes)
+    def __iter__(self) -> Iterator[Sample]:
+        samples = []
+        for draw, (fields, small, *notes) in zip(
+            self.draws, pickle.loads(self.pickled), strict=True
+        ):
+            for name, shape, dtype, content in small:
+                fields[name] = np.ndarray(shape, dtype, content)
+            samples.append(Sample(draw, fields, *notes))
+        for number, name, array in self.large:
+            samples[number].fields[name] = array
+        return iter(samples)
+
+
+class Loans:
+    """The blocks of shared memory that a pool's samples are in. It sets what a worker may keep."""
+
+    def __init__(self, workers: int) -> None:
+        self.blocks: set[int] = set()
+        self._workers, self._most = workers, 0
+
+    def share(self) -> int:
+        """Left alone, each worker would keep blocks for the most samples that it ever had on loan.
+        Together that is far more than `prefetch` needs. A share has some slack, as fresh pages are
+        costly."""
+        self._most = max(self._most, len(self.blocks))
+        return math.ceil(1.25 * self._most / self._workers) + 1
 
 
 class WorkerProcess:
-    """It ends if the thread that started it does. One thread uses it, and any may `kill` it."""
+    """As a `Runner`. One thread uses it, and any may `kill` it."""
 
-    def __init__(self, parcel: Parcel | None, module: str = "") -> None:
-        """Without a parcel it imports `module`, and is sent the parcel by `begin`."""
-        self._is_early, self._hosts = parcel is None, HostNews()
+    def __init__(self, start: Callable[[int], Child], loans: Loans, warn: Warn) -> None:
+        """`start` is given the descriptor of its memory."""
+        self._loans, self._warn, self._hosts = loans, warn, HostNews()
         self._blocks: dict[int, Block] = {}
         self._returned: deque[Block] = deque()
         """Blocks whose arrays have been dropped here, which the worker has yet to be told."""
         with ExitStack() as opened:
-            self._memory = libc.memory_file()
-            opened.callback(os.close, self._memory)
-            ours, theirs = socket.socketpair()
-            self._channel = Channel(opened.enter_context(ours))
-            with theirs:
-                own, inherited = (
-                    (theirs.fileno(), self._memory),
-                    parcel.descriptors if parcel else [],
-                )
-                arguments = *own, inherited[0] if parcel else module
-                self._process = Interpreter(
-                    "python_ops.workers.serve", arguments, [*own, *inherited], ENVIRONMENT
-                )
-            self._opened = opened.pop_all()
+            self._memory = opened.enter_context(memory_file())
+            self._memory.truncate(mmap.PAGESIZE)
+            # The worker writes its progress here, so that it can be read after a crash or a stall.
+            first_page = self._block(0, mmap.PAGESIZE).array((1,), "i8", id)
+            self.progress = ctypes.c_int64.from_buffer(first_page.data)
+            self._child = start(self._memory.fileno())
+            opened.pop_all()
 
-    def begin(self, parcel: Parcel, warn: Warn) -> None:
-        """Returns once it has unpacked the parcel."""
-        self._warn = warn
-        if self._is_early:
-            self._channel.send_descriptors(parcel.descriptors)
+    def begin(self) -> None:
+        """Returns once it is ready."""
         self._exchange(None)
 
-    def load(self, draw: Draw, given: Any, held: Held) -> Reply:
-        returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
-        request = draw.row, draw.rng.key, draw.lap, given, held if held.files else None
-        pickled, lent = self._exchange((*request, returned, self._hosts.to_send()))
-        large = {
-            name: self._block(offset, size).array(shape, dtype, self._returned.append)
-            for name, shape, dtype, offset, size in lent
-        }
-        return Reply(draw, pickled, large)
+    def load(self, draws: Sequence[Draw], given: Sequence[Any], held: Held) -> tuple[Reply, Errors]:
+        self.progress.value = 0
+        plain = [(row, rng.key, lap) for row, rng, lap in draws]
+        pickled, lent, sent = self._exchange("load", plain, given, held.files)
+        large = [(number, name, self._borrow(*place)) for number, name, place in lent]
+        good = [draw for place, draw in enumerate(draws) if place not in sent] if sent else draws
+        return Reply(good, pickled, large), {place: _error(*each) for place, each in sent.items()}
+
+    def collate(self, is_wanted: bool) -> Any:
+        pickled, lent, error = self._exchange("collate", is_wanted)
+        if error:
+            raise _error(*error)
+        # A batch is the caller's, so it cannot stay in memory that the worker will reuse.
+        return pickle.loads(pickled, buffers=[self._borrow(*place).copy() for place in lent])
 
     def kill(self) -> None:
-        self._process.kill()
+        self._child.kill()
 
     def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        self._opened.close()
+        self._child.close()
+        self._memory.close()
 
-    def _exchange(self, request: tuple | None) -> Any:
+    def _exchange(self, action: str | None, *request: object) -> Any:
+        channel = self._child.channel
         try:
-            if request:
-                self._channel.send(pickle.dumps(request))
-            message = self._channel.receive()
+            if action:
+                returned = [self._returned.popleft().offset for _ in range(len(self._returned))]
+                news = returned, self._loans.share(), self._hosts.to_send()
+                channel.send(pickle.dumps((action, request, *news)))
+            message = channel.receive()
         except (EOFError, OSError) as error:
             # Only a process that had read the request leaves a plain end of file.
-            raise WorkerDied(self._exit_status(), at_work=isinstance(error, EOFError)) from None
+            raise WorkerDied(self._child.close(), at_work=isinstance(error, EOFError)) from None
         outcome, content, given_back, warned, hosts = pickle.loads(message)
         self._hosts.receive(hosts)
         for offset in given_back:
@@ -136,18 +144,25 @@ class WorkerProcess:
             self._warn(text, category)
         if outcome == "not portable":
             raise NotPortable(content)
-        if outcome == "error":
-            raise content[0] from WorkerTraceback(f"\n{content[1]}") if content[1] else None
         return content
+
+    def _borrow(self, shape: tuple[int, ...], dtype: str, offset: int, size: int) -> np.ndarray:
+        on_loan, returned = self._loans.blocks, self._returned
+
+        def give_back(block: Block) -> None:
+            on_loan.discard(block.address)
+            returned.append(block)
+
+        on_loan.add((block := self._block(offset, size)).address)
+        return block.array(shape, dtype, give_back)
 
     def _block(self, offset: int, size: int) -> Block:
         if offset not in self._blocks:
-            self._blocks[offset] = Block(size, self._memory, offset)
+            self._blocks[offset] = Block(size, self._memory.fileno(), offset)
             self._blocks[offset].hide_from_forks()
         return self._blocks[offset]
 
-    def _exit_status(self) -> int:
-        with suppress(subprocess.TimeoutExpired):  # An interpreter takes a moment to exit.
-            self._process.wait(1)
-        self.kill()
-        return self._process.wait()
+
+def _error(error: BaseException, traceback: str | None) -> BaseException:
+    error.__cause__ = WorkerTraceback(f"\n{traceback}") if traceback else None
+    return error

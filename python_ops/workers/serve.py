@@ -1,119 +1,181 @@
-"""The program of a worker process: it unpacks the data set, and loads each sample that is asked.
+"""What a worker does, and the program of a worker process. `process.py` is the other end."""
 
-`process.py` is the other end.
-"""
-
-import importlib
-import os
+import ctypes
+import mmap
 import pickle
-import socket
+import re
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from python_ops.errors import DataError, NotPortable, bare, summary
+from python_ops.errors import DataError, NotPortable, Outage, bare, summary
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
+from python_ops.samples import worker_state
 from python_ops.samples.loading import SampleLoader
 from python_ops.samples.sample import Sample
-from python_ops.storage.held import NOTHING, holding
+from python_ops.storage.held import Held, holding
+from python_ops.storage.remote import still_wanted
+from python_ops.storage.remote.cancellation import Unwanted
 from python_ops.storage.remote.hosts import HostNews
-from python_ops.workers import inherit
-from python_ops.workers.arena import Arena, SharedArena, block_of
+from python_ops.workers import isolation
+from python_ops.workers.arena import SMALL_BYTES, Arena, Block, SharedArena, block_of
 from python_ops.workers.channel import Channel
-from python_ops.workers.interpreter import settle
-from python_ops.workers.parcel import unpack
-from python_ops.workers.pickling import dumps
+from python_ops.workers.pickling import dumps_for_parent
+
+Errors = dict[int, BaseException]
+"""By a draw's place in its request."""
+
+_CUDA_IN_FORK = re.compile("re-initialize CUDA in forked|CUDA error: initialization error")
+
+
+class Runner:
+    """Loads samples in the thread that calls it."""
+
+    def __init__(self, loader: SampleLoader, arena: Arena, progress: ctypes.c_int64) -> None:
+        self._loader, self._arena, self._scratch = loader, arena, Arena()
+        self.progress = progress
+        """The place of the draw that it is loading."""
+        self._kept: list[Sample] = []
+
+    def load(
+        self, draws: Sequence[Draw], given: Sequence[Any], held: Held
+    ) -> tuple[list[Sample], Errors]:
+        """With a `collate_fn` it keeps the samples for that, and returns only what they counted."""
+        loader, samples, errors, is_wanted = self._loader, [], Errors(), still_wanted.get()
+        with holding(held):
+            for place, draw in enumerate(draws):
+                self.progress.value = place
+                try:
+                    if not is_wanted():
+                        raise Unwanted
+                    if loader.collate:
+                        self._kept.append(
+                            kept := loader.look(draw, given[place], self._scratch.empty)
+                        )
+                        samples.append(Sample(draw, {}, kept.part, kept.counts, None, kept.seconds))
+                    else:
+                        samples.append(loader.load(draw, given[place], self._arena, self._scratch))
+                except (Outage, Unwanted) as error:  # Each of the rest might wait just as long.
+                    return samples, errors | dict.fromkeys(range(place, len(draws)), error)
+                except Exception as error:
+                    errors[place] = error
+        return samples, errors
+
+    def collate(self, is_wanted: bool) -> Any:
+        """The batch of the samples that it has kept. It keeps none after this."""
+        kept, self._kept = self._kept, []
+        return self._loader.collated(kept) if kept and is_wanted else None
+
+    def close(self) -> None:
+        self._arena.close()
+        self._scratch.close()
 
 
 class _Server:
-    def __init__(self, channel: Channel, memory: int) -> None:
-        self._channel, self._arena, self._scratch = channel, SharedArena(memory), Arena()
+    def __init__(self, loader: SampleLoader, channel: Channel, descriptors: list[int]) -> None:
+        memory, *self._held_memory = descriptors
+        self._channel, self._arena = channel, SharedArena(memory, start=mmap.PAGESIZE)
+        self._first_page = Block(mmap.PAGESIZE, memory)
+        progress = ctypes.c_int64.from_address(self._first_page.address)
+        self._runner, self._hosts = Runner(loader, self._arena, progress), HostNews()
         self._lent: dict[int, np.ndarray] = {}
         """By their block's offset, the arrays that the training process still uses."""
         self._warnings: list[tuple[str, type[Warning]]] = []
-        self._hosts = HostNews()
         warnings.showwarning = self._keep_warning
 
-    def run(self, parcel: int) -> None:
-        try:
-            loader = unpack(parcel)
-        except Exception as error:  # Unpickling imports and runs the user's code.
-            self._send("not portable", f"a worker process cannot unpickle it: {summary(error)}")
-            return
-        self._send("ready", None)
+    def run(self) -> None:
+        answer: tuple = "ready", None
         while True:
-            row, key, lap, given, held, returned, hosts = pickle.loads(self._channel.receive())
+            news = self._arena.given_back, self._warnings
+            isolation.flush_output()
+            self._channel.send(dumps_for_parent((*answer, *news, self._hosts.to_send())))
+            for items in news:
+                items.clear()
+            action, request, returned, share, hosts = pickle.loads(self._channel.receive())
             self._hosts.receive(hosts)
             for offset in returned:
                 del self._lent[offset]
-            with holding(held or NOTHING):
-                self._send(*self._load(loader, Draw(row, KeyedRandom(key), lap), given))
+            self._arena.most_blocks = share
+            try:
+                answer = "done", (self._load if action == "load" else self._collate)(*request)
+            except NotPortable as error:
+                answer = "not portable", str(error)
 
-    def _load(self, loader: SampleLoader, draw: Draw, given: Any) -> tuple[str, Any]:
-        try:
-            sample = loader.load(draw, given, self._arena, self._scratch)
-        except NotPortable as error:
-            return "not portable", str(error)
-        except DataError as error:
-            return "error", (_portable(error), None)
-        except Exception as error:
-            return "error", (_portable(error), "".join(traceback.format_exception(error)))
-        return self._packed(sample)
-
-    def _packed(self, sample: Sample) -> tuple[str, Any]:
+    def _load(self, draws: list[tuple], given: list[Any], files: list) -> tuple:
         """Large arrays go by their block's place in the shared file, and all else is pickled."""
-        small, large = [], []
-        for name, value in sample.fields.items():
-            if isinstance(value, np.ndarray):
-                sample.fields[name], described = None, (name, value.shape, value.dtype.str)
-                if block := block_of(value):
-                    self._lent[block.offset] = value
-                    large.append((*described, block.offset, block.size))
-                else:
-                    small.append((*described, value.tobytes()))
-        notes = sample.part, sample.counts, sample.notes, sample.seconds
-        try:
-            return "sample", (dumps((sample.fields, small, *notes)), large)
-        except Exception as error:
-            return "not portable", f"a sample cannot be pickled: {summary(error)}"
+        held = Held(self._held_memory[0] if files else -1, files)
+        drawn = [Draw(row, KeyedRandom(key), lap) for row, key, lap in draws]
+        samples, errors = self._runner.load(drawn, given, held)
+        packed, large = [], []
+        for number, sample in enumerate(samples):
+            fields, small = sample.fields, []
+            for name, value in fields.items():
+                if isinstance(value, np.ndarray):
+                    fields[name] = None
+                    if value.base is not None and block_of(value):
+                        large.append((number, name, self._lend(value)))
+                    else:
+                        small.append((name, value.shape, value.dtype, value.tobytes()))
+            packed.append((fields, small, sample.part, sample.counts, sample.notes, sample.seconds))
+        sent = {place: _portable(error) for place, error in errors.items()}
+        return _pickled("a sample", packed), large, sent
 
-    def _send(self, outcome: str, content: Any) -> None:
-        news = self._arena.given_back, self._warnings
-        self._channel.send(dumps((outcome, content, *news, self._hosts.to_send())))
-        for items in news:
-            items.clear()
+    def _collate(self, is_wanted: bool) -> tuple:
+        try:
+            batch = self._runner.collate(is_wanted)
+        except Exception as error:
+            return None, [], _portable(error)
+        lent = []
+
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if (size := buffer.raw().nbytes) >= SMALL_BYTES:
+                (copy := self._arena.empty((size,), np.uint8)).data[:] = buffer.raw()
+                lent.append(self._lend(copy))
+            return size < SMALL_BYTES
+
+        return _pickled("the result of collate_fn", batch, is_in_band), lent, None
+
+    def _lend(self, array: np.ndarray) -> tuple:
+        block: Any = block_of(array)
+        self._lent[block.offset] = array
+        return array.shape, array.dtype.str, block.offset, block.size
 
     def _keep_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
         self._warnings.append((str(message), category))
 
 
-def _portable(error: Exception) -> Exception:
-    """The error, or one with its message if it would not survive pickling."""
+def _pickled(what: str, value: object, is_in_band: Any = None) -> bytes:
     try:
-        if str(pickle.loads(dumps(error))) == str(error):
-            return error
+        return dumps_for_parent(value, is_in_band)
+    except Exception as error:  # Pickling runs the user's code, which may raise anything.
+        raise NotPortable(f"{what} cannot be pickled: {summary(error)}") from None
+
+
+def _portable(error: BaseException) -> tuple[BaseException, str | None]:
+    """The error, or one with its message if it would not survive pickling; and its traceback."""
+    if _CUDA_IN_FORK.search(str(error)):
+        raise NotPortable("it uses CUDA, which a forked process cannot")
+    text = None if isinstance(error, DataError) else "".join(traceback.format_exception(error))
+    try:
+        if str(pickle.loads(dumps_for_parent(error))) == str(error):
+            return error, text
     except Exception:
         pass
-    if isinstance(error, DataError):
-        return bare(error)
-    return RuntimeError(str(error))
+    return bare(error) if isinstance(error, DataError) else RuntimeError(str(error)), text
 
 
-def main(connection: int, memory: int, parcel: int | str) -> None:
-    """In place of a parcel that is not ready yet, it is given a module to import meanwhile."""
-    settle()
-    channel = Channel(socket.socket(fileno=connection))
-    # The end of the connection tells that this process has died, so no child may hold it open.
-    os.set_inheritable(connection, False)
-    os.register_at_fork(after_in_child=channel.close)
-    with suppress(EOFError, ConnectionError):
-        server = _Server(channel, memory)
-        if isinstance(parcel, str):
-            importlib.import_module(parcel)
-            inherit.renumber(dict(descriptors := channel.receive_descriptors()))
-            parcel = descriptors[0][0]
-        server.run(parcel)
+def serve(
+    loader: SampleLoader,
+    channel: Channel,
+    descriptors: list[int],
+    number: int,
+    count: int,
+    seed: int,
+) -> None:
+    """Worker `number` of `count`. The descriptors are of its own memory, and the read-ahead's."""
+    worker_state.begin(number, count, seed, loader.dataset)
+    _Server(loader, channel, descriptors).run()

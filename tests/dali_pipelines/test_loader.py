@@ -75,7 +75,7 @@ def test_numbers_become_tensors_and_the_rest_lists(rehearse):
             "text": "é",
             "maybe": n or None,
             "list": [n],
-            "dict": {"a": n},
+            "dicts": [{"a": n}],
             "huge": 2**70,
             "names": np.array(["a"]),
         }
@@ -126,11 +126,13 @@ def test_mistakes_are_named():
         (data, {"durations": [1, np.nan, 2]}, r"durations\[1\]=nan"),
         ([Source(data), Source(data)], {"durations": [1, 2, 3]}, "each of the 2 sources"),
         ([], {}, "has no samples"),
+        (torch.utils.data.ChainDataset([]), {}, "ChainDataset is an IterableDataset"),
+        (data, {"collate_fn": list, "pad": {"x": 0}}, "does its own padding"),
     ]:
         with pytest.raises(ValueError, match=said):
             Loader(dataset, **options)
-    with pytest.raises(TypeError, match="sample 0.*must return a dict.*tuple"):
-        only_batch([(1, 2)])
+    with pytest.raises(TypeError, match="sample 0.*pad need samples that are dicts.*tuple"):
+        only_batch([(1, 2)], pad={"x": 0})
     with pytest.raises(DataError, match="has no field 'y'"):
         only_batch(data, fields=["y"])
 
@@ -168,7 +170,8 @@ def test_neither_map_nor_the_caller_can_change_the_data_set():
     assert not any(sample["x"].any() or sample["words"] for sample in data)
 
 
-def test_a_data_set_that_cannot_be_pickled_is_called_by_one_thread_at_a_time():
+@pytest.mark.parametrize("way", ["processes", "falls back to threads"])
+def test_a_data_set_may_reuse_its_buffers(way, recwarn):
     class OneBuffer:
         def __init__(self):
             self.buffer, self.list, self.handle = np.zeros(3), [0], threading.Lock()
@@ -179,10 +182,10 @@ def test_a_data_set_that_cannot_be_pickled_is_called_by_one_thread_at_a_time():
         def __getitem__(self, index):
             self.buffer[:] = self.list[0] = index
             time.sleep(0.001)
-            return {"x": self.buffer, "y": self.list}
+            return {"x": self.buffer, "y": self.list, "z": way != "processes" and self.handle}
 
-    with pytest.warns(UserWarning, match="cannot be pickled"):
-        batch = only_batch(OneBuffer(), num_workers=4)
+    batch = only_batch(OneBuffer(), num_workers=4)
+    assert any("cannot be pickled" in str(each.message) for each in recwarn) == (way != "processes")
     assert batch["x"][:, :1].tolist() == batch["y"] == [[n] for n in range(64)]
 
 

@@ -43,6 +43,8 @@ class Kind:
             if self.worker_type == "auto"
             else {"worker_type": self.worker_type, "num_workers": 2}
         )
+        if given.get("map", True):  # "auto" would fork for each of the tests' thousands of epochs.
+            chosen = {"worker_type": "thread"} | chosen
         pad = {"steps": -1} if given.get("map", True) else {}
         return {"device": "cpu", "map": self.map, "pad": pad, **chosen, **given}
 

@@ -24,6 +24,7 @@ from dali_pipelines.video.graphs import ReaderGraph, shrinking_feeds
 from dali_pipelines.video.nvdec.output import Piece
 from python_ops.video.decoders.chunks import Chunk
 from python_ops.video.transform import FrameTransform
+from python_ops.workers.waiting import wait_awake
 
 T = TypeVar("T")
 FRAME_SECONDS = 30.0
@@ -75,7 +76,7 @@ class Reader:
         return self._thread.close(0 if self.is_lost else seconds) and self._is_freed
 
     def _wait_for(self, future: Future[T]) -> T:
-        if not future.done.wait_for(FRAME_SECONDS):
+        if not wait_awake(future.done.wait, FRAME_SECONDS):
             self.is_lost = True
             raise DaliFailure(f"it gave no frame for {FRAME_SECONDS:g} s")
         return future.result()

@@ -1,32 +1,28 @@
 """A long run of tasks, spread over the cores once it has proven to be long.
 
-Whatever the other processes fail at is done again in the calling one, so errors have one author.
+Whatever the other processes fail at is done again in the calling one, which alone reports errors.
 """
 
 import pickle
-import select
-import socket
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from python_ops.errors import summary
-from python_ops.workers import libc
 from python_ops.workers.channel import Channel
-from python_ops.workers.interpreter import Interpreter
-from python_ops.workers.pickling import dumps
+from python_ops.workers.forks import ForkServer
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _ALONE_SECONDS = 0.3
-"""The CPU time that is spent before any process is started: about what one takes to start."""
+"""The CPU time that is spent before any process is started, so that a short run starts none."""
 _MOST_PROCESSES = 8
 """The calling process could not feed more."""
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class _Failed(Exception):
@@ -61,28 +57,24 @@ def _in_processes(
 ) -> Iterator[Result]:
     """The processes take one task each in turn, so their results come in order."""
     with ExitStack() as opened:
-        with _failing("the work cannot be given to another"):
-            program = dumps(work)
-            processes = [_Process(program, opened) for _ in range(count)]
-        while not all(process.has_answered() for process in processes):
-            if (task := next(tasks, None)) is None:
-                return
-            yield work(task)
-        for process in processes:
-            process.receive()  # that it is ready
-        busy: deque[_Process] = deque()
+        idle, busy = list[Channel](), deque[Channel]()
+        with _failing("no other process can be started"):
+            server = opened.enter_context(closing(ForkServer({"index": partial(_serve, work)})))
+            for _ in range(count):
+                idle.append(opened.enter_context(closing(server.start("index"))).channel)
         for task in tasks:
             unanswered.append(task)
-            request = pickle.dumps(task)
-            process = processes.pop() if processes else busy.popleft()
-            answer = process.receive() if len(unanswered) > count else None
-            process.send(request)  # First, so that it works while its answer is used.
-            busy.append(process)
+            request, channel = pickle.dumps(task), idle.pop() if idle else busy.popleft()
+            with _failing("another process has ended"):
+                answer = channel.receive() if len(unanswered) > count else None
+                channel.send(request)  # First, so that it works while its answer is used.
+            busy.append(channel)
             if answer is not None:
                 unanswered.popleft()
                 yield pickle.loads(answer)
-        for process in busy:
-            answer = process.receive()
+        for channel in busy:
+            with _failing("another process has ended"):
+                answer = channel.receive()
             unanswered.popleft()
             yield pickle.loads(answer)
 
@@ -91,43 +83,11 @@ def _in_processes(
 def _failing(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Pickling runs the user's code, which may raise anything.
+    except (EOFError, OSError) as error:
         raise _Failed(f"{what} ({summary(error).rstrip(':')})") from None
 
 
-class _Process:
-    """It ends when `opened` is closed, and also with the thread that started it."""
-
-    def __init__(self, program: bytes, opened: ExitStack) -> None:
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(opened.enter_context(ours))
-        with theirs:
-            descriptor = theirs.fileno()
-            process = Interpreter(__name__, (descriptor,), [descriptor], _ENVIRONMENT)
-        opened.callback(process.wait)
-        opened.callback(process.kill)
-        self._poll = select.poll()
-        self._poll.register(ours, select.POLLIN)
-        self._channel.send(program)
-
-    def has_answered(self) -> bool:
-        return bool(self._poll.poll(0))
-
-    def send(self, request: bytes) -> None:
-        with _failing("another process has ended"):
-            self._channel.send(request)
-
-    def receive(self) -> memoryview:
-        with _failing("another process has ended"):
-            return self._channel.receive()
-
-
-def main(connection: int) -> None:
-    """The program of the other processes."""
-    libc.end_with_parent()
-    channel = Channel(socket.socket(fileno=connection))
+def _serve(work: Callable[[Task], Result], channel: Channel, _: list[int]) -> None:
     with suppress(Exception):  # The caller does the task again, and so meets the same error.
-        work = pickle.loads(channel.receive())
-        channel.send(b"")
         while True:
             channel.send(pickle.dumps(work(pickle.loads(channel.receive()))))

@@ -3,14 +3,13 @@
 import re
 from typing import Any
 
-from python_ops.errors import NotPortable, redact
+from python_ops.errors import redact
 from python_ops.storage.remote.gcs import Gcs
 from python_ops.storage.remote.hosts import host_of
 from python_ops.storage.remote.http import Http
 from python_ops.storage.remote.hub import Hub
 from python_ops.storage.remote.s3 import S3
 from python_ops.storage.remote.transport import MOST_CONNECTIONS, Transport
-from python_ops.workers import inherit
 
 _MOST_LOGINS = 8
 _OVER_HTTP = re.compile(r"(https?|s3a?|gc?s|hf|az|abfss?)://")
@@ -40,9 +39,6 @@ def transport_for(url: str, idle_seconds: float) -> Transport:
 def _filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
-    inherit.adopt("fsspec")
-    if "memory://" in url and inherit.is_worker_process():
-        raise NotPortable("memory:// files exist only in the training process")
     try:
         # A remembered listing would hide that a file was rewritten.
         return fsspec.core.url_to_fs(url, use_listings_cache=False)

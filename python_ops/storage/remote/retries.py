@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from python_ops.errors import (
-    NotPortable,
     Outage,
     StorageError,
     Unreachable,
@@ -55,7 +54,7 @@ def with_retries(
         before, began = progress(), time.monotonic()
         try:
             result = attempt(transport_for(url, min(IDLE_SECONDS, patience)))
-        except (Unreachable, StorageError, UnknownProtocol, NotPortable):
+        except (Unreachable, StorageError, UnknownProtocol):
             raise
         except LocalFailure as carrier:
             raise carrier.args[0] from None
@@ -76,7 +75,7 @@ class _Wait:
 
     def __init__(self, url: str, patience: float) -> None:
         self._url, self._host, self._patience = url, hosts.host_of(url), patience
-        self._since, self._tries, self._has_warned = time.monotonic(), 0, False
+        self._waited, self._tries, self._has_warned = 0.0, 0, False
 
     def after(self, failure: Failure, took: float) -> None:
         """Returns when it is time for the next try, and raises if there is to be none."""
@@ -93,7 +92,9 @@ class _Wait:
                 raise Outage(message)
             if self._tries >= _QUICK_TRIES:
                 raise StorageError(message)
-        waited = time.monotonic() - self._since
+        # Not by the clock, which also runs while the job is suspended.
+        self._waited += min(took, IDLE_SECONDS, self._patience) * (self._tries > 1)
+        waited = self._waited
         left = self._patience - waited
         if left <= failure.retry_after:
             asks = f", and asks for {failure.retry_after:.0f} s more" * bool(failure.retry_after)
@@ -110,6 +111,7 @@ class _Wait:
             text = f"waiting up to {self._patience:.3g} s for {self._host}, which fails: {cause}"
             warnings.warn(printable(text), stacklevel=1)
         pause(seconds)
+        self._waited += seconds
 
     def _message(self, reason: str) -> str:
         return printable(redact(f"{self._url} cannot be read: {reason}"))

@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,9 +8,12 @@ import soundfile
 from scipy import signal
 
 from dali_pipelines import DataError
-from python_ops.augment import bank
+from python_ops.augment import acoustics, bank
 from python_ops.augment.acoustics import gated_power
 from python_ops.augment.codecs import DEFAULT_SETTINGS
+from python_ops.duplex import audio as duplex_audio
+from python_ops.duplex.tokens import tokenizing
+from python_ops.workers.forks import is_worker_process
 from tests.support.compare import epoch
 from tests.support.duplex import BOS, EOS, loader_of, make_cut, placed, recording, rows, speechlike
 
@@ -167,6 +171,11 @@ def test_which_samples_are_augmented(tmp_path, sounds):
     assert 15 < loader.stats.augmented["noise"] < 45
 
 
+def only_in_workers(step, *arguments):
+    assert is_worker_process()
+    return step(*arguments)
+
+
 def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, monkeypatch):
     turns = [
         ("user", 0, 1, "<|0|> red <|3|> <|5|> left <|9|>"),
@@ -188,13 +197,9 @@ def test_worker_processes_do_the_work_and_give_the_same(tmp_path, sounds, bpe, m
     os.remove(options["tokenizer"])
     expected = epoch(threads)
     threads.close()
-    steps = (
-        "duplex.tokens.tokenizing.strip_marks",
-        "duplex.audio.read_audio",
-        "augment.acoustics._convolve",
-    )
-    for step in steps:
-        monkeypatch.delattr(f"python_ops.{step}")  # from this process alone
+    steps = (tokenizing, "strip_marks"), (duplex_audio, "read_audio"), (acoustics, "_convolve")
+    for module, name in steps:
+        monkeypatch.setattr(module, name, partial(only_in_workers, getattr(module, name)))
     assert epoch(processes) == expected
     assert processes.stats.augmented == threads.stats.augmented
     assert 0 < processes.stats.augmented["interruption"] < 12

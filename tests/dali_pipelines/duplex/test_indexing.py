@@ -13,6 +13,7 @@ import pytest
 from dali_pipelines import DataError, Source
 from python_ops.duplex.index import parallel
 from python_ops.duplex.index.records import RecordMaker
+from python_ops.workers.forks import is_worker_process
 from tests.support.duplex import loader_of, make_cut, recording, rows
 
 RATE, LINES, BAD_LINES = 16000, 140, (77, 120)
@@ -33,10 +34,9 @@ def manifest(tmp_path_factory):
 
 @pytest.fixture
 def indexed_here(monkeypatch):
-    """The runs of lines that this process indexes, when others start at once and are waited for."""
+    """The runs of lines that this process indexes, when others start at once."""
     runs, chunks = [], RecordMaker.chunks
     monkeypatch.setattr(parallel, "_ALONE_SECONDS", -1)
-    monkeypatch.setattr(parallel._Process, "has_answered", lambda _: True)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr(RecordMaker, "chunks", lambda *args: runs.append(1) or chunks(*args))
     return runs
@@ -74,23 +74,24 @@ def test_other_processes_change_nothing(manifest, indexed_here, tmp_path):
 def test_the_work_of_a_process_that_dies_is_done_again(
     manifest, indexed_here, tmp_path, monkeypatch
 ):
-    others, send, sent = set(psutil.Process().children()), parallel._Process.send, []
+    others, send, sent = set(psutil.Process().children()), parallel.Channel.send, []
 
     def kill_at_the_fourth(process, request):
         sent.append(1)
-        if len(sent) == 4:
-            for child in set(psutil.Process().children()) - others:
+        if len(sent) == 4 and not is_worker_process():
+            (server,) = set(psutil.Process().children()) - others
+            for child in server.children():
                 child.kill()
         send(process, request)
 
-    monkeypatch.setattr(parallel._Process, "send", kill_at_the_fourth)
+    monkeypatch.setattr(parallel.Channel, "send", kill_at_the_fourth)
     _, (slower, _) = built(manifest, tmp_path)
     assert "indexing goes on in one process" in slower and "has ended" in slower
 
 
-def test_tags_that_cannot_be_pickled_are_indexed_here(manifest, indexed_here, tmp_path):
-    _, (slower, _) = built(Source(manifest, tags={"lock": threading.Lock()}), tmp_path)
-    assert "indexing goes on in one process" in slower and "cannot pickle" in slower
+def test_tags_that_cannot_be_pickled_reach_the_others(manifest, indexed_here, tmp_path):
+    _, warned = built(Source(manifest, tags={"lock": threading.Lock()}), tmp_path)
+    assert len(indexed_here) == len(warned) == 1
 
 
 def test_a_role_function_sees_every_cut_in_this_process(indexed_here, tmp_path):
@@ -104,7 +105,7 @@ def test_a_role_function_sees_every_cut_in_this_process(indexed_here, tmp_path):
 
 
 def test_a_small_manifest_starts_no_process(manifest, tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "_Process", lambda *_: pytest.fail("a process was started"))
+    monkeypatch.setattr(parallel, "ForkServer", lambda *_: pytest.fail("a process was started"))
     built(manifest, tmp_path)
 
 

@@ -7,13 +7,17 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
+from dali_pipelines import Loader
 from dali_pipelines.engine.cuda import each_tensor
 from tests.support.compare import epoch, fingerprint
+from tests.support.kinds import KINDS
 
 WORKER_TYPES = pytest.mark.parametrize("worker_type", ["thread", "process"])
 
@@ -89,11 +93,24 @@ def logging(kind, path):
 
 def test_loading_goes_on_by_itself_but_only_prefetch_batches_ahead(worked, eleven, tmp_path):
     function, calls = logging(worked, tmp_path / "calls")
-    with worked.open(eleven, batch_size=4, prefetch=3, map=function) as loader:
-        next(iter(loader))
-        assert eventually(lambda: calls() >= 11 + 4)  # on into the next epoch
+    with worked.open(eleven, batch_size=2, prefetch=3, map=function) as loader:
+        next(batches := iter(loader))
+        assert eventually(lambda: calls() >= 2 + 6)
         time.sleep(0.2)
-        assert calls() == 11 + 4
+        assert calls() == 2 + 6
+        list(batches)
+        time.sleep(0.1)
+        assert calls() == 11  # `map` may be changed before the next `for`.
+
+
+def test_without_code_of_the_users_the_next_epoch_is_loaded_ahead(tmp_path):
+    kind = KINDS["video"]
+    with kind.open(kind.write(tmp_path, 3), map=None, batch_size=3, train=False) as loader:
+        expected = epoch(loader)
+        assert all(future.done.wait(20) for _, future in loader._session._prefetcher._queue)
+        for file in tmp_path.glob("*.mp4"):
+            file.unlink()
+        assert epoch(loader) == expected
 
 
 @WORKER_TYPES
@@ -133,15 +150,17 @@ def test_nothing_is_left_behind(kind, eleven, worker_type, ending, tmp_path):
 
 
 def test_threads_files_and_memory_do_not_grow_over_many_short_epochs(worked, tmp_path):
-    with worked.open(worked.write(tmp_path, 3)) as loader:
+    with worked.open(worked.write(tmp_path, 3), map=None) as loader:
         counts = []
         for number in range(100):
             for _ in loader:
                 if number % 3 == 0:
                     break
             if number in (10, 98):
-                for _, future in loader._session._prefetcher._queue:
-                    assert future.done.wait_for(20)
+                prefetcher = loader._session._prefetcher
+                assert not prefetcher or all(
+                    future.done.wait(20) for _, future in prefetcher._queue
+                )
                 counts.append(held())
     assert counts[0][:3] == counts[1][:3]
     assert counts[1][3] < 50  # mappings of shared memory; 200 samples have been through it
@@ -163,9 +182,10 @@ def test_the_program_may_fork(kind, eleven, worker_type):
 @pytest.mark.parametrize(("workers", "samples", "started"), [(2, 64, 1), (1, 64, 0), (2, 63, 0)])
 def test_processes_are_chosen_where_they_pay(kind, eleven, workers, samples, started):
     before = set(psutil.Process().children())
-    with kind.open(eleven, num_workers=workers, samples_per_epoch=samples) as loader:
+    with kind.open(eleven, map=None, num_workers=workers, samples_per_epoch=samples) as loader:
         next(iter(loader))
-        assert bool(set(psutil.Process().children()) - before) == started
+        is_users = str(kind) == "custom"
+        assert bool(set(psutil.Process().children()) - before) == (started or is_users)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +217,7 @@ def test_a_forked_child_may_drop_a_loader_whose_pipeline_it_inherited(kind, elev
     loader = kind.open(eleven)
     loader._rehearse = True
     next(iter(loader))
-    assert all(future.done.wait_for(20) for _, future in loader._session._prefetcher._queue)
+    assert all(future.done.wait(20) for _, future in loader._session._prefetcher._queue)
     gc.collect()
     if not (child := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -206,3 +226,36 @@ def test_a_forked_child_may_drop_a_loader_whose_pipeline_it_inherited(kind, elev
         gc.collect()
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def shared_memory():
+    """The bytes in the memory files that this process has open."""
+    total = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            if "memfd:dali-pipelines" in os.readlink(path := f"/proc/self/fd/{descriptor}"):
+                total += 512 * os.stat(path).st_blocks
+    return total
+
+
+class Megabytes:
+    """One worker after another is for a while much quicker than the rest."""
+
+    def __len__(self):
+        return 1600
+
+    def __getitem__(self, index):
+        time.sleep(0.03 * (torch.utils.data.get_worker_info().id != index // 200))
+        return np.full(2**20, index % 256, np.uint8)
+
+
+def test_shared_memory_follows_prefetch_and_no_forked_child_keeps_it():
+    gc.collect()
+    before, held_at = shared_memory(), []
+    with Loader(Megabytes(), batch_size=16, num_workers=8, shuffle=False, device="cpu") as loader:
+        for number, batch in enumerate(loader):
+            held_at.append(shared_memory() - before)
+            if number == 50 and not (child := os.fork()):
+                os._exit(bool(shared_memory() or held()[3] or batch[0, 0] != 800 % 256))
+    assert os.waitpid(child, 0)[1] == 0
+    assert 2**20 < max(held_at) < 2.5 * (2 * 16) * 2**20

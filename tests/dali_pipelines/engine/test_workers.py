@@ -1,10 +1,13 @@
 """Workers that die, stall or cannot be had. Guarantee 8 on every loader."""
 
+import errno
+import faulthandler
 import importlib
 import os
 import pickle
 import re
 import resource
+import select
 import shutil
 import signal
 import subprocess
@@ -14,14 +17,19 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import fsspec
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from dali_pipelines import Loader
+from dali_pipelines import DataError, Loader
 from dali_pipelines.engine import prefetcher
+from python_ops.workers import pool
+from python_ops.workers.forks import is_worker_process
+from python_ops.workers.process import WorkerProcess
 from tests.support.compare import epoch, fingerprint
 from tests.support.kinds import KINDS, flat
 from tests.support.video import loader_of, row, write_video
@@ -104,6 +112,7 @@ def dying(kind, folder, signals):
             if fatal := signals.get(number, ())[tries.tell() :]:
                 print(file=tries, flush=True)
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                faulthandler.disable()
                 os.kill(os.getpid(), fatal[0])
 
     return kind.mapped(die)
@@ -135,55 +144,61 @@ def test_a_sample_whose_worker_is_killed_is_never_skipped(tmp_path, second):
     assert not loader.stats.skipped
 
 
-def test_killing_all_workers_changes_no_batch(tmp_path):
+@pytest.mark.parametrize("with_their_server", [False, True])
+def test_killing_all_workers_changes_no_batch(tmp_path, with_their_server):
     kind, before = KINDS["video"], set(psutil.Process().children())
     with kind.open(kind.write(tmp_path, 12), **PROCESSES) as loader, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected, batches = epoch(loader), iter(loader)
         first = fingerprint(next(batches))
-        for child in set(psutil.Process().children()) - before:
+        (server,) = set(psutil.Process().children()) - before
+        for child in server.children() + [server] * with_their_server:
             child.kill()
         assert [first, *epoch(batches)] == expected
 
 
-def test_a_map_that_cannot_be_pickled_runs_here_with_one_warning(kind, eleven):
-    lock, pids = threading.Lock(), set()
-    function = kind.mapped(lambda _: lock.locked() or pids.add(os.getpid()))
-    with kind.open(eleven, map=function, **PROCESSES) as loader, pytest.warns() as warned:
-        batches = epoch(loader)
-        loader.close()
-        assert epoch(loader) == batches == epoch(kind.open(eleven, train=False))
-    (text,) = ours(warned)
-    assert "cannot pickle '_thread.lock'" in text and pids == {os.getpid()}
+def test_a_map_that_cannot_be_pickled_runs_in_worker_processes(kind, eleven):
+    lock, trainer = threading.Lock(), os.getpid()
+
+    def check(_):
+        assert os.getpid() != trainer and not lock.locked()
+
+    with kind.open(eleven, map=kind.mapped(check), **PROCESSES) as loader:
+        assert epoch(loader) == epoch(kind.open(eleven, train=False))
 
 
-class NotImportable:
-    """Stands for an object of a module that only the training process has."""
-
-    def __reduce__(self):
-        return importlib.import_module, ("only_in_the_training_process",)
-
-    def __call__(self, sample, rng):
-        return sample
+def like_cuda(sample, _):
+    if is_worker_process():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. To use CUDA with ...")
+    return sample
 
 
 @pytest.mark.parametrize(
     ("function", "said"),
     [
-        (NotImportable(), "cannot unpickle"),
+        (like_cuda, "uses CUDA"),
         (lambda sample, _: sample | {"lock": threading.Lock()}, "a sample cannot be pickled"),
     ],
 )
-def test_what_fails_only_in_a_worker_process_also_runs_here(function, said):
+def test_what_fails_only_in_a_worker_process_runs_here_with_one_warning(function, said):
     loader = Loader([{"n": n} for n in range(6)], map=function, batch_size=3, **PROCESSES)
     with loader, pytest.warns() as warned:
-        assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5]]
+        for _ in range(2):
+            assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5]]
     (text,) = ours(warned)
     assert said in text
 
 
-def test_where_no_process_can_start_threads_take_over(monkeypatch):
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+@pytest.mark.parametrize("forks_that_work", [0, 1])
+def test_where_no_process_can_start_threads_take_over(monkeypatch, forks_that_work):
+    fork, left = os.fork, [None] * forks_that_work
+
+    def limited():
+        if not left:
+            raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+        return left.pop() or fork()
+
+    monkeypatch.setattr(os, "fork", limited)
     with Loader([{"n": 4}], **PROCESSES) as loader, pytest.warns(match="cannot be started"):
         assert [batch["n"].tolist() for batch in loader] == [[4]]
 
@@ -204,8 +219,7 @@ def test_files_in_the_training_processs_memory_still_load(tmp_path):
     kind = KINDS["video"]
     manifest = kind.write(tmp_path, 3)
     fsspec.filesystem("memory").put(f"{tmp_path}/", f"/{tmp_path.name}", recursive=True)
-    with pytest.warns(UserWarning, match="memory://"):
-        batches = epoch(kind.open(f"memory://{tmp_path.name}/rows.jsonl", **PROCESSES))
+    batches = epoch(kind.open(f"memory://{tmp_path.name}/rows.jsonl", **PROCESSES))
     assert batches == epoch(kind.open(manifest, train=False))
 
 
@@ -243,20 +257,18 @@ for batch in Loader(Ramps(), batch_size=8, num_workers=2, device="cpu"):
     assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
 
 
-def test_a_large_catalog_and_a_memmap_are_not_copied_to_workers(tmp_path, private_cache):
+def test_workers_read_a_catalog_that_has_left_the_cache_and_a_memmap(tmp_path, private_cache):
     kind = KINDS["video"]
     manifest = kind.write(tmp_path, 5)
     manifest.write_text(manifest.read_text() * 2000)
     with kind.open(manifest, batch_size=5, **PROCESSES) as loader:
         shutil.rmtree(private_cache)
         assert kind.ids(next(iter(loader))) == list(range(5))
-        assert os.fstat(loader._session._pool.parcel.descriptors[0]).st_size < 50_000
     table = np.memmap(tmp_path / "tokens", "i4", "w+", shape=(1000, 1000))
     table[:] = np.arange(10**6).reshape(1000, 1000)
     rows = table[500:, ::-2]
     with Loader([{"n": 3}], map=lambda s, _: {"x": rows[s["n"]]}, **PROCESSES) as loader:
         assert next(iter(loader))["x"].tolist() == [list(range(503_999, 503_000, -2))]
-        assert os.fstat(loader._session._pool.parcel.descriptors[0]).st_size < 50_000
 
 
 def test_an_object_from_a_worker_leaves_its_class_as_it_is():
@@ -274,7 +286,7 @@ def test_an_object_from_a_worker_leaves_its_class_as_it_is():
             assert batch["reading"][0].scaled() == Reading().scaled() == number
 
 
-def test_a_tokenizer_that_works_otherwise_in_a_worker_process_stays_here(tmp_path, monkeypatch):
+def test_a_tokenizer_sees_the_globals_that_the_script_has_set(tmp_path, monkeypatch):
     (tmp_path / "letters.py").write_text(
         "VOCABULARY = {}\n"
         "class Letters:\n"
@@ -285,8 +297,7 @@ def test_a_tokenizer_that_works_otherwise_in_a_worker_process_stays_here(tmp_pat
     letters = importlib.import_module("letters")
     letters.VOCABULARY.update(a=1, b=2)
     rows = [row(write_video(tmp_path / "a.mp4"), 0.1, text="abba")]
-    with pytest.warns(UserWarning, match="gives other tokens"):
-        (batch,) = loader_of(tmp_path, rows, tokenizer=letters.Letters(), **PROCESSES)
+    (batch,) = loader_of(tmp_path, rows, tokenizer=letters.Letters(), **PROCESSES)
     assert batch[2].tolist() == [[1, 2, 2, 1]]
 
 
@@ -331,7 +342,7 @@ def test_a_stuck_thread_blocks_neither_a_forked_child_nor_the_next_epoch():
                 release.wait()
             return {"n": index}
 
-    loader = Loader(StallsOnce(), train=False, batch_size=2, timeout=0.5, device="cpu")
+    loader = Loader(StallsOnce(), train=False, batch_size=2, timeout=0.5, num_workers=0)
     with ThreadPoolExecutor(1) as thread:
         first_epoch = thread.submit(list, loader)
         stuck.wait()
@@ -344,3 +355,88 @@ def test_a_stuck_thread_blocks_neither_a_forked_child_nor_the_next_epoch():
         assert [batch["n"].tolist() for batch in loader] == [[0, 1]]
     finally:
         release.set()
+
+
+class Cheap:
+    """Workers take many of its samples at a time."""
+
+    def __init__(self, at_700):
+        self.at_700 = at_700
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        if index == 700:
+            self.at_700()
+        return index
+
+
+def crash():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def refuse():
+    raise DataError("file", "sample 700", "is bad")
+
+
+def test_cheap_samples_travel_many_to_a_message(monkeypatch):
+    sizes, load = [], WorkerProcess.load
+    monkeypatch.setattr(
+        WorkerProcess, "load", lambda s, d, *a: sizes.append(len(d)) or load(s, d, *a)
+    )
+    monkeypatch.setattr(pool, "_TASK_SECONDS", 60)
+    assert torch.cat(list(Loader(Cheap(int), batch_size=250, **PROCESSES))).tolist() == list(
+        range(1000)
+    )
+    assert len(sizes) < 20
+
+
+@pytest.mark.filterwarnings("ignore:.*trying it once more", "ignore:.*bad sample")
+@pytest.mark.parametrize("fault", [crash, refuse])
+@pytest.mark.parametrize("collate_fn", [None, torch.tensor])
+def test_one_bad_sample_in_a_message_is_the_only_one_lost(monkeypatch, fault, collate_fn):
+    monkeypatch.setattr(pool, "_TASK_SECONDS", 60)
+    options = {"batch_size": 250, "on_error": "skip", "collate_fn": collate_fn, **PROCESSES}
+    with Loader(Cheap(fault), **options) as loader:
+        assert torch.cat(list(loader)).tolist() == [n for n in range(1000) if n != 700]
+    assert [error.location for error in loader.stats.skipped] == ["sample 700"]
+
+
+def test_a_timeout_names_the_one_sample_of_a_message_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(pool, "_TASK_SECONDS", 60)
+    loader = Loader(Cheap(partial(time.sleep, 600)), batch_size=250, timeout=2, **PROCESSES)
+    with pytest.raises(TimeoutError, match=r"still loading Cheap \(sample 700\)$"):
+        list(loader)
+
+
+def test_time_spent_suspended_does_not_count_towards_timeout():
+    trainer = os.getpid()
+
+    def suspend_the_trainer():
+        if os.getppid() != trainer != os.getpid():
+            time.sleep(0.1)
+            os.kill(trainer, signal.SIGSTOP)
+            time.sleep(2.2)
+            os.kill(trainer, signal.SIGCONT)
+            time.sleep(0.05)
+
+    if not (child := os.fork()):  # A shell would take its stopped job for a Ctrl-Z.
+        trainer, count = os.getpid(), 0
+        try:
+            count = len(
+                list(Loader(Cheap(suspend_the_trainer), batch_size=500, timeout=2, **PROCESSES))
+            )
+        finally:
+            os._exit(count)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def test_workers_keep_no_pipe_of_the_program_open(tmp_path):
+    kind, (reading, writing) = KINDS["video"], os.pipe()
+    with kind.open(kind.write(tmp_path, 3), map=None, **PROCESSES) as loader, open(reading) as pipe:
+        next(iter(loader))
+        os.close(writing)
+        assert select.select([pipe], [], [], 20)[0] and pipe.read() == ""

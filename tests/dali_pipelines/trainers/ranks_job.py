@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from dali_pipelines import DataModule
 from dali_pipelines.huggingface import prepare
 from tests.support.duplex import Numbers
-from tests.support.huggingface import hugging_face_trainer, numbers
+from tests.support.huggingface import Counting, hugging_face_trainer, numbers
 from tests.support.nemo import NemoLike, fit, lightning_trainer
 
 faulthandler.dump_traceback_later(200, exit=True)  # A hang then says where it is.
@@ -75,6 +75,25 @@ def accumulation():
     return synchronised
 
 
+def schedules():
+    """The learning rate of each step, in the usual script with our loader and with PyTorch's."""
+    found = []
+    for loader in numbers(16), torch.utils.data.DataLoader(Counting(16), 2):
+        accelerator, model, rates = Accelerator(cpu=True), torch.nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(loader) * 2)
+        model, optimizer, loader, scheduler = prepare(
+            accelerator, model, optimizer, loader, scheduler
+        )
+        for _ in range(2):
+            for _ in loader:
+                rates += scheduler.get_last_lr()
+                optimizer.step()
+                scheduler.step()
+        found.append(rates)
+    return found
+
+
 def accelerate_state():
     accelerator, whole = Accelerator(cpu=True), []
     for batch in prepare(accelerator, numbers(20)):
@@ -95,11 +114,12 @@ def hugging_face():
     metrics = whole.evaluate()
     resumed = hugging_face_trainer(folder / "hf2", numbers(19), **options)
     resumed.train(str(folder / "hf/checkpoint-2"))
+    metrics["predicted"] = whole.predict(numbers(9)).label_ids.tolist()
     return {"whole": whole.model.trained, "resumed": resumed.model.trained, "metrics": metrics}
 
 
 jobs = short_epochs, random_seed, meshes, gathered, accumulation, accelerate_state, hugging_face
-results = {job.__name__: job() for job in jobs}
+results = {job.__name__: job() for job in (*jobs, schedules)}
 (folder / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()

@@ -4,10 +4,13 @@ import importlib
 import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from dali_pipelines import Loader
+from dali_pipelines.integrations.lightning import for_lightning
 from tests.support.kinds import KINDS, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -166,3 +169,11 @@ def test_a_collection_with_a_foreign_loader_says_that_it_cannot(pl, data, tmp_pa
     fit_collection(pl, data, "max_size_cycle", saver=saver_of(pl, tmp_path, 2), foreign=True)
     with pytest.warns(UserWarning, match="cannot resume exactly"):
         fit_collection(pl, data, "max_size_cycle", tmp_path / "2.ckpt", foreign=True)
+
+
+def test_the_callback_touches_nothing_private_in_a_job_without_our_loaders():
+    others = {"a": torch.utils.data.DataLoader(range(4)), "b": [range(3)]}
+    for_lightning().on_train_start(SimpleNamespace(train_dataloader=others), None)
+    with pytest.raises(AttributeError, match="fit_loop"):
+        others["b"].append(Loader([1]))
+        for_lightning().on_train_start(SimpleNamespace(train_dataloader=others), None)

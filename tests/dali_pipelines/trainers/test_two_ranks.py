@@ -78,7 +78,12 @@ def test_six_batches_at_accumulation_4_synchronise_after_the_fourth_and_the_sixt
     assert ranks["accumulation"] == [[4, 6, 4, 6]] * 2
 
 
+def test_the_usual_schedule_falls_to_zero_over_the_whole_run(ranks):
+    for ours, pytorchs in ranks["schedules"]:
+        assert ours == pytest.approx([1 - step / 8 for step in range(8)]) == pytorchs
+
+
 def test_trainer_evaluates_each_sample_once(ranks):
     for rank in ranks["hugging_face"]:
-        assert rank["metrics"]["eval_labels"] == list(range(9))
+        assert rank["metrics"]["eval_labels"] == rank["metrics"]["predicted"] == list(range(9))
         assert rank["metrics"]["eval_loss"] == pytest.approx(4)

@@ -280,7 +280,7 @@ def loader(stuck_on):
 with loader("6.mp4") as ahead:
     for _ in zip(range(5), ahead):
         pass
-    assert ahead._session._prefetcher._queue[0][1].done.wait_for(20)
+    assert ahead._session._prefetcher._queue[0][1].done.wait(20)
     own = ahead._session._kind._dali._dali
 print(json.dumps({"left behind": len(own._readers)}))
 

@@ -219,7 +219,11 @@ def test_an_outage_that_only_the_read_ahead_has_met_is_no_error(tmp_path, server
     )
     with VIDEO.open(rows_at(server.url, tmp_path, 6), **SKIP, prefetch=1) as loader:
         next(batches := iter(loader))
-        until(lambda: all(t.ready.is_set for t in list(loader._session._ahead.unused.values())))
+        until(
+            lambda: all(
+                t.ready.is_set() for t in list(loader._session._workers.ahead.unused.values())
+            )
+        )
         server.gate = lambda request: None
         assert len(list(batches)) == 5
 

@@ -1,6 +1,7 @@
 """Bytes are fetched before the workers ask for them: once, many at a time, and within a budget."""
 
 import os
+import signal
 import threading
 import time
 
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dali_pipelines import DuplexLoader, LidarLoader
-from python_ops.read_ahead import fetcher, hints
+from python_ops.read_ahead import fetcher
 from python_ops.read_ahead.budget import ByteBudget
 from python_ops.storage.cache import Cache
 from python_ops.storage.files import Storage
@@ -101,7 +102,7 @@ def test_fetching_waits_for_room_and_reuses_it(tmp_path, server, by_workers, mon
         time.sleep(0.1)
         assert fetched(server) <= 2 * 33_000 + budget  # Two samples have been loaded.
         assert [first, *epoch(batches)] == epoch(duplex(tmp_path))
-        assert 0 < os.fstat(loader._session._ahead.memory.fileno()).st_size <= budget
+        assert 0 < os.fstat(loader._session._workers.ahead.memory.fileno()).st_size <= budget
     assert not by_workers
 
 
@@ -225,37 +226,25 @@ def test_a_held_version_that_is_known_to_be_replaced_is_not_taken_up_again(tmp_p
         assert storage.version(url) != old and old in storage.cache.outdated
 
 
-def test_worker_processes_use_what_another_process_fetched_and_outlive_it(tmp_path, server):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_fetcher_that_dies_or_stalls_is_replaced(tmp_path, server, monkeypatch, fate):
+    monkeypatch.setattr("python_ops.read_ahead.process.STALL_SECONDS", 2)
     noisy_shar(tmp_path, 12)
     before = set(psutil.Process().children())
-    with duplex(f"{server.url}/", worker_type="process") as far, duplex(tmp_path) as local:
+    with (
+        duplex(f"{server.url}/", worker_type="process", map=None) as far,
+        duplex(tmp_path, map=None) as local,
+    ):
         server.sent.clear()
         in_time = hold_until_four_wait(server)
         assert epoch(far) == epoch(local) and len(server.sent) <= 12 + 2 and all(in_time)
-        children = set(psutil.Process().children()) - before
-        (fetching,) = (child for child in children if "read_ahead" in " ".join(child.cmdline()))
-        fetching.kill()
-        with pytest.warns(UserWarning, match="no longer read ahead"):
+        (forker,) = set(psutil.Process().children()) - before
+        max(forker.children(), key=psutil.Process.num_threads).send_signal(fate)
+        with pytest.warns(UserWarning, match="fetcher of remote files is replaced"):
             assert [epoch(far), epoch(far)] == [epoch(local), epoch(local)]
+        in_time = hold_until_four_wait(server)
+        assert epoch(far) == epoch(local) and all(in_time)
     assert set(psutil.Process().children()) == before
-
-
-@pytest.mark.parametrize("tarred", [False, True])
-def test_the_kernel_hears_of_local_reads_beyond_the_prefetched_batches(
-    tmp_path, monkeypatch, tarred
-):
-    data = VIDEO.shards(tmp_path, [8]) if tarred else {"data": VIDEO.write(tmp_path, 8)}
-    content, told = (tmp_path / ".whole.mp4").read_bytes(), []
-    monkeypatch.setattr(hints, "_is_in_memory", lambda *_: False)
-    monkeypatch.setattr(
-        os, "posix_fadvise", lambda file, start, size, _: told.append(os.pread(file, size, start))
-    )
-    with VIDEO.open(**data, prefetch=1, num_workers=1) as loader:
-        next(iter(loader))
-        deadline = time.monotonic() + 10
-        while len(told) < 8 and time.monotonic() < deadline:
-            time.sleep(0.01)
-    assert [stretch[512 * tarred :] for stretch in told] == [content] * 8
 
 
 def test_a_loader_that_is_freed_on_fsspecs_thread_does_not_hold_it_up(tmp_path, server):

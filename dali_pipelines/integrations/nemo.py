@@ -12,8 +12,8 @@ from dali_pipelines.config.block import ConfigBlock
 from dali_pipelines.config.dispatch import loader_at
 from dali_pipelines.config.location import Location, find_block, open_config
 from dali_pipelines.engine.base import BaseLoader
-from dali_pipelines.engine.continuing import ContinuingEpochs
 from dali_pipelines.engine.placement import data_parallel_ranks, resolve_workers
+from dali_pipelines.integrations.continuing import ContinuingEpochs
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.workers import pickling
 

@@ -9,49 +9,51 @@ It also notes how many ranks share the machine.
 import importlib
 import sys
 import warnings
-import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-_trainer: "weakref.ref[Any] | None" = None
+from dali_pipelines.engine import running_trainer
 
 
-def devices_per_node() -> int | None:
-    """Of the trainer that is running. Lightning puts this into no environment variable."""
-    trainer = _trainer and _trainer()
-    return trainer.num_devices if trainer and not trainer.state.stopped else None
-
-
-def _is_ours(loader: Any, module: str, name: str) -> bool:
-    found = sys.modules.get(f"dali_pipelines.engine.{module}")  # Importing it would load DALI.
-    return found is not None and isinstance(loader, getattr(found, name))
+def _has_ours(loaders: Any) -> bool:
+    """It uses only Lightning's public names, and imports nothing, as it runs in every job."""
+    if isinstance(loaders, Mapping | list | tuple):
+        return any(map(_has_ours, loaders.values() if isinstance(loaders, Mapping) else loaders))
+    ours = ("engine.base", "BaseLoader"), ("integrations.continuing", "ContinuingEpochs")
+    classes = (getattr(sys.modules.get(f"dali_pipelines.{home}"), name, ()) for home, name in ours)
+    return isinstance(loaders, tuple(classes))
 
 
 def _steps_done(trainer: Any) -> int | None:
     """How much of the epoch lies behind the loaded states. None if none of ours was loaded."""
+    from dali_pipelines.engine.base import BaseLoader
+    from dali_pipelines.integrations.continuing import ContinuingEpochs
+    from dali_pipelines.integrations.interface import Handle
+
     loop = trainer.fit_loop
     loaders, epoch = loop._combined_loader.flattened, loop.epoch_progress.current.processed
     counted = loop.epoch_loop.batch_progress.current.processed
-    if len(loaders) == 1 and _is_ours(loaders[0], "continuing", "ContinuingEpochs"):
+    if len(loaders) == 1 and isinstance(loaders[0], ContinuingEpochs):
         loader = loaders[0].loader
-        if loader._loaded and trainer.num_training_batches != len(loader):
+        if Handle(loader).is_resuming and trainer.num_training_batches != len(loader):
             return counted  # These epochs are a number of steps, at any world size.
         loaders = [loader]
-    ours = [each for each in loaders if _is_ours(each, "base", "BaseLoader") and each._loaded]
-    if not ours:
+    ours = [each for each in loaders if isinstance(each, BaseLoader) and Handle(each).is_resuming]
+    if not (handles := list(map(Handle, ours))):
         return None
-    if any(loader._cursor.epoch < epoch for loader in ours):
+    if any(handle.epoch < epoch for handle in handles):
         done = trainer.num_training_batches
     elif len(ours) < len(loaders):
         done = counted
     else:
         longest = min if loop._combined_loader._mode == "min_size" else max
-        done = longest(map(len, ours)) - longest(loader._steps_left(epoch) for loader in ours)
+        done = longest(map(len, ours)) - longest(handle.steps_left(epoch) for handle in handles)
     if len(loaders) > 1:
         within = 0 < done < trainer.num_training_batches
-        for loader in ours:
+        for handle in handles:
             # A short one has been through epochs of its own, which Lightning's would now undo.
-            loader._resume_in(epoch if within else None)
+            handle.resume_in(epoch if within else None)
         if within and len(ours) < len(loaders):
             warnings.warn(
                 "this collection of training loaders cannot resume exactly, as some are not of "
@@ -92,11 +94,11 @@ def _callback(package: str) -> Any:
 
     class ExactResume(base):
         def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
-            global _trainer
-            _trainer = weakref.ref(trainer)
+            running_trainer.note(trainer)
 
         def on_train_start(self, trainer: Any, _: Any) -> None:
-            _align_counter(trainer)
+            if _has_ours(trainer.train_dataloader):
+                _align_counter(trainer)
 
         def __reduce__(self) -> tuple:  # Strategies that spawn copy their callbacks.
             return _callback, (package,)

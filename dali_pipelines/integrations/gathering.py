@@ -9,7 +9,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
-from dali_pipelines.engine.base import Epoch
+from dali_pipelines.engine.epoch import Epoch
+from dali_pipelines.integrations.interface import Handle
 
 _REPEAT = -1
 
@@ -21,7 +22,7 @@ def gather_once(accelerator: Accelerator, data: Any, as_objects: bool, epoch: Ep
             recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
         except TypeError:
             as_objects = True
-    rank = _REPEAT if epoch.repeated else epoch.loader._ranks()[0]
+    rank = _REPEAT if epoch.repeated else Handle(epoch.loader).ranks[0]
     if not as_objects:
         return recursively_apply(lambda tensor: _rows(accelerator, tensor, rank), data)
     if accelerator.num_processes == 1:

@@ -1,0 +1,108 @@
+"""What a fork must change, so that it and the training process cannot disturb each other."""
+
+import fcntl
+import gc
+import os
+import signal
+import stat
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import threadpoolctl
+
+from python_ops.workers import libc
+
+_NICENESS = 5
+_ONE_THREAD = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_never_finalized: list[object] = []
+
+
+def leave_parent(own_descriptor: int, for_user_code: bool) -> None:
+    """In the fork server, at once."""
+    os.setpgid(0, 0)  # Ctrl-C is the training process's to handle.
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+    # The parent's objects are never cleaned up here. That could free its CUDA memory, close its
+    # connections or delete its folders, and a collection would also copy all their pages.
+    gc.freeze()
+    finalizers = weakref.finalize._registry  # type: ignore[attr-defined]
+    _never_finalized.append(finalizers.copy())
+    finalizers.clear()
+    _reopen_files()
+    _shut_off_connections(own_descriptor, for_user_code)
+
+
+def use_one_thread() -> None:
+    """Each worker has one core. And OpenMP would wait for threads that a fork does not have."""
+    os.environ.update(_ONE_THREAD)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    with suppress(Exception):  # It probes libraries that we know nothing of.
+        threadpoolctl.threadpool_limits(1)
+
+
+def settle_child() -> None:
+    """In each child of the fork server."""
+    libc.end_with_parent()
+    libc.keep_freed_memory()
+    _reopen_files()
+    # Workers may fill every core. A thread of the training process should not then have to wait for
+    # one, least of all while it holds the GIL. A sandbox may refuse this.
+    with suppress(OSError):
+        os.nice(_NICENESS)
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def flush_output() -> None:
+    """Before a fork, or both would print what is buffered; and in a child, which never exits."""
+    for stream in sys.stdout, sys.stderr:
+        with suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+            stream.flush()
+
+
+def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # One was that of the listing.
+            yield descriptor, os.fstat(descriptor)
+
+
+def _reopen_files() -> None:
+    """Forks share the position in each open file, and its lock. So one worker's `seek` would move
+    another's `read`. Files that are only written, and the program's output, stay shared."""
+    found: dict[int, Any] = dict(_descriptors())
+    outputs = [found[number] for number in (1, 2) if number in found]
+    for descriptor, status in found.items():
+        if not stat.S_ISREG(status.st_mode) or any(os.path.samestat(status, o) for o in outputs):
+            continue
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+        if flags & os.O_ACCMODE != os.O_WRONLY or flags & os.O_APPEND:
+            with suppress(OSError):
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                _replace(descriptor, os.open(f"/proc/self/fd/{descriptor}", flags))
+                os.lseek(descriptor, position, os.SEEK_SET)
+
+
+def _shut_off_connections(own_descriptor: int, for_user_code: bool) -> None:
+    """A pipe or socket that stayed open here would keep its other end waiting. Only the user's code
+    may need one, and not even that can share the parent's event loop."""
+    _replace(0, os.open(os.devnull, os.O_RDONLY))
+    for descriptor, status in list(_descriptors()):
+        is_connection = stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode)
+        is_event_loop = os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[eventpoll]"
+        is_needless = is_event_loop or (is_connection and not for_user_code)
+        if is_needless and descriptor > 2 and descriptor != own_descriptor:
+            _replace(descriptor, os.open("/", os.O_PATH))  # Its number stays taken, and use fails.
+
+
+def _replace(descriptor: int, new: int) -> None:
+    if new != descriptor:
+        os.dup2(new, descriptor, os.get_inheritable(descriptor))
+        os.close(new)
