@@ -127,5 +127,19 @@ def lidar_cases(device: str) -> Iterator[Case]:
         )
 
 
+def own_cases(device: str) -> Iterator[Case]:
+    for name, shape, size in ("256 bytes", [64], 256), ("float 3x224x224", [3, 224, 224], 64):
+        options = {"shape": shape, "batch_size": size}
+        yield Case(
+            f"Own data, {name}",
+            "samples",
+            first_pass=4,
+            batch_size=size,
+            ours=[our_loader("own", device=device, **options)],
+            peers=[Contender("DataLoader", "own_data.load", options)],
+        )
+
+
 def all_cases(device: str, nemo_python: str) -> list[Case]:
-    return [*video_cases(device), *duplex_cases(device, nemo_python), *lidar_cases(device)]
+    cases = [*video_cases(device), *duplex_cases(device, nemo_python), *lidar_cases(device)]
+    return cases + list(own_cases(device)) * (device == "cpu")

@@ -59,7 +59,9 @@ class Contender:
 
 def our_loader(kind: str, **options: Any) -> Contender:
     """It imports only its own loader, as a user would."""
-    name = {"duplex": "DuplexLoader", "lidar": "LidarLoader"}.get(kind, "VideoTextLoader")
+    name = {"duplex": "DuplexLoader", "lidar": "LidarLoader", "own": "Loader"}.get(
+        kind, "VideoTextLoader"
+    )
     return Contender("ours", f"ours.{kind}", options, (f"dali_pipelines:{name}",))
 
 

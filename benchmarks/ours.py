@@ -1,4 +1,4 @@
-"""The three loaders as contenders, with their default workers and prefetch."""
+"""Our loaders as contenders, with their default workers and prefetch."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import dali_pipelines
+from benchmarks import own_data
 from benchmarks.trial import Batches
 
 if TYPE_CHECKING:  # This module also drives the last release.
@@ -63,6 +64,13 @@ def duplex(**options: Any) -> Batches:
 
 def lidar(**options: Any) -> Batches:
     return _counted(lidar_loader, options, lambda batch: batch, None)
+
+
+def own(shape: list[int], **options: Any) -> Batches:
+    def make(**options: Any) -> "BaseLoader":
+        return dali_pipelines.Loader(own_data.Rows(shape), **options)
+
+    return _counted(make, options | {"samples_per_epoch": None}, lambda batch: batch, None)
 
 
 def _counted(make: Callable, options: dict, keys: Callable, unit: float | None) -> Batches:

@@ -97,7 +97,7 @@ def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
 
 
 def figures(cases: dict[str, Any], memory: dict[str, Any]) -> Iterator[list[str]]:

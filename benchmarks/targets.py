@@ -85,8 +85,8 @@ def speed(cases: dict[str, Any]) -> Iterator[Row]:
     """The targets are for the CPU."""
     for name, case in cases.items():
         if not name.endswith("CUDA"):
-            kind = {"Video": _video, "Duplex,": _duplex, "LiDAR": _lidar}[name.split()[0]]
-            yield from kind(name, case)
+            kind = {"Video": _video, "Duplex,": _duplex, "LiDAR": _lidar, "Own": _own}
+            yield from kind[name.split()[0]](name, case)
 
 
 def _video(name: str, case: dict[str, Any]) -> Iterator[Row]:
@@ -109,6 +109,14 @@ def _lidar(name: str, case: dict[str, Any]) -> Iterator[Row]:
     least, share = 3 if "tokenizer" in name else 2.5, speed_up(case, over="bare inflation")
     yield at_least(name, speed_up(case, over=ALL_MEMBERS), least, form)
     yield name, f"{share:.0%} of bare inflation", "80%", verdict(share >= 0.8)
+
+
+def _own(name: str, case: dict[str, Any]) -> Iterator[Row]:
+    is_small = "bytes" in name
+    yield at_least(name, speed_up(case), 0.4 if is_small else 1.3, "{:.2f}x DataLoader")
+    if is_small:
+        what = f"{name}: the training process's CPU for a sample"
+        yield at_most(what, 1e6 * case["rows"]["ours"]["main_cpu"], 15, "{:.1f} µs")
 
 
 def with_help(cases: dict[str, Any]) -> Iterator[list[str]]:

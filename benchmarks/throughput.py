@@ -70,6 +70,8 @@ def measure(case: Case, rounds: int, seconds: float) -> dict[str, Any]:
     def setups(peer: Contender) -> list[Contender]:
         # A peer's workers finish their batches together, so their number should divide a pass.
         tried = [peer.having(workers=count, ahead=2) for count in (CORES, 2 * CORES)]
+        if case.kind == "own":  # Its target is against two workers.
+            return tried[:1]
         return tried + [tried[0].having(threads=False)] * ("threads" in peer.options)
 
     loaders = case.ours + [fastest(setups(peer)) for peer in case.peers + case.helped]
