@@ -104,11 +104,20 @@ def remux(path, sources, restamp=None, muxer=None):
 
 
 def rgb(frame):
-    """PyAV 16 applies the colour tags only if it is asked for other ones."""
-    if PYAV_MAJOR < 17:
-        scale = 2 if frame.format.name.startswith(("yuvj", "gray")) else frame.color_range
-        return frame.to_ndarray(format="rgb24", src_color_range=scale, dst_colorspace=-1)
-    return frame.to_ndarray(format="rgb24", threads=1)
+    if PYAV_MAJOR >= 17:
+        return frame.to_ndarray(format="rgb24", threads=1)
+    # PyAV 16's own conversion ignores the frame's fields and its colour tags.
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add_buffer(
+            width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
+        ),
+        graph.add("scale", "flags=bilinear:interl=-1:in_chroma_loc=left"),
+        graph.add("format", "rgb24"),
+        graph.add("buffersink"),
+    ).configure()
+    graph.push(frame)
+    return graph.pull().to_ndarray()
 
 
 def straight_frames(path):

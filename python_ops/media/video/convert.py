@@ -29,6 +29,7 @@ _NO_MATRIX = 0, 3  # "RGB" and "reserved", which say nothing of a YUV frame
 _PLANAR = re.compile(r"yuv[ja]?4(20|22|44)p(\d\dle)?")
 _EIGHT_BITS = {f"yuv{j}{kind}p" for j in ("", "j") for kind in (420, 422, 444)}
 _BLOCK = 16  # A box that is cut at multiples of this is converted just as within its frame.
+_NARROWEST = 32  # FFmpeg 9 rounds a narrower box differently.
 # Frames of up to this many pixels become RGB before they are scaled. That costs them little, and
 # their colour is so coarse that scaling it first would show at every edge.
 _SMALL = 224 * 224
@@ -142,8 +143,9 @@ def _unscaled(info: StreamInfo, box: Box) -> tuple[list[Step], Box]:
         return _through_planes((0, 0, *size), size, info.interlaced), box
     if info.height % 2 or info.width % 2 or info.interlaced or info.pixel_format not in _EIGHT_BITS:
         return [Step((0, 0, *size), size, "rgb24", _BILINEAR, info.interlaced)], box
-    top, left = box[0] - box[0] % _BLOCK, box[1] - box[1] % _BLOCK
-    bottom, right = box[0] + box[2], box[1] + box[3]
+    top, left = box[0], max(0, min(box[1], info.width - _NARROWEST))
+    top, left = top - top % _BLOCK, left - left % _BLOCK
+    bottom, right = box[0] + box[2], max(box[1] + box[3], left + _NARROWEST)
     height = min(info.height, bottom + -bottom % _BLOCK) - top
     width = min(info.width, right + -right % _BLOCK) - left
     step = Step((top, left, height, width), (height, width), "rgb24", _BILINEAR)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dali_pipelines import DataError, VideoTextLoader, VideoTransform
+from python_ops.media.ffmpeg import PYAV_MAJOR
 from python_ops.media.video import hdr
 from tests.support.cli import command
 from tests.support.video import (
@@ -70,6 +71,15 @@ def stripes(clip):
     return clip[-1, 4, (2 * np.arange(len(SHOWN)) + 1) * clip.shape[2] // (2 * len(SHOWN))]
 
 
+@pytest.mark.skipif(PYAV_MAJOR < 17, reason="PyAV 16 cannot write such a file")
+@pytest.mark.parametrize("name", ["b.mp4", "b.mkv"])
+def test_hdr_that_only_the_container_declares(tmp_path, name):
+    path = tag_container(write_hdr(tmp_path / "a.mp4", tagged=False), tmp_path / name)
+    rows = [row(path, 0.1), row(path, 0.1, 2.5)]
+    for clip in clips(loader_of(tmp_path, rows, worker_type="thread")):
+        np.testing.assert_allclose(stripes(clip), list(SHOWN.values()), atol=3)
+
+
 def test_hdr_is_tone_mapped_and_set_up_once(tmp_path, monkeypatch):
     path, wanted = write_hdr(tmp_path / "a.mp4"), np.array(list(SHOWN.values()))
     options = {"worker_type": "thread"}
@@ -78,11 +88,6 @@ def test_hdr_is_tone_mapped_and_set_up_once(tmp_path, monkeypatch):
 
     monkeypatch.delattr(hdr, "_mapped")  # Other loaders, files and sizes find its table.
     rows = [row(write_hdr(tmp_path / "b.mkv", nits=1100), 0.1, 2.5)]
-    untagged = write_hdr(tmp_path / "c.mp4", tagged=False)
-    for name in "d.mp4", "d.mkv":  # Only the container says that these are HDR.
-        copy = tag_container(untagged, tmp_path / name)
-        for clip in clips(loader_of(tmp_path, [row(copy, 0.1), row(copy, 0.1, 2.5)], **options)):
-            np.testing.assert_allclose(stripes(clip), wanted, atol=3)
     for transform in None, VideoTransform(short_side=16), VideoTransform(crop=(8, 96)):
         (clip,) = clips(loader_of(tmp_path, rows, transform=transform, **options))
         np.testing.assert_allclose(stripes(clip), wanted, atol=3)

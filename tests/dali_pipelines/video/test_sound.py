@@ -179,7 +179,7 @@ def test_sampled_frames_get_the_sound_of_their_window(film, tmp_path):
         assert -0.001 <= heard_at(sample["audio"], shown) - shown < 1 / FPS + 0.001
 
 
-@pytest.mark.parametrize("codec", [("PCM_16", "WAV"), ("libmp3lame", "mp3")], ids=str)
+@pytest.mark.parametrize("codec", [("PCM_16", "WAV"), ("MPEG_LAYER_III", "MP3")], ids=str)
 def test_an_audio_file_takes_the_place_of_the_track(codec, tmp_path):
     video = write_film(tmp_path / "a.ts", frames=(0, 13), heard=(0, 0.1), clock=5)
     (path := tmp_path / "sound").write_bytes(encoded(noise(22050)[: 13 * 22050], 22050, *codec))
