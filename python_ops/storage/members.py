@@ -28,6 +28,13 @@ def _folder(name: str) -> str:
     return posixpath.basename(posixpath.dirname(name))
 
 
+def _is_namesake(name: str, other: str, folders: set[tuple[str, str]]) -> bool:
+    """dog/1.mp4 is not cat/1.mp4, if the `folders` beside cat have such files in a dog too."""
+    ours, theirs = _folder(name), _folder(other)
+    is_apart = bool(ours and theirs) and ours != theirs
+    return is_apart and (ours, posixpath.splitext(other)[1]) in folders
+
+
 class _Claim(NamedTuple):
     """The path that a member stands for."""
 
@@ -55,6 +62,8 @@ class Members:
         self._claims: dict[Found, _Claim] = {}
         self._folders: set[tuple[str, str]] = set()
         """The name of each member's folder, with the member's suffix."""
+        self._row_folders: set[tuple[str, str]] = set()
+        """The same for the paths that rows have claimed."""
         for shard, index in enumerate(indexes):
             for member in index.members:
                 found = (shard, member)
@@ -73,6 +82,7 @@ class Members:
             found, name = self._match(path, shard_id, is_main)
             if _is_piece(path):
                 return found
+            self._row_folders.add((_folder(name), posixpath.splitext(name)[1]))
             member = found[1].name
             ending = posixpath.commonprefix([n.split("/")[::-1] for n in (name, member)])
             claim = _Claim((name == member, len(ending), is_main), name)
@@ -96,6 +106,8 @@ class Members:
             )
         if claim.name != name:
             raise BadData(f"is in none of the tar shards: {member} is {claim.name}")
+        if _is_namesake(found[1].name, name, self._row_folders):
+            raise BadData(f"is in none of the tar shards: {member} is of another folder")
         return found
 
     def _match(self, path: str, shard_id: int | None, by_stem: bool) -> tuple[Found, str]:
@@ -112,12 +124,6 @@ class Members:
                 if len(matches) > 1:
                     listed = ", ".join(f"{m.name} in {self._shards[s]}" for s, m in matches[:4])
                     raise BadData(f"is ambiguous: it could be any of {listed}")
-                if matches and not self._is_namesake(variant, matches[0][1].name):
+                if matches and not _is_namesake(variant, matches[0][1].name, self._folders):
                     return matches[0], variant
         raise BadData("; ".join(["is in none of the tar shards", *self._damage[:3]]))
-
-    def _is_namesake(self, name: str, member: str) -> bool:
-        """cat/1.mp4 is not dog/1.mp4, where the shards keep such files in a folder dog too."""
-        ours, theirs = _folder(name), _folder(member)
-        is_apart = bool(ours and theirs) and ours != theirs
-        return is_apart and (ours, posixpath.splitext(member)[1]) in self._folders

@@ -19,7 +19,7 @@ from python_ops.video.manifest import VIDEO_SUFFIXES, Row, RowDigest, parse_line
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 """Raise it when the same files give other `MemberRefs`, so that cached ones are not trusted."""
 
 

@@ -29,7 +29,7 @@ from python_ops.storage.files import Storage
 from python_ops.storage.members import Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 """Raise it when the same cuts give other records, so that cached ones are not trusted."""
 
 

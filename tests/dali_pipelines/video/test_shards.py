@@ -228,6 +228,16 @@ def test_a_missing_file_does_not_get_its_namesake_from_another_class(tmp_path, v
     assert "none of the tar shards" in loader.stats.skipped[0].cause
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_class_that_the_shards_lack_gets_no_clip_of_another(tmp_path, videos, order):
+    shard = write_tar(tmp_path / "v.tar", {"cat/1.mp4": videos[0], "cat/2.mp4": videos[1]})
+    paths = ["/set/dog/1.mp4", "/set/cat/2.mp4"][::order]
+    options = {"tar_filepaths": shard, "on_error": "skip", "return_sample_id": True}
+    with loader_of(tmp_path, [row(path, 0.04) for path in paths], **options) as loader:
+        assert [paths[batch[4].item()] for batch in loader] == ["/set/cat/2.mp4"]
+    assert f"cat/1.mp4 in {shard} is of another folder" in loader.stats.skipped[0].cause
+
+
 def test_packed_rows_keep_the_folders_of_their_sources(tmp_path, videos):
     def names(data):
         made = command("pack", "video", data, tempfile.mkdtemp(dir=tmp_path), "--json")
