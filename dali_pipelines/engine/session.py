@@ -82,7 +82,7 @@ class Session:
         )
         collate = options.collate_fn and partial(collate_fn.call, options.collate_fn, self._kind)
         # If processes give way to threads, the user's code may not be written for those.
-        lock = nullcontext() if options.worker_type == "thread" else Lock()
+        lock = nullcontext() if options.worker_type == "thread" else kind.dataset.lock or Lock()
         self._loader = SampleLoader(kind.dataset, options.map, options.pad, collate, lock)
         self._for_one_epoch = self._loader.runs_user_code
         """The user's code must see its objects as they are when each `for` begins. So its workers

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,6 +50,8 @@ class Dataset(ABC):
     """The rows of one kind of data. Each worker process has a forked copy."""
 
     catalog: Catalog
+    lock: AbstractContextManager | None = None
+    """If `load` holds one while the user's code runs, `map` and `collate_fn` hold it too."""
     arrays: Mapping[str, Array] = MappingProxyType({})
     """The fields that a batch cannot be made without."""
     reserved: Collection[str] = ()

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class UserDataset(Dataset):
         self.catalog, self._fields, self._padded = catalog, fields, padded
         self._max_bytes, self._untouched = max_bytes, untouched
         # A `DataLoader` never calls one data set from two threads, so few are written for it.
-        self._lock = nullcontext() if thread_safe else Lock()
+        self.lock: AbstractContextManager = nullcontext() if thread_safe else Lock()
 
     def origin(self, row: int) -> tuple[str, str]:
         part, index = self.catalog.locate(row)
@@ -66,7 +66,7 @@ class UserDataset(Dataset):
     def load(self, draw: Draw, given: None, empty: Empty) -> Sample:
         part, index = self.catalog.locate(draw.row)
         worker_state.describe_worker(part.dataset)
-        with self._lock:
+        with self.lock:
             item = part.dataset[index]
             if part.tags or self._fields or self._padded:
                 item = self._with_tags(item, part.tags)

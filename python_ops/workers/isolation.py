@@ -2,8 +2,11 @@
 
 import fcntl
 import gc
+import multiprocessing.util
 import os
+import select
 import signal
+import socket
 import stat
 import sys
 import weakref
@@ -21,6 +24,7 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _never_finalized: list[object] = []
+_written_to_decoy = select.poll()
 
 
 def leave_parent(own_descriptor: int, for_user_code: bool) -> None:
@@ -38,6 +42,13 @@ def leave_parent(own_descriptor: int, for_user_code: bool) -> None:
     finalizers.clear()
     _reopen_files()
     _shut_off_connections(own_descriptor, for_user_code)
+    if for_user_code:  # As in a `multiprocessing.Process`, queues and managers' proxies start anew.
+        multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+
+
+def has_used_parents_connection() -> bool:
+    """Whether a child of this fork server has written to one, even if it hid the failure."""
+    return bool(_written_to_decoy.poll(0))
 
 
 def use_one_thread() -> None:
@@ -91,15 +102,27 @@ def _reopen_files() -> None:
 
 
 def _shut_off_connections(own_descriptor: int, for_user_code: bool) -> None:
-    """A pipe or socket that stayed open here would keep its other end waiting. Only the user's code
-    may need one, and not even that can share the parent's event loop."""
+    """Workers that shared a socket, or a program's pipes, would read each other's answers. And one
+    that stayed open here would keep its other end waiting. So each gives way to a decoy, which has
+    nothing to read and keeps what is written. So does the parent's event loop.
+
+    The user's code keeps a pipe whose two ends are both here, as that of a `multiprocessing.Queue`.
+    """
     _replace(0, os.open(os.devnull, os.O_RDONLY))
-    for descriptor, status in list(_descriptors()):
-        is_connection = stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode)
+    found = [(n, status) for n, status in list(_descriptors()) if n > 2 and n != own_descriptor]
+    pipes = {n: status.st_ino for n, status in found if stat.S_ISFIFO(status.st_mode)}
+    ends = {(pipe, fcntl.fcntl(n, fcntl.F_GETFL) & os.O_ACCMODE) for n, pipe in pipes.items()}
+    decoy, listener = socket.socketpair()
+    decoy.setblocking(False)
+    listener.shutdown(socket.SHUT_WR)
+    _written_to_decoy.register(listener.detach(), select.POLLIN)
+    for descriptor, status in found:
+        is_queue = {(status.st_ino, os.O_RDONLY), (status.st_ino, os.O_WRONLY)} <= ends
+        is_pipe = descriptor in pipes and not (for_user_code and is_queue)
         is_event_loop = os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[eventpoll]"
-        is_needless = is_event_loop or (is_connection and not for_user_code)
-        if is_needless and descriptor > 2 and descriptor != own_descriptor:
-            _replace(descriptor, os.open("/", os.O_PATH))  # Its number stays taken, and use fails.
+        if is_pipe or is_event_loop or stat.S_ISSOCK(status.st_mode):
+            _replace(descriptor, os.dup(decoy.fileno()))
+    decoy.detach()  # It stays open, since closing its last copy would look like a use.
 
 
 def _replace(descriptor: int, new: int) -> None:

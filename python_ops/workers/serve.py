@@ -30,6 +30,10 @@ Errors = dict[int, BaseException]
 """By a draw's place in its request."""
 
 _CUDA_IN_FORK = re.compile("re-initialize CUDA in forked|CUDA error: initialization error")
+_SHARES_CONNECTION = (
+    "it uses a socket or pipe that the training process has opened, which workers cannot share. "
+    "Have each worker open its own, on first use"
+)
 
 
 class Runner:
@@ -102,6 +106,8 @@ class _Server:
             self._arena.most_blocks = share
             try:
                 answer = "done", (self._load if action == "load" else self._collate)(*request)
+                if isolation.has_used_parents_connection():
+                    raise NotPortable(_SHARES_CONNECTION)
             except NotPortable as error:
                 answer = "not portable", str(error)
 

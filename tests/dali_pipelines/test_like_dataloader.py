@@ -1,14 +1,18 @@
 """What is right in a `DataLoader` is right in `Loader`: state, handles, shapes and `collate_fn`."""
 
 import dataclasses
+import multiprocessing
 import os
+import socket
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 import types
 from collections import OrderedDict, namedtuple
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -120,6 +124,43 @@ def test_what_the_data_set_holds_open_works(tmp_path, workers, handle):
 
         assert values(loader(Made(read, 600), batch_size=50, num_workers=workers)) == lines
     database.close()
+
+
+@pytest.mark.parametrize("hides_errors", [False, True])
+@pytest.mark.parametrize("through", ["socket", "pipes"])
+def test_no_sample_gets_the_answer_to_anothers_request(through, hides_errors):
+    near, far = socket.socketpair()
+    end = far if through == "socket" else subprocess.PIPE
+    with far, subprocess.Popen(["cat"], stdin=end, stdout=end) as echo, near:
+        requests, answers = (near, near) if through == "socket" else (echo.stdin, echo.stdout)
+
+        def ask(number):
+            with suppress(*[Exception] * hides_errors):
+                os.write(requests.fileno(), b"%4d" % number)
+                return int(os.read(answers.fileno(), 4))
+            return -1
+
+        data, options = Made(lambda _, n: ask(n), 600), {"batch_size": 50, "num_workers": 3}
+        with pytest.warns(UserWarning, match="socket or pipe that the training process"):
+            assert values(loader(data, map=lambda n, _: ask(n), **options)) == list(range(600))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_managers_and_queues_work_in_worker_processes():
+    context = multiprocessing.get_context("fork")
+    with context.Manager() as manager:
+        rows, log = manager.list(range(600)), context.Queue()
+        log.put(rows[0])  # Both are in use before the fork.
+
+        def read(_, index):
+            if index == 1:
+                log.put(index)
+            return rows[index]
+
+        batches = iter(loader(Made(read, 600), batch_size=50, num_workers=3, timeout=20))
+        first = next(batches)
+        assert {log.get(timeout=20), log.get(timeout=20)} == {0, 1}
+        assert values([first, *batches]) == list(range(600))
 
 
 def test_get_worker_info_answers():
