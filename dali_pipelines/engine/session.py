@@ -119,11 +119,9 @@ class Session:
             on_error=skip if self._options.on_error == "skip" else "raise",
         )
         upcoming = Upcoming(cursor, self._planner, self._ranks, workers.ahead, self._for_one_epoch)
-        sizes = self._depth, self._least_samples
-        self._prefetcher, self._head = (
-            Prefetcher(upcoming, make, self._collators, *sizes),
-            cursor[:2],
-        )
+        depth, least = self._depth, self._least_samples
+        self._prefetcher = Prefetcher(upcoming, make, self._collators, depth, least)
+        self._head = cursor[:2]
 
     def take(self) -> Job:
         prefetcher, self._head = self._prefetcher, None

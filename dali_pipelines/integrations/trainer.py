@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -12,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
 from dali_pipelines.engine.base import BaseLoader
@@ -37,11 +37,10 @@ class _WithLoaders(_Base):
         # Most releases of Transformers have no method to override for this.
         skip = partial(_skip_first_batches, transformers.trainer.skip_first_batches, is_over)
         try:
-            with ExitStack() as patches:
-                patches.enter_context(
-                    mock.patch.object(transformers.trainer, "skip_first_batches", skip)
-                )
-                patches.enter_context(mock.patch.object(self.args, "max_steps", last_step))
+            with (
+                mock.patch.object(transformers.trainer, "skip_first_batches", skip),
+                mock.patch.object(self.args, "max_steps", last_step),
+            ):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.remove_callback(keeper)
@@ -63,7 +62,11 @@ class _WithLoaders(_Base):
                 "with eval_do_concat_batches=False the predictions cannot be put in the order of "
                 "the data: give the loader train=False, and no max_batch_duration"
             )
-        predictions, labels = (_reordered(each, order) for each in output[:2])
+        predictions, labels = recursively_apply(
+            lambda values: values[order],
+            output[:2],
+            test_type=lambda each: isinstance(each, np.ndarray) and each.shape[:1] == order.shape,
+        )
         return output._replace(predictions=predictions, label_ids=labels)
 
     def _last_step(self, checkpoint: Any) -> tuple[int, bool]:
@@ -150,15 +153,6 @@ class Trainer(_WithLoaders, transformers.Trainer):
 
 class Seq2SeqTrainer(_WithLoaders, transformers.Seq2SeqTrainer):
     """As `transformers.Seq2SeqTrainer`, with loaders as our `Trainer` takes them."""
-
-
-def _reordered(values: Any, order: np.ndarray) -> Any:
-    if isinstance(values, Mapping):
-        return {key: _reordered(each, order) for key, each in values.items()}
-    if isinstance(values, tuple | list):
-        return type(values)(_reordered(each, order) for each in values)
-    has_rows = isinstance(values, np.ndarray) and values.shape[:1] == order.shape
-    return values[order] if has_rows else values
 
 
 def _is_resized(state: Any, handle: Handle) -> bool:

@@ -113,9 +113,12 @@ class ReadAhead:
 
     def _remote_url(self, draws: Sequence[Draw]) -> str | None:
         """All of the first batch is looked at. Later, one draw in many, as this takes time."""
-        is_due = self._passed is None or self._passed + len(draws) >= _LOOK_EVERY
-        looked = draws if self._passed is None else draws[:is_due]
-        self._passed = 0 if is_due else (self._passed or 0) + len(draws)
+        if self._passed is None:
+            looked, self._passed = draws, 0
+        elif self._passed + len(draws) >= _LOOK_EVERY:
+            looked, self._passed = draws[:1], 0
+        else:
+            looked, self._passed = [], self._passed + len(draws)
         for draw in looked:
             with suppress(Exception):  # The worker will meet it too.
                 for read in self._reads.of(draw):

@@ -73,7 +73,7 @@ class SampleLoader:
 
     def collated(self, samples: list[Sample]) -> Any:
         assert self.collate
-        if worker_state.is_set():
+        if worker_state.is_worker_process():
             worker_state.seed_generators(key_of(samples[0].draw.rng.key, "collate"))
         try:
             with self.one_at_a_time:
@@ -110,7 +110,7 @@ class SampleLoader:
         """A shard that is replaced halfway through a sample's reads is no fault of the sample."""
         outer = sys.exc_info()[1]
         for _ in range(2):
-            if worker_state.is_set() and (self.map or self.dataset.runs_user_code):
+            if worker_state.is_worker_process() and (self.map or self.dataset.runs_user_code):
                 worker_state.seed_generators(draw.rng.key)
             try:
                 return self.dataset.load(draw, given, empty)
@@ -129,9 +129,7 @@ class SampleLoader:
             for name, value in sample.fields.items()
         }
         rng = np.random.default_rng(key_of(sample.draw.rng.key, "map"))
-        fields = as_fields(
-            "map", dataset.take_back(sample, function(dataset.as_given(sample, own), rng))
-        )
+        fields = as_fields(dataset.take_back(sample, function(dataset.as_given(sample, own), rng)))
         for name in fields.keys() - sample.fields.keys():
             if name in dataset.reserved:
                 raise ValueError(f"map added {name!r}, but the loader makes that key itself")

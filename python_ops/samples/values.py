@@ -48,11 +48,11 @@ def private_copy(value: Any) -> Any:
         return value
 
 
-def as_fields(author: str, returned: Any) -> dict[str, Any]:
+def as_fields(returned: Any) -> dict[str, Any]:
     """A new dict, with arrays in place of tensors."""
     if not isinstance(returned, Mapping) or not all(isinstance(key, str) for key in returned):
         found = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
-        raise TypeError(f"{author} must return a dict with strings for keys, but gave {found}")
+        raise TypeError(f"map must return a dict with strings for keys, but gave {found}")
     return {name: as_array(value) for name, value in returned.items()}
 
 

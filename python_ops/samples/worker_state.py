@@ -20,7 +20,7 @@ def begin(number: int, count: int, seed: int, dataset: Any) -> None:
     describe_worker(dataset)
 
 
-def is_set() -> bool:
+def is_worker_process() -> bool:
     return bool(_facts)
 
 

@@ -56,7 +56,6 @@ class TableWriter:
 
 class Table:
     def __init__(self, source: BinaryIO | bytes, cache_dir: str = "") -> None:
-        self.cache_dir = cache_dir
         extent = (
             MemoryExtent(source) if isinstance(source, bytes) else LocalExtent(source, cache_dir)
         )

@@ -105,9 +105,10 @@ class Arena:
             block = self._reuse(size, 4 * pages) or self._new_block(2 * pages)
             self._requests, self._in_use = self._requests + 1, self._in_use + 1
             stale = self._requests - max(_LEAST_PATIENCE, 4 * self._in_use)
-            for oldest, since in list(self._idle.items()):
-                if since > stale and len(self._idle) + self._in_use <= self.most_blocks:
-                    break
+            while self._idle and (
+                self._idle[oldest := next(iter(self._idle))] <= stale
+                or len(self._idle) + self._in_use > self.most_blocks
+            ):
                 self._give_back(oldest)
         return block.array(shape, dtype.str, self._free)
 

@@ -34,7 +34,6 @@ _private: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()
 that its other end has died, and a memory file would keep its memory."""
 _forking = threading.RLock()
 """Held during a fork, and from opening something private until it is listed."""
-_is_child = False
 
 
 def _close_private() -> None:
@@ -46,10 +45,6 @@ def _close_private() -> None:
 os.register_at_fork(
     before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_private
 )
-
-
-def is_worker_process() -> bool:
-    return _is_child
 
 
 def memory_file() -> io.FileIO:
@@ -159,6 +154,7 @@ class ForkServer:
     def _ask(self, request: tuple, descriptors: list[int]) -> int:
         if not self._pid:
             raise ConnectionError("the fork server has ended")
+        # Not `socket.send_fds`, which drops its flags.
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
         self._control.sendmsg([pickle.dumps(request)], rights, socket.MSG_NOSIGNAL)
         if not (answer := self._control.recv(_MESSAGE_BYTES)):
@@ -170,8 +166,6 @@ class ForkServer:
     # In the server
 
     def _serve(self, control: socket.socket, parent: int) -> None:
-        global _is_child
-        _is_child = True
         isolation.leave_parent(control.fileno(), self._for_user_code)
         _private.add(control)
         control.settimeout(None)

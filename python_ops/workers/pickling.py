@@ -23,11 +23,16 @@ class Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if not (isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6):
+        if not _is_class_by_value(value, reduced):
             return reduced
         _sent.add(value)
         make, arguments, state, _, _, set_state = reduced
         return make, arguments, (set_state, state), None, None, _fill_class
+
+
+def _is_class_by_value(value: object, reduced: object) -> bool:
+    """Whether cloudpickle has taken a class apart, as it does one that cannot be imported."""
+    return isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6
 
 
 def _fill_class(cls: type, how: tuple[Callable, Any]) -> None:
@@ -47,7 +52,7 @@ class _ForParent(cloudpickle.Pickler):
             with suppress(TypeError, RuntimeError):
                 return as_tensor, (as_array(value.contiguous()),)
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+        if _is_class_by_value(value, reduced):
             return _inherited_class, (id(value), value.__qualname__, _whole_class(value))
         return reduced
 

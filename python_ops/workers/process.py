@@ -104,7 +104,6 @@ class WorkerProcess:
         self._exchange(None)
 
     def load(self, draws: Sequence[Draw], given: Sequence[Any], held: Held) -> tuple[Reply, Errors]:
-        self.progress.value = 0
         plain = [(row, rng.key, lap) for row, rng, lap in draws]
         pickled, lent, sent = self._exchange("load", plain, given, held.files)
         large = [(number, name, self._borrow(*place)) for number, name, place in lent]

@@ -250,3 +250,5 @@ def through_json(state):
 
 BUILT_IN = ("video", "duplex", "lidar")
 KINDS = {str(kind): kind for kind in (Video(), Duplex(), Lidar(), Custom())}
+
+PROCESSES = {"worker_type": "process", "num_workers": 2, "train": False}

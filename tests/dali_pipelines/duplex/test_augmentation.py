@@ -13,7 +13,7 @@ from python_ops.augment.acoustics import gated_power
 from python_ops.augment.codecs import DEFAULT_SETTINGS
 from python_ops.duplex import audio as duplex_audio
 from python_ops.duplex.tokens import tokenizing
-from python_ops.workers.forks import is_worker_process
+from python_ops.samples.worker_state import is_worker_process
 from tests.support.compare import epoch
 from tests.support.duplex import BOS, EOS, loader_of, make_cut, placed, recording, rows, speechlike
 

@@ -13,7 +13,6 @@ import pytest
 from dali_pipelines import DataError, Source
 from python_ops.duplex.index import parallel
 from python_ops.duplex.index.records import RecordMaker
-from python_ops.workers.forks import is_worker_process
 from tests.support.duplex import loader_of, make_cut, recording, rows
 
 RATE, LINES, BAD_LINES = 16000, 140, (77, 120)
@@ -76,9 +75,11 @@ def test_the_work_of_a_process_that_dies_is_done_again(
 ):
     others, send, sent = set(psutil.Process().children()), parallel.Channel.send, []
 
+    here = os.getpid()
+
     def kill_at_the_fourth(process, request):
         sent.append(1)
-        if len(sent) == 4 and not is_worker_process():
+        if len(sent) == 4 and os.getpid() == here:
             (server,) = set(psutil.Process().children()) - others
             for child in server.children():
                 child.kill()
