@@ -36,9 +36,7 @@ class Prefetcher:
         self._fill()
         job, future = self._queue[0]
         self._upcoming.look_ahead(job.steps)
-        while not (job.pool.count or future.done.is_set()):  # The caller is the one worker.
-            if not job.pool.help():
-                future.done.wait(0.001)
+        job.pool.help_until(future.done)
         left, stalls = timeout or math.inf, 0
         while not wait_awake(future.done.wait, min(left, STALL_SECONDS)):
             if left <= STALL_SECONDS:
@@ -74,7 +72,7 @@ def _awaited(job: Job) -> str:
     running = job.pool.in_progress()
     draws = [draw for loading, draw in running if loading is job.loading]
     doing = "still loading"
-    if job.samples and job.loading.done:
+    if job.samples and job.loading.done.is_set():
         doing, draws = "DALI is still working on", [sample.draw for sample in job.samples]
     draws = draws or [draw for _, draw in running] or list(job.loading.draws)
     origins = (job.collator.origin(draw.row) for draw in draws[:_MOST_NAMED])

@@ -149,8 +149,7 @@ class Session:
         loadings = (pool.submit([draw], prepare) for draw in draws)
         queue = deque(itertools.islice(loadings, 2 * self._count))
         while queue:
-            while not pool.count and pool.help():
-                pass
+            pool.help_until(queue[0].done)
             (outcome,) = queue.popleft().result()
             if isinstance(outcome, CacheTooSmall):  # The sample is sound.
                 raise outcome

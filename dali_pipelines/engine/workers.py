@@ -51,7 +51,7 @@ class Workers:
         self.pool = Pool(loader, 0 if where == "caller" else count, start, warn)
 
     def close(self, patience: float) -> None:
-        """`patience` is the seconds to wait for worker threads, which cannot be killed."""
+        """`patience` is the seconds to wait for worker threads, and for the user's code."""
         self.pool.stop()
         self.pool.join(deadline := time.monotonic() + patience)
         self.pool.start = None  # It refers back to this.

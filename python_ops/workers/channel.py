@@ -41,5 +41,9 @@ class Channel:
         poll.register(self._socket, select.POLLIN)
         return bool(self._unread or poll.poll(1000 * seconds))
 
+    def end_sending(self) -> None:
+        """The other end gets `EOFError`, and can still answer."""
+        self._socket.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         self._socket.close()

@@ -4,11 +4,11 @@ import fcntl
 import gc
 import multiprocessing.util
 import os
-import select
 import signal
 import socket
 import stat
 import sys
+import termios
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +24,8 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _never_finalized: list[object] = []
-_written_to_decoy = select.poll()
+_decoys: list[tuple[int, int]] = []
+"""The decoy's descriptor, and that of its other end."""
 
 
 def leave_parent(own_descriptor: int, for_user_code: bool) -> None:
@@ -47,8 +48,8 @@ def leave_parent(own_descriptor: int, for_user_code: bool) -> None:
 
 
 def has_used_parents_connection() -> bool:
-    """Whether a child of this fork server has written to one, even if it hid the failure."""
-    return bool(_written_to_decoy.poll(0))
+    """Whether a child of this fork server has read or written one, even if it hid the failure."""
+    return any(_unread(listener) or not _unread(decoy) for decoy, listener in _decoys)
 
 
 def use_one_thread() -> None:
@@ -79,6 +80,12 @@ def flush_output() -> None:
             stream.flush()
 
 
+def flush_queues() -> None:
+    """As a child ends. A thread may still be sending what it has put in a `multiprocessing.Queue`.
+    This runs only what the child itself has registered."""
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+
+
 def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):  # One was that of the listing.
@@ -104,7 +111,7 @@ def _reopen_files() -> None:
 def _shut_off_connections(own_descriptor: int, for_user_code: bool) -> None:
     """Workers that shared a socket, or a program's pipes, would read each other's answers. And one
     that stayed open here would keep its other end waiting. So each gives way to a decoy, which has
-    nothing to read and keeps what is written. So does the parent's event loop.
+    one byte to read and keeps what is written, so that either shows. So does the event loop.
 
     The user's code keeps a pipe whose two ends are both here, as that of a `multiprocessing.Queue`.
     """
@@ -114,15 +121,19 @@ def _shut_off_connections(own_descriptor: int, for_user_code: bool) -> None:
     ends = {(pipe, fcntl.fcntl(n, fcntl.F_GETFL) & os.O_ACCMODE) for n, pipe in pipes.items()}
     decoy, listener = socket.socketpair()
     decoy.setblocking(False)
+    listener.send(b"\0")
     listener.shutdown(socket.SHUT_WR)
-    _written_to_decoy.register(listener.detach(), select.POLLIN)
     for descriptor, status in found:
         is_queue = {(status.st_ino, os.O_RDONLY), (status.st_ino, os.O_WRONLY)} <= ends
         is_pipe = descriptor in pipes and not (for_user_code and is_queue)
         is_event_loop = os.readlink(f"/proc/self/fd/{descriptor}") == "anon_inode:[eventpoll]"
         if is_pipe or is_event_loop or stat.S_ISSOCK(status.st_mode):
             _replace(descriptor, os.dup(decoy.fileno()))
-    decoy.detach()  # It stays open, since closing its last copy would look like a use.
+    _decoys.append((decoy.detach(), listener.detach()))
+
+
+def _unread(descriptor: int) -> bool:
+    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
 
 
 def _replace(descriptor: int, new: int) -> None:

@@ -4,7 +4,6 @@ A worker is a thread. With processes, each thread has a process of its own, pass
 numbers on to it, and waits.
 """
 
-import ctypes
 import itertools
 import threading
 import time
@@ -26,7 +25,7 @@ from python_ops.workers.arena import Arena
 from python_ops.workers.forks import Child
 from python_ops.workers.lock import take_locks_from
 from python_ops.workers.process import Loans, Warn, WorkerDied, WorkerProcess
-from python_ops.workers.serve import Errors, Runner
+from python_ops.workers.serve import Errors, Runner, Status
 from python_ops.workers.threads import THREAD_NAME
 
 _STARTS_TRIED = 3
@@ -56,17 +55,13 @@ class Loading:
         self.claimed = 0
         """How many of the draws workers have taken."""
         self._parts: list[tuple[range, Iterable[Sample], Errors]] = []
-        self._done = threading.Event()
+        self.done = threading.Event()
         if not draws:
-            self._done.set()
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
+            self.done.set()
 
     def result(self) -> list[Outcome]:
         """Each draw's sample or error, once all are there. It can be taken only once."""
-        self._done.wait()
+        self.done.wait()
         if self.cancelled:
             raise Cancelled
         parts, self._parts = sorted(self._parts, key=lambda part: part[0].start), []
@@ -82,14 +77,14 @@ class Loading:
 
     def cancel(self) -> None:
         self.cancelled = True
-        self._done.set()
+        self.done.set()
 
     def put(self, places: range, samples: Iterable[Sample], errors: Errors) -> None:
         """`samples` are those of the places that have no error."""
         self._parts.append((places, samples, errors))
         # After an outage, each of the other draws might wait just as long.
         if sum(len(part[0]) for part in self._parts) == len(self.draws) or _outage(errors):
-            self._done.set()
+            self.done.set()
 
 
 def _outage(errors: Errors) -> Outage | None:
@@ -100,7 +95,7 @@ class Pool:
     def __init__(
         self, loader: SampleLoader, count: int, start: StartWorker | None, warn: Warn
     ) -> None:
-        """Without `start` there are only threads. With a `count` of 0 the caller must `help`."""
+        """Without `start` there are only threads. With a `count` of 0 the caller does the work."""
         self.loader, self.start, self.warn, self.stopped = loader, start, warn, False
         self.count, self.loans, self.lock = count, Loans(max(1, count)), threading.Lock()
         self.queue: SimpleQueue[Loading | None] = SimpleQueue()
@@ -119,15 +114,16 @@ class Pool:
             loading.cancel()
         return loading
 
-    def help(self) -> bool:
-        """Load on this thread. Returns whether there was anything to do."""
-        try:
-            loading = self.queue.get_nowait()
-        except Empty:
-            return False
-        if loading:
-            self._workers[0].work_on(loading)
-        return True
+    def help_until(self, done: threading.Event) -> None:
+        """In a pool without workers, load on this thread until `done` is set."""
+        while not (self.count or done.is_set()):
+            try:
+                loading = self.queue.get_nowait()
+            except Empty:
+                done.wait(0.001)
+                continue
+            if loading:
+                self._workers[0].work_on(loading)
 
     def in_progress(self) -> list[tuple[Loading, Draw]]:
         """What the workers are loading at this moment."""
@@ -141,7 +137,7 @@ class Pool:
                 self.warn(in_threads_because(reason), UserWarning)
 
     def stop(self) -> None:
-        """Cancel all loading and kill the processes, without waiting."""
+        """Cancel all loading and have the processes end, without waiting."""
         with self.lock:
             self.stopped = True
         for worker in self._workers:
@@ -151,13 +147,16 @@ class Pool:
             while loading := self.queue.get_nowait():
                 loading.cancel()
         for worker in self._workers:
-            worker.kill()
+            worker.stop()
             self.queue.put(None)
 
     def join(self, deadline: float) -> None:
-        """After `stop`. A thread that is stuck cannot be killed, so it is left at the deadline."""
+        """After `stop`. At the deadline a process is killed, and a thread left behind."""
         for worker in self._workers[: self.count]:
-            worker.join(5.0 if worker.process else max(0.0, deadline - time.monotonic()))
+            worker.join(max(0.0, deadline - time.monotonic()))
+            if process := worker.process:
+                process.kill()
+                worker.join(5.0)
         if stuck := [worker.ident for worker in self._workers if worker.is_alive()]:
             take_locks_from(stuck)
         self._workers.clear()
@@ -175,7 +174,7 @@ class _Worker(threading.Thread):
     def __init__(self, pool: Pool, number: int) -> None:
         super().__init__(name=f"{THREAD_NAME}-worker", daemon=True)
         self._pool, self._number = pool, number
-        self._in_thread = Runner(pool.loader, Arena(), ctypes.c_int64())
+        self._in_thread = Runner(pool.loader, Arena(), Status())
         self.process: WorkerProcess | None = None
         self.loading: Loading | None = None
         self._request: Sequence[int] = ()
@@ -189,16 +188,21 @@ class _Worker(threading.Thread):
                 self.work_on(loading)
                 del loading  # or its samples would live until the next one comes
         finally:
+            if self.process:
+                self.process.let_exit()
             self._end_process()
             self._in_thread.close()
 
-    def kill(self) -> None:
+    def stop(self) -> None:
+        """The user's code gets to finish its sample, as it may hold a lock that others share."""
         if process := self.process:
-            process.kill()
+            process.status.is_stopping = True
+            if not self._pool.loader.runs_user_code:
+                process.kill()
 
     def in_progress(self) -> tuple[Loading, Draw] | None:
         loading, request = self.loading, self._request
-        place = (self.process or self._in_thread).progress.value
+        place = (self.process or self._in_thread).status.place
         with suppress(IndexError):  # It may have moved on meanwhile.
             if loading:
                 return loading, loading.draws[request[min(place, len(request) - 1)]]
@@ -247,7 +251,7 @@ class _Worker(threading.Thread):
                 self._end_process()
                 if pool.stopped or not death.at_work:
                     continue
-                place = self._request[process.progress.value] if self._request else -1
+                place = self._request[process.status.place] if self._request else -1
                 where = pool.loader.dataset.origin(loading.draws[max(0, place)].row)
                 where = where if self._request else (where[0], f"collating from {where[1]} on")
                 deaths[place].append(death)
@@ -267,7 +271,7 @@ class _Worker(threading.Thread):
         """The samples of the places that have no error yet. It adds to `errors`."""
         left, loaded = [place for place in places if place not in errors], []
         for request in [[place] for place in left] if loading.tickets else [left] * bool(left):
-            self._request, runner.progress.value = request, 0
+            self._request, runner.status.place = request, 0
             ticket = loading.tickets[request[0]] if loading.tickets else None
             try:
                 with ticket.redeemed() if ticket else nullcontext(NOTHING) as held:

@@ -1,13 +1,12 @@
 """A worker process, as the training process sees it. `serve.py` is the other end."""
 
-import ctypes
 import math
 import mmap
 import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from python_ops.storage.held import Held
 from python_ops.storage.remote.hosts import HostNews
 from python_ops.workers.arena import Block
 from python_ops.workers.forks import Child, memory_file
-from python_ops.workers.serve import Errors
+from python_ops.workers.serve import Errors, Status
 
 # What a damaged file can do to a decoder. Other signals come from the machine or its users.
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -93,9 +92,8 @@ class WorkerProcess:
         with ExitStack() as opened:
             self._memory = opened.enter_context(memory_file())
             self._memory.truncate(mmap.PAGESIZE)
-            # The worker writes its progress here, so that it can be read after a crash or a stall.
-            first_page = self._block(0, mmap.PAGESIZE).array((1,), "i8", id)
-            self.progress = ctypes.c_int64.from_buffer(first_page.data)
+            first_page = self._block(0, mmap.PAGESIZE).array((mmap.PAGESIZE,), "u1", id)
+            self.status = Status.from_buffer(first_page.data)
             self._child = start(self._memory.fileno())
             opened.pop_all()
 
@@ -119,6 +117,13 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self._child.kill()
+
+    def let_exit(self) -> None:
+        """Have it exit by itself, and wait until it has, or has been killed."""
+        with suppress(EOFError, OSError):
+            self._child.channel.end_sending()
+            while True:
+                self._child.channel.receive()
 
     def close(self) -> None:
         self._child.close()

@@ -36,13 +36,21 @@ _SHARES_CONNECTION = (
 )
 
 
+class Status(ctypes.Structure):
+    """What a worker and the training process share, to be read even after a crash or in a stall."""
+
+    _fields_ = (
+        ("place", ctypes.c_int64),  # of the draw that is being loaded, in its request
+        ("is_stopping", ctypes.c_bool),  # No further sample is to be begun.
+    )
+
+
 class Runner:
     """Loads samples in the thread that calls it."""
 
-    def __init__(self, loader: SampleLoader, arena: Arena, progress: ctypes.c_int64) -> None:
+    def __init__(self, loader: SampleLoader, arena: Arena, status: Status) -> None:
         self._loader, self._arena, self._scratch = loader, arena, Arena()
-        self.progress = progress
-        """The place of the draw that it is loading."""
+        self.status = status
         self._kept: list[Sample] = []
 
     def load(
@@ -52,7 +60,7 @@ class Runner:
         loader, samples, errors, is_wanted = self._loader, [], Errors(), still_wanted.get()
         with holding(held):
             for place, draw in enumerate(draws):
-                self.progress.value = place
+                self.status.place = place
                 try:
                     if not is_wanted():
                         raise Unwanted
@@ -84,8 +92,9 @@ class _Server:
         memory, *self._held_memory = descriptors
         self._channel, self._arena = channel, SharedArena(memory, start=mmap.PAGESIZE)
         self._first_page = Block(mmap.PAGESIZE, memory)
-        progress = ctypes.c_int64.from_address(self._first_page.address)
-        self._runner, self._hosts = Runner(loader, self._arena, progress), HostNews()
+        status = Status.from_address(self._first_page.address)
+        still_wanted.set(lambda: not status.is_stopping)
+        self._runner, self._hosts = Runner(loader, self._arena, status), HostNews()
         self._lent: dict[int, np.ndarray] = {}
         """By their block's offset, the arrays that the training process still uses."""
         self._warnings: list[tuple[str, type[Warning]]] = []
@@ -184,4 +193,7 @@ def serve(
 ) -> None:
     """Worker `number` of `count`. The descriptors are of its own memory, and the read-ahead's."""
     worker_state.begin(number, count, seed, loader.dataset)
-    _Server(loader, channel, descriptors).run()
+    try:
+        _Server(loader, channel, descriptors).run()
+    finally:
+        isolation.flush_queues()

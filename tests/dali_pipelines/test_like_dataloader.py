@@ -163,6 +163,40 @@ def test_managers_and_queues_work_in_worker_processes():
         assert values([first, *batches]) == list(range(600))
 
 
+def test_a_pipe_that_is_only_read_is_noticed():
+    with subprocess.Popen(["yes", "7"], stdout=subprocess.PIPE, bufsize=0) as sevens:
+        data = Made(lambda *_: int(sevens.stdout.read(2).strip(b"\0") or -1))
+        with pytest.warns(UserWarning, match="socket or pipe that the training process"):
+            assert values(loader(data, num_workers=2)) == [7] * 12
+
+
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.05)
+        return int, (1,)
+
+
+def test_what_workers_put_in_a_queue_last_is_not_lost():
+    log = multiprocessing.get_context("fork").Queue()
+    assert len(list(loader(Made(lambda *_: log.put(SlowToSend()) or 0), num_workers=2))) == 3
+    assert [log.get(timeout=2) for _ in range(12)] == [1] * 12
+
+
+def test_a_break_leaves_no_shared_lock_held():
+    lock = multiprocessing.get_context("fork").Lock()
+
+    def read(_, index):
+        with lock:
+            time.sleep(0.02)
+        return index
+
+    with loader(Made(read, 600), num_workers=2, timeout=10) as ours:
+        for _ in range(3):
+            assert values([next(iter(ours))]) == [0, 1, 2, 3]
+            time.sleep(0.01)
+    assert lock.acquire(block=False)
+
+
 def test_get_worker_info_answers():
     def ask(self, _):
         info = get_worker_info()
