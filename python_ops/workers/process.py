@@ -70,14 +70,16 @@ class Loans:
 
     def __init__(self, workers: int) -> None:
         self.blocks: set[int] = set()
+        self.per_sample = 0
+        """The most blocks that one sample has taken, or one batch from a `collate_fn`."""
         self._workers, self._most = workers, 0
 
     def share(self) -> int:
         """Left alone, each worker would keep blocks for the most samples that it ever had on loan.
-        Together that is far more than `prefetch` needs. A share has some slack, as fresh pages are
-        costly."""
+        Together that is far more than `prefetch` needs. But fresh pages are costly, so a share has
+        some slack, and always room for the few samples that even one worker has under way."""
         self._most = max(self._most, len(self.blocks))
-        return math.ceil(1.25 * self._most / self._workers) + 1
+        return max(math.ceil(1.25 * self._most / self._workers) + 1, 4 * self.per_sample)
 
 
 class WorkerProcess:
@@ -105,6 +107,7 @@ class WorkerProcess:
         plain = [(row, rng.key, lap) for row, rng, lap in draws]
         pickled, lent, sent = self._exchange("load", plain, given, held.files)
         large = [(number, name, self._borrow(*place)) for number, name, place in lent]
+        self._loans.per_sample = max(self._loans.per_sample, len(lent) // max(1, len(draws)))
         good = [draw for place, draw in enumerate(draws) if place not in sent] if sent else draws
         return Reply(good, pickled, large), {place: _error(*each) for place, each in sent.items()}
 
@@ -112,6 +115,7 @@ class WorkerProcess:
         pickled, lent, error = self._exchange("collate", is_wanted)
         if error:
             raise _error(*error)
+        self._loans.per_sample = max(self._loans.per_sample, len(lent))
         # A batch is the caller's, so it cannot stay in memory that the worker will reuse.
         return pickle.loads(pickled, buffers=[self._borrow(*place).copy() for place in lent])
 

@@ -16,6 +16,7 @@ import torch
 
 from dali_pipelines import Loader
 from dali_pipelines.engine.cuda import each_tensor
+from python_ops.workers.arena import Block
 from tests.support.compare import epoch, fingerprint
 from tests.support.kinds import KINDS
 
@@ -259,3 +260,15 @@ def test_shared_memory_follows_prefetch_and_no_forked_child_keeps_it():
                 os._exit(bool(shared_memory() or held()[3] or batch[0, 0] != 800 % 256))
     assert os.waitpid(child, 0)[1] == 0
     assert 2**20 < max(held_at) < 2.5 * (2 * 16) * 2**20
+
+
+def test_a_worker_that_is_waited_for_keeps_its_blocks(monkeypatch):
+    def three_arrays(index, _):
+        time.sleep(0.005)
+        return {name: np.full(2**17, index, np.uint8) for name in "abc"}
+
+    made = []
+    monkeypatch.setattr(Block, "hide_from_forks", lambda block: made.append(block.offset))
+    options = {"batch_size": 1, "num_workers": 2, "device": "cpu"}
+    assert len(list(Loader(range(100), map=three_arrays, **options))) == 100
+    assert 3 < len(made) < 75  # of 300 arrays
