@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from dali_pipelines.lidar.lidarverse import build_loader, loader_config
     from dali_pipelines.lidar.loader import LidarLoader
     from dali_pipelines.loader import Loader
+    from dali_pipelines.video.buckets import Bucket
     from dali_pipelines.video.kind import VideoBatch, VideoStats
     from dali_pipelines.video.loader import VideoTextLoader
     from dali_pipelines.video.transform import VideoTransform
     from python_ops.errors import DataError
 
 __all__ = [
+    "Bucket",
     "DataError",
     "DataModule",
     "DuplexBatch",
@@ -45,6 +47,7 @@ if importlib.util.find_spec("lightning") is None:  # or `import *` would fail
 
 # Imported on first use: torch and DALI take seconds to load.
 _HOMES = {
+    "Bucket": "dali_pipelines.video.buckets",
     "DataError": "python_ops.errors",
     "DataModule": "dali_pipelines.integrations.nemo",
     "DuplexBatch": "dali_pipelines.duplex.kind",

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import soundfile
 
@@ -15,6 +16,7 @@ from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.video import write_videos
 from tests.support.cli import command
 from tests.support.duplex import two_channel_cut
+from tests.support.video import paint, write_image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,7 +52,36 @@ def user_folder(tmp_path_factory, bpe):
     write_clips(folder / "clips", 2, 8)
     (folder / "noise").mkdir()
     soundfile.write(folder / "noise/a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)
+    write_recipes_data(folder, [json.loads(line) for line in rows.splitlines()[:2]])
     return folder
+
+
+def write_recipes_data(folder, rows):
+    """Two clips, in the layouts of other projects."""
+    names, counts = ["Archery/a.mp4", "Biking/b.mp4"], [round(25 * r["duration"]) for r in rows]
+    for name, row in zip(names, rows, strict=True):
+        (path := folder / "data/videos" / name).parent.mkdir(parents=True)
+        shutil.copy(folder / row["video_filepath"], path)
+    shutil.copy(folder / "noise/a.wav", folder / "babble.wav")
+    soundfile.write(folder / "said.wav", np.sin(np.arange(48000)) / 2, 16000)
+    forms = {
+        "lrs3_train.csv": "videos,{name},{count},12 7",
+        "test.tsv": "id\t{folder}/data/videos/{name}\t{folder}/said.wav\t{count}\t48000",
+        "test.wrd": "red up",
+        "train.csv": "{name} 1",
+        "test.csv": "{name} 1",
+        "testlist01.txt": "{name}",
+    }
+    for file, form in forms.items():
+        pairs = zip(names, counts, strict=True)
+        lines = [form.format(name=name, count=count, folder=folder) for name, count in pairs]
+        (folder / file).write_text("\n".join(["/"] * (file == "test.tsv") + lines))
+    image = write_image(folder / "still.png", paint(1, (96, 96)), "png", "rgb24")
+    paths = [*(f"data/videos/{name}" for name in names), image.name]
+    table = {"path": paths, "text": "a", "num_frames": [*counts, 1], "height": 96, "width": 96}
+    pandas.DataFrame(table).to_parquet(folder / "meta.parquet")
+    talk = [{"from": "human", "value": "<image>\nWhat moves?"}]
+    (folder / "llava.json").write_text(json.dumps([{"video": names[0], "conversations": talk}]))
 
 
 @having(lambda page: blocks(page, "python"))

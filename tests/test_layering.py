@@ -131,4 +131,5 @@ def test_the_public_names():
         "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",
         "build_loader", "loader_config", "from_config", "Loader", "Stats", "VideoStats",
         "DuplexStats", "LidarStats", "VideoBatch", "DuplexBatch", "LidarBatch", "DataModule",
+        "Bucket",
     }  # fmt: skip

@@ -22,7 +22,7 @@ app.add_typer(pack, name="pack")
 Data = Annotated[
     str,
     typer.Argument(
-        help="A video manifest, video files, a cuts manifest, a Shar folder, a folder of NPZ "
+        help="A video manifest or list, videos, a cuts manifest, a Shar folder, a folder of NPZ "
         "clips, tar shards, or a YAML config. The kind is recognised.",
         metavar="DATA",
     ),
@@ -172,7 +172,7 @@ def lidar(
 @pack.command()
 def video(
     manifest: Annotated[
-        str, typer.Argument(help="A manifest of loose videos, or WebDataset shards.")
+        str, typer.Argument(help="A manifest or folder of loose videos, or WebDataset shards.")
     ],
     destination: Annotated[
         Path, typer.Argument(metavar="DST", help="A new folder.", file_okay=False)
@@ -195,6 +195,10 @@ def video(
         typer.Option(min=1, help="How many videos to re-encode at once. Default: one a core."),
     ] = None,
     text_encoding: TextEncoding = "utf-8",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="The loader's columns or root."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write WebDataset shards and their manifest.
@@ -204,14 +208,18 @@ def video(
     named and left out, with status 1.
     """
     with reporting(as_json):
+        from dali_pipelines.cli.common.settings import parse_settings
         from dali_pipelines.cli.pack.video import run
+        from python_ops.video.manifest import Layout
         from python_ops.video.pack.reencode import Encoding
 
         encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None
         if workers and not encoding:
             raise ValueError("--workers is for re-encoding: give --short-side or --gop as well")
-        shard_bytes = int(shard_mb * 1e6)
-        if not run(manifest, destination, shard_bytes, encoding, workers, as_json, text_encoding):
+        if others := (given := parse_settings(settings)).keys() - {"columns", "root"}:
+            raise ValueError(f"pack video takes only columns and root in --set, not {min(others)}")
+        how = int(shard_mb * 1e6), encoding, workers, as_json, text_encoding
+        if not run(manifest, Layout.of(**given), destination, *how):
             raise typer.Exit(1)
 
 

@@ -12,7 +12,7 @@ from dali_pipelines.engine.kind import Kind
 from dali_pipelines.engine.upcoming import Step
 from python_ops.errors import DataError, Mismatch, bare
 from python_ops.plan.steps import Draw
-from python_ops.samples.sample import Sample
+from python_ops.samples.sample import Sample, with_views
 from python_ops.workers.pool import Cancelled, Loading, Outcome, Pool, Prepare
 
 ErrorPolicy = Literal["raise", "skip", "skip and refill"]
@@ -79,7 +79,7 @@ class Job:
                     raise error
                 if not self.stats.substituted:
                     self.stats.skipped.append(bare(error))
-        return [sample for sample in outcomes if isinstance(sample, Sample)]
+        return with_views(sample for sample in outcomes if isinstance(sample, Sample))
 
     def _make_batch(self) -> None:
         if self._cancelled:

@@ -20,8 +20,8 @@ class Handle:
 
     @property
     def batch_size(self) -> int | None:
-        """None under a budget of seconds alone."""
-        return self._loader._options.batch_size
+        """None under a budget of seconds alone, and with buckets."""
+        return self._loader._planner.options.batch_size
 
     @property
     def samples_per_epoch(self) -> int:

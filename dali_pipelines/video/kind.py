@@ -1,7 +1,7 @@
 """From video samples to a batch, by whichever decoder each was given."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -29,8 +29,8 @@ from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import SMALL, SPARSE, DecoderName, Route
 from python_ops.video.transform import FrameTransform
 
-_MAPPED = "map runs on the host"
-_NO_NEWS = {None, SMALL, SPARSE, _MAPPED, DECODER_FAILED, READER_FAILED, DIFFERS}
+MAPPED, VIEWS = "map runs on the host", "views are cut on the host"
+_NO_NEWS = {None, SMALL, SPARSE, MAPPED, VIEWS, DECODER_FAILED, READER_FAILED, DIFFERS}
 """Reasons that get no warning here: the host is the right choice, or there has been one."""
 _CPU_ENGINES = 2  # DALI's CPU backend only stands in for NVDEC.
 
@@ -72,6 +72,10 @@ class VideoBatch(_InEveryBatch, total=False):
     """(B, S) float32, with `audio=True`. Padding is 0."""
     audio_lens: torch.Tensor
     """(B,) int64 samples."""
+    label: torch.Tensor
+    """(B,) int64, with `label_field`."""
+    view: torch.Tensor
+    """(B,) int64, with `views`. Outside training it is `window * crops + crop`."""
 
 
 class VideoKind(Kind):
@@ -84,15 +88,19 @@ class VideoKind(Kind):
         filters: dict[str, Any],
         decoder: DecoderName,
         budget: int,
-        has_map: bool,
+        host_reason: str | None,
+        pad: Mapping[str, float],
         tuple_keys: Sequence[str] | None,
     ) -> None:
-        """Batches are tuples of the `tuple_keys`, or without them dicts. `budget` is in bytes."""
+        """Batches are tuples of the `tuple_keys`, or without them dicts. `budget` is in bytes.
+        With a `host_reason`, no clip goes to DALI's decoders."""
         padded = {"tokens": Padding("token_lens", dataset.text.pad)}
         if dataset.sound:
             padded["audio"] = Padding("audio_lens")
+        if "frame_times" in dataset.fields:
+            padded["frame_times"] = Padding("frame_times_lens", pad.get("frame_times", 0))
         super().__init__(dataset, filters, padded)
-        self._decoder, self._has_map, self._tuple_keys = decoder, has_map, tuple_keys
+        self._decoder, self._host_reason, self._tuple_keys = decoder, host_reason, tuple_keys
         self.in_order = decoder.startswith("dali")
         self._budget = budget
         self._dali: DaliRoutes | None = None
@@ -101,7 +109,7 @@ class VideoKind(Kind):
         on_host = target.graph == "never" or (self._decoder == "auto" and target.graph != "always")
         if on_host or self._decoder == "pyav":
             return Route("pyav")
-        if reason := _MAPPED if self._has_map else self._dali and self._dali.abandoned:
+        if reason := self._host_reason or (self._dali and self._dali.abandoned):
             return Route("pyav", reason=reason)
         return self._route(target.device)
 

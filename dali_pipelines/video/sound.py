@@ -15,9 +15,18 @@ _DEFAULT_RATE = 16000
 
 
 def sound_of(
-    audio: Any, sample_rate: Any, audio_cfg: Any, as_dict: bool, settings: Options, storage: Storage
+    audio: Any,
+    sample_rate: Any,
+    audio_cfg: Any,
+    augment: Any,
+    as_dict: bool,
+    settings: Options,
+    storage: Storage,
 ) -> "Sound | None":
     """None without `audio`."""
+    augments = settings.train if augment is None else arguments.flag("augment", augment)
+    if augments and not settings.train and not audio_cfg:
+        arguments.refuse("augment", augment, "left out without audio_cfg, which it applies")
     rate = arguments.integer("sample_rate", sample_rate, 1)
     if not arguments.flag("audio", audio):
         if rate != _DEFAULT_RATE:
@@ -39,5 +48,5 @@ def sound_of(
         advice = f"was {close[0]!r} meant?" if close else f"it takes {list(DEGRADATION_DEFAULTS)}"
         raise ValueError(f"audio_cfg has the unknown key {key!r}: {advice}")
     bank = Bank(storage, settings.max_sample_bytes)
-    degradation = Degradation.of(cfg, bank, rate) if settings.train else Degradation(bank)
+    degradation = Degradation.of(cfg, bank, rate) if augments else Degradation(bank)
     return Sound(storage, rate, degradation, settings.max_sample_bytes)

@@ -35,6 +35,8 @@ class VideoTransform:
         random_resized_crop: (least, most) share of the frame's area. In training, a random region
             of such an area is scaled to the size `crop`. Otherwise `crop` is centred in the frame
             as `resize` or `short_side` scales it; without those, it spans the frame.
+        cover: (height, width). In place of those four, scale until the frame covers this size, and
+            crop it at the centre.
     """
 
     resize: Sequence[int] | int | None = None
@@ -49,16 +51,21 @@ class VideoTransform:
     dtype: Literal["uint8", "float32", "float16", "bfloat16"] = "uint8"
     short_side: int | None = None
     random_resized_crop: Sequence[float] | None = None
+    cover: Sequence[int] | int | None = None
 
     def __post_init__(self) -> None:
         for name in "grayscale", "horizontal_flip", "time_masking", "spatial_masking":
             arguments.flag(name, getattr(self, name))
         arguments.choice("layout", self.layout, ("BTHWC", "BCTHW", "BTCHW"))
         arguments.choice("dtype", self.dtype, ("uint8", "float32", "float16", "bfloat16"))
-        resize, crop = _size("resize", self.resize), _size("crop", self.crop)
+        resize, crop = checked_size("resize", self.resize), checked_size("crop", self.crop)
         if resize and crop and (crop[0] > resize[0] or crop[1] > resize[1]):
             arguments.refuse("crop", self.crop, f"no larger than resize={resize}")
         checked: dict[str, Any] = {"resize": resize, "crop": crop}
+        if self.cover is not None:
+            checked["cover"] = checked_size("cover", self.cover)
+            if resize or crop or self.short_side:
+                arguments.refuse("cover", self.cover, "None with resize, short_side or crop")
         if self.short_side is not None:
             checked["short_side"] = side = arguments.integer("short_side", self.short_side, 1)
             if resize:
@@ -96,6 +103,7 @@ def resolved(transform: VideoTransform, train: bool) -> FrameTransform:
         gray=transform.grayscale,
         resize=cast(Any, transform.resize),
         short_side=transform.short_side,
+        cover=cast(Any, transform.cover),
         area=cast(Any, transform.random_resized_crop),
         crop=cast(Any, transform.crop),
         flip=transform.horizontal_flip and train,
@@ -117,7 +125,7 @@ def _area(value: Any, crop: tuple[int, int] | None) -> tuple[float, float]:
     return float(shares[0]), float(shares[1])
 
 
-def _size(name: str, value: Any) -> tuple[int, int] | None:
+def checked_size(name: str, value: Any) -> tuple[int, int] | None:
     if value is None:
         return None
     sides = list(value) if isinstance(value, Iterable) else [value, value]

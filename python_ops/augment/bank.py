@@ -1,5 +1,6 @@
 """The files of noise and impulse responses, decoded and resampled once and kept in memory."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from python_ops.media.audio.mono import resample, to_float
 from python_ops.media.audio.timing import AudioRequest
 from python_ops.storage.files import Storage
 from python_ops.storage.lru import LruCache
-from python_ops.storage.paths import absolute
+from python_ops.storage.paths import absolute, base_name
 
 _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aif", ".aiff")
 _FILES_CHECKED = 64
@@ -28,12 +29,19 @@ class Bank:
         self._compressed = CompressedReader(storage.cache)
 
     def files(self, name: str, folder: Any) -> list[str]:
-        """The audio files under `folder`, the value of option `name`. Some are checked now."""
+        """The audio files under `folder`, or it alone if it is one. It is the value of the option
+        `name`. Some are checked now."""
         root = absolute(arguments.path(name, folder))
         with blame(root):
-            paths = [p for p in self._storage.list_files(root) if p.lower().endswith(_SUFFIXES)]
+            is_file = base_name(root).lower().endswith(_SUFFIXES) and not os.path.isdir(root)
+            listed = [] if is_file else self._storage.list_files(root)
+        paths = [root] if is_file else [path for path in listed if path.lower().endswith(_SUFFIXES)]
         if not paths:
-            arguments.refuse(name, folder, f"a folder with audio files ({', '.join(_SUFFIXES)})")
+            arguments.refuse(
+                name,
+                folder,
+                f"an audio file, or a folder with audio files ({', '.join(_SUFFIXES)})",
+            )
         try:
             for path in paths[:: -(-len(paths) // _FILES_CHECKED)]:
                 self._decode(path, 0.01)

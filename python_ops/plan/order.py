@@ -3,6 +3,7 @@
 A draw is one int64, `row + rows * lap`, where `lap` counts the row's earlier uses in a mix.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -48,8 +49,15 @@ class Order:
     """Draws for any epoch, without going through the earlier ones."""
 
     def __init__(
-        self, catalog: Catalog, shuffle: bool, shuffle_n: int | None, samples_per_epoch: int | None
+        self,
+        catalog: Catalog,
+        shuffle: bool,
+        shuffle_n: int | None,
+        samples_per_epoch: int | None,
+        spread_groups: bool = False,
     ) -> None:
+        """With `spread_groups`, each pass over a source of a mix spreads every group evenly. All
+        epochs then draw about as many rows of it, and so need about as many batches."""
         self._rows, self._shuffle, self._window = len(catalog), shuffle, shuffle_n
         if self._rows > _MOST_ROWS:
             raise ValueError(
@@ -64,6 +72,7 @@ class Order:
         self._weights = shares_of(catalog.weights or [1.0])
         self._bounds = catalog.starts if catalog.weights else [0, self._rows]
         self._shards = _shard_numbers(catalog) if shuffle and shuffle_n is not None else None
+        self._groups = catalog.column("groups") if spread_groups else None
 
     @property
     def local(self) -> bool:
@@ -91,6 +100,28 @@ class Order:
                 runs.append(draws[start : start + count])
         return self._interleaved(runs, key, 0)
 
+    def group_counts(self, groups: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each group, the fewest and the most of its rows that an epoch may draw."""
+        assert self._groups is not None
+        if not self.mixed:
+            return (np.bincount(self._groups, minlength=groups),) * 2
+        least, most = np.zeros((2, groups), np.int64)
+        slack = len(self._weights) - 1  # Each source's rounding may move the shares of later ones.
+        for weight, (low, high) in zip(
+            self._weights, itertools.pairwise(self._bounds), strict=True
+        ):
+            share, own = self.length * weight / sum(self._weights), self._groups[low:high]
+            fewest, size = max(0, math.floor(share) - slack), high - low
+            by_group = np.split(_spread_places(own), np.cumsum(np.bincount(own))[:-1])
+            for group, places in enumerate(by_group):
+                most[group] += _most_within(places, size, math.ceil(share) + slack)
+                # What a stretch has, the rest of its passes lacks.
+                passes = fewest // size + 1
+                least[group] += passes * len(places) - _most_within(
+                    places, size, passes * size - fewest
+                )
+        return least, most
+
     def _interleaved(self, runs: list[np.ndarray], key: int, epoch: int) -> np.ndarray:
         if len(runs) == 1:
             return runs[0]
@@ -115,8 +146,31 @@ class Order:
         else:
             shards, window = self._shards[low:high] - self._shards[low:high].min(), self._window
             passes = np.stack([windowed(key_of(key, int(t)), shards, window or 0) for t in laps])
+        if self._groups is not None and self.mixed:
+            groups = self._groups[low:high]
+            by_group = np.take_along_axis(passes, rank_order(groups[passes]), 1)
+            passes[:, _spread_places(groups)] = by_group
         passes += (low + laps * self._rows)[:, None]
         return passes.reshape(-1)[start % size :][: stop - start]
+
+
+def _spread_places(groups: np.ndarray) -> np.ndarray:
+    """Places in a pass that spread each group evenly: those for group 0, then for group 1, and on.
+
+    With 4 rows in group 0 and 2 in group 1, that is 0 2 3 5 and 1 4.
+    """
+    counts = np.bincount(groups)
+    fractions = np.concatenate([(np.arange(count) + 0.5) / max(1, count) for count in counts])
+    places = np.empty(len(groups), np.int64)
+    places[np.argsort(fractions, kind="stable")] = np.arange(len(groups))
+    return places
+
+
+def _most_within(places: np.ndarray, size: int, length: int) -> int:
+    """The most of these rising places that `length` draws in a row can hit, in passes of `size`."""
+    passes, rest = divmod(length, size)
+    ends = np.searchsorted(np.concatenate([places, places + size]), places + rest)
+    return passes * len(places) + int((ends - np.arange(len(places))).max(initial=0))
 
 
 def _shard_numbers(catalog: Catalog) -> np.ndarray:

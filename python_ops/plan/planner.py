@@ -11,7 +11,7 @@ import numpy as np
 from python_ops.plan.buckets import batch_sizes, capacities, longest_first, split_to
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.order import Order
-from python_ops.plan.randomness import key_of, permutations, random_fractions
+from python_ops.plan.randomness import key_of, permutations, random_fractions, rank_order
 
 _LEAST_POOL = 1000  # rows that are bucketed together when reads must stay near-sequential
 _MOST_STRETCH = 1000
@@ -29,6 +29,8 @@ class PlanOptions:
     samples_per_epoch: int | None = None
     shuffle_n: int | None = None
     replicate: bool = False
+    group_sizes: tuple[int, ...] = ()
+    """A batch size for each of the catalog's groups, in place of `batch_size`."""
 
 
 class Batches(NamedTuple):
@@ -42,10 +44,13 @@ class Batches(NamedTuple):
 class Planner:
     def __init__(self, catalog: Catalog, options: PlanOptions) -> None:
         self.options, self.rows = options, len(catalog)
-        self.order = Order(catalog, options.shuffle, options.shuffle_n, options.samples_per_epoch)
+        shuffling = options.shuffle, options.shuffle_n, options.samples_per_epoch
+        self.order = Order(catalog, *shuffling, spread_groups=bool(options.group_sizes))
         self._most = min(options.batch_size or self.order.length, 2**30)
         groups = catalog.column("groups")
         self._groups = groups if groups is not None and groups.min() != groups.max() else None
+        if options.group_sizes and groups is not None and self._groups is None:
+            self._most = options.group_sizes[groups[0]]
         self._durations = np.empty(0)
         if options.max_batch_duration:
             self._durations = _known(catalog.column("durations"))
@@ -78,6 +83,8 @@ class Planner:
             if not (self.order.mixed or self.order.local):
                 return self._needed(np.arange(self.rows))
             return self._count_with_margin()
+        if self.options.group_sizes and self._groups is not None:
+            return self._count_by_group(np.array(self.options.group_sizes))
         totals = [length] if self._groups is None else np.bincount(self._groups).tolist()
         spare = 0
         if self.order.mixed:  # Each further group may leave one more short batch.
@@ -113,14 +120,31 @@ class Planner:
             return self._by_count(draws)
         return self._by_duration(draws, key_of(key, "buckets", epoch))
 
+    def _count_by_group(self, sizes: np.ndarray) -> int:
+        least, most = self.order.group_counts(len(sizes))
+        if self.options.drop_last:
+            return int((least // sizes).sum())
+        return min(self.order.length, int((-(-most // sizes)).sum()))
+
+    def _size_limits(self, draws: np.ndarray) -> np.ndarray:
+        """For each draw, the size of a full batch that holds it."""
+        if self.options.group_sizes and self._groups is not None:
+            return np.array(self.options.group_sizes)[self._groups[draws % self.rows]]
+        return np.full(len(draws), self._most)
+
     def _by_count(self, draws: np.ndarray) -> Batches:
-        size, groups = self._most, self._split_groups(draws, np.arange(len(draws)))
-        sizes = np.concatenate([np.diff([*range(0, len(g), size), len(g)]) for g in groups])
+        groups = self._split_groups(draws, np.arange(len(draws)))
+        limits = self._size_limits(draws[[group[0] for group in groups]]).tolist()
+        firsts = (np.arange(0, len(g), limit) for g, limit in zip(groups, limits, strict=True))
+        sizes = np.concatenate(
+            [np.diff(f, append=len(g)) for f, g in zip(firsts, groups, strict=True)]
+        )
         places = np.concatenate(groups)
         if not self.options.drop_last:
             sizes = split_to(sizes, self.count)
         starts = np.cumsum(sizes) - sizes
-        order = np.lexsort((places[starts], sizes < size))[: self.count]  # short batches last
+        is_short = sizes < self._size_limits(draws[places[starts]])
+        order = np.lexsort((places[starts], is_short))[: self.count]  # short batches last
         return Batches(draws[places], starts[order], sizes[order])
 
     def _by_duration(self, draws: np.ndarray, key: int) -> Batches:
@@ -178,7 +202,8 @@ class Planner:
         if self._groups is None:
             return [places]
         groups = self._groups[draws[places] % self.rows]
-        return [places[groups == group] for group in np.unique(groups)]
+        order = rank_order(groups)
+        return np.split(places[order], np.flatnonzero(np.diff(groups[order])) + 1)
 
     def _count_with_margin(self) -> int:
         """More batches than an epoch will need, where that depends on which rows it draws."""

@@ -1,1 +1,1 @@
-"""Rows from JSON lines, CSV and TSV tables, dicts and WebDataset shards, for any kind of data."""
+"""Rows from JSON lines, tables, data frames, dicts and WebDataset shards, for any kind of data."""

@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, product
 from typing import Any
 
 from python_ops.errors import BadData
+from python_ops.rows.columns import Schema, path_column
 
 _SEPARATORS = ",;\t"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n"])')  # Excel's way to name the separator
@@ -17,17 +18,8 @@ _MOST_LINES_ABOVE, _MOST_CHARACTERS_ABOVE = 1000, 2**20
 _FILE_NAME = re.compile(r".+\.[a-z0-9]{2,4}", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Schema:
-    """The columns that a loader knows."""
-
-    paths: tuple[str, ...]
-    """The columns of file paths. The header is recognised by having one of them."""
-    known: Collection[str]
-    seconds: Collection[str]
-    """The columns of times, whose numbers may have a decimal comma."""
-    numeric: Collection[str] = ()
-    """The columns whose cells are read as JSON numbers or lists. All others stay text."""
+class NoHeader(BadData):
+    """No line near the top of a table names a column of paths."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +34,8 @@ class Header:
     """Whether any of its names is in quotes."""
     first_line: int
     last_line: int
+    is_own: bool = True
+    """Whether the file has it. Else the caller has named the columns."""
 
     def reader(self, lines: Iterable[str]) -> Any:
         """A `csv.reader` for this table's rows."""
@@ -59,12 +53,17 @@ def find_header(lines: Iterable[str], schema: Schema, usual: str) -> Header | No
     declared = _SEPARATOR_LINE.match(head[0])
     separators = dict.fromkeys((declared[1] if declared else "") + usual + _SEPARATORS)
     # A comment may list the columns too. It is the header only if there is no other, as in NumPy.
-    for start in sorted(range(len(head)), key=lambda start: bool(_COMMENT.match(head[start]))):
-        for separator in separators:
-            if header := _header_at(head, start, separator, schema):
-                _refuse_rows_above(head[:start], header)
-                return header
-    raise BadData(f"has no column {schema.paths[0]}: {_likeliest(head, separators)}")
+    starts = sorted(range(len(head)), key=lambda start: bool(_COMMENT.match(head[start])))
+    with_aliases = replace(schema, known=[*schema.aliases, *schema.known])
+    for each, start, separator in product(
+        [replace(schema, aliases=()), with_aliases], starts, separators
+    ):
+        if header := _header_at(head, start, separator, each):
+            _refuse_rows_above(head[:start], header)
+            return header
+    raise NoHeader(
+        f"has no column {schema.paths[0]}: {_likeliest(head, separators)}. columns= can name it"
+    )
 
 
 def _head(lines: Iterable[str]) -> Iterator[str]:
@@ -79,7 +78,7 @@ def _reader(lines: Iterable[str], separator: str, spaced: bool) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
 
 
-def _cells(lines: Iterable[str], separator: str) -> tuple[list[str], int]:
+def first_cells(lines: Iterable[str], separator: str) -> tuple[list[str], int]:
     """The first row's trimmed cells, or none if it is malformed; and how many lines it takes."""
     reader = _reader(lines, separator, spaced=separator != " ")
     with suppress(csv.Error):
@@ -93,21 +92,21 @@ def _letters(name: str) -> str:
 
 
 def _header_at(head: list[str], start: int, separator: str, schema: Schema) -> Header | None:
-    cells, count = _cells(islice(head, start, None), separator)
+    cells, count = first_cells(islice(head, start, None), separator)
     known = {_letters(name): name for name in schema.known if name not in cells}
-    names = [known.get(_letters(name), name) for name in cells]
-    if not (paths := [name for name in schema.paths if name in names]):
+    names = [name if name in schema.known else known.get(_letters(name), name) for name in cells]
+    if not (path := path_column(names, schema)):
         return None
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise BadData(f"has several columns named {twice[0]!r} in its header, line {start + 1}")
     spaced, quoted = f"{separator} " in head[start], '"' in head[start]
-    return Header(names, names.index(paths[0]), separator, spaced, quoted, start + 1, start + count)
+    return Header(names, names.index(path), separator, spaced, quoted, start + 1, start + count)
 
 
 def _refuse_rows_above(lines: list[str], header: Header) -> None:
     """Sorting a table together with its header puts rows there, which must not pass for titles."""
     for number, line in enumerate(lines, 1):
-        cells, _ = _cells([line], header.separator)
+        cells, _ = first_cells([line], header.separator)
         is_full = len(cells) == len(header.names) and not _COMMENT.match(line)
         if is_full and _FILE_NAME.fullmatch(path := cells[header.path_column]):
             others = [cell for cell in cells if cell and cell != path]
@@ -121,7 +120,7 @@ def _refuse_rows_above(lines: list[str], header: Header) -> None:
 def _likeliest(head: list[str], separators: Iterable[str]) -> str:
     """Describe the likeliest header for an error: the row near the top with the most cells."""
     rows = (
-        (number, separator, _cells([line], separator)[0])
+        (number, separator, first_cells([line], separator)[0])
         for number, line in enumerate(head[:20], 1)
         for separator in separators
     )

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from python_ops.errors import BadData
-from python_ops.rows.cells import ReadLines, split_rows
-from python_ops.rows.header import Header, Schema, find_header
+from python_ops.rows.cells import ReadLines, SplitRows, split_rows
+from python_ops.rows.columns import Schema
+from python_ops.rows.header import Header, find_header
 from python_ops.storage.text import HAS_NUL
 
 _EITHER = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
@@ -17,17 +18,21 @@ _NUMBER = re.compile(
 )
 
 
-def table_rows(
-    lines: ReadLines, schema: Schema, usual_separator: str
-) -> Iterator[tuple[int, dict[str, str] | str]]:
-    """The line on which each row starts, and its cells that are not empty or what is wrong."""
-    if not (header := find_header(lines(), schema, usual_separator)):
-        return
+NamedRows = Iterator[tuple[int, dict[str, str] | str]]
+"""The line on which each row starts, and its cells that are not empty or what is wrong."""
+
+
+def table_rows(lines: ReadLines, schema: Schema, usual_separator: str) -> NamedRows:
+    if header := find_header(lines(), schema, usual_separator):
+        yield from named_rows(lines, schema, header, split_rows(lines, header))
+
+
+def named_rows(lines: ReadLines, schema: Schema, header: Header, rows: SplitRows) -> NamedRows:
     names, decimals = header.names, Decimals(header.separator)
     width, least = len(names), 1 + max(n for n, name in enumerate(names) if name)
     seconds = [name for name in names if name in schema.seconds]
     may_end_empty = cache(partial(_may_end_empty, lines, header))
-    for line, cells in split_rows(lines, header):
+    for line, cells in rows:
         if isinstance(cells, str):
             yield line, cells
         elif not (content := "".join(cells).strip()):
@@ -40,7 +45,8 @@ def table_rows(
             or (len(cells) > width and cells[width - 1] and may_end_empty())
         ):
             advice = f"; quote a cell that holds {header.separator!r}" * (len(cells) > width)
-            yield line, f"has {len(cells)} cells, but the header has {width}{advice}"
+            named = "the header has" if header.is_own else "columns names"
+            yield line, f"has {len(cells)} cells, but {named} {width}{advice}"
         elif least < len(cells) and _is_cut_off(cells[least], names[least - 1] in seconds, header):
             advice = f"quote a cell that holds {header.separator!r}, or name that column"
             yield line, f"has {cells[least][:60]!r} in a column with no name: {advice}"

@@ -50,11 +50,12 @@ class SampleLoader:
         """
         exposed = self.map is not None
         sample = self.look(draw, given, scratch.empty if exposed else arena.empty)
-        if self.dataset.runs_user_code and not exposed:  # It has made its own copies.
+        if self.dataset.makes_own_copies and not exposed:
             return sample
-        for name, value in sample.fields.items():
-            if isinstance(value, np.ndarray) and (exposed or not block_of(value)):
-                sample.fields[name] = copied(value, arena.empty)
+        for fields in (view.fields for view in (sample, *sample.views)):
+            for name, value in fields.items():
+                if isinstance(value, np.ndarray) and (exposed or not block_of(value)):
+                    fields[name] = copied(value, arena.empty)
         return sample
 
     def look(self, draw: Draw, given: Any = None, empty: Empty = np.empty) -> Sample:
@@ -91,12 +92,17 @@ class SampleLoader:
         sample.seconds["decode"] = loaded - start - sample.seconds.get("read", 0)
         if sample.counts:
             sample.counts = {name: count for name, count in sample.counts.items() if count}
-        if sample.part:
-            return sample
+        if not sample.part:
+            for view in sample, *sample.views:
+                self._finish(view)
+        if self.map and not sample.part:
+            sample.seconds["map"] = time.perf_counter() - loaded
+        return sample
+
+    def _finish(self, sample: Sample) -> None:
         if self.map:
             with self.one_at_a_time:
                 self._apply_map(sample, self.map)
-            sample.seconds["map"] = time.perf_counter() - loaded
         for name in self.pad:
             if name not in sample.fields:
                 raise ValueError(f"pad names {name!r}, but the sample has {list(sample.fields)}")
@@ -104,7 +110,6 @@ class SampleLoader:
                 raise ValueError(f"the sample has '{name}_lens', but pad makes that key")
             sample.fields[name] = as_padded(name, sample.fields[name])
         self.dataset.complete(sample)
-        return sample
 
     def _loaded(self, draw: Draw, given: Any, empty: Empty) -> Sample:
         """A shard that is replaced halfway through a sample's reads is no fault of the sample."""

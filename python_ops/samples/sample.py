@@ -1,7 +1,7 @@
 """A sample, and the data set that loads it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -37,6 +37,13 @@ class Sample:
     """Whatever else its kind's graph steps, or `check`, need to know."""
     seconds: dict[str, float] = field(default_factory=dict)
     """The time that it took, by stage."""
+    views: Sequence["Sample"] = ()
+    """Further samples that the same draw has given. Each is a row of the batch."""
+
+
+def with_views(samples: Iterable[Sample]) -> list[Sample]:
+    """Each sample, followed by its further views."""
+    return [each for sample in samples for each in (sample, *sample.views)]
 
 
 class Array(NamedTuple):
@@ -58,6 +65,8 @@ class Dataset(ABC):
     """The keys that a batch has, which a user's field must not take."""
     runs_user_code = False
     """Whether `load` does, which may draw from the global random generators."""
+    makes_own_copies = False
+    """Whether the arrays that `load` gives are all from `empty`, or small and its own."""
     thorough = False
     """For `check`: trust no earlier check of a file, and put more facts into a sample's notes."""
 

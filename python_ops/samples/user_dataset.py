@@ -42,7 +42,7 @@ class UserRows(SourceRows):
 class UserDataset(Dataset):
     """A sample's `notes` are its `Nesting`."""
 
-    runs_user_code = True
+    runs_user_code = makes_own_copies = True
 
     def __init__(
         self,

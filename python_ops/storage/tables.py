@@ -4,11 +4,12 @@ The file holds the records end to end, the columns, a JSON footer, and the foote
 are mapped, so the ranks of a machine share one copy; a record is read when it is asked for.
 """
 
+import itertools
 import mmap
 import os
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import msgspec
@@ -88,6 +89,14 @@ class Table:
     def record(self, index: int) -> bytes:
         start = int(self._ends[index - 1]) if index else 0
         return self._extent.read(start, int(self._ends[index]) - start)
+
+    def records(self) -> Iterator[list[bytes]]:
+        """All of them, many at a time."""
+        for first in range(0, len(self), 4096):
+            start = int(self._ends[first - 1]) if first else 0
+            ends = (self._ends[first : first + 4096] - start).tolist()
+            block = self._extent.read(start, ends[-1])
+            yield [block[begin:end] for begin, end in itertools.pairwise([0, *ends])]
 
 
 def cached_table(

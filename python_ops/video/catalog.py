@@ -1,31 +1,37 @@
 """One source of video rows, loose or in shards, read row by row."""
 
 import bisect
+import itertools
 import os
-from collections.abc import Mapping
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 import numpy as np
 
-from python_ops.errors import DataError, blame
+from python_ops.errors import BadData, DataError, blame
 from python_ops.plan.catalog import SourceRows, within
-from python_ops.rows.records import parse_record
+from python_ops.rows.frames import frame_rows, is_frame
+from python_ops.rows.records import is_parquet, parse_record
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
 from python_ops.storage.tars import FileRef
+from python_ops.video.folders import folder_rows, is_folder, video_rows
 from python_ops.video.manifest import (
     LIST_NAME,
+    Layout,
     Row,
     form_of,
     index_list,
     index_manifests,
     parse_row,
-    video_rows,
 )
 from python_ops.video.shards import MemberRefs, index_samples, match_members
 
@@ -33,6 +39,7 @@ _NO_DURATION = (
     "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
     "one, or load it without those options"
 )
+_FIELD_IN_ROOT = re.compile(r"\{([^\W\d]\w*)\}")
 
 
 @dataclass
@@ -80,8 +87,20 @@ class VideoRows(SourceRows):
     kept: np.ndarray | None
     tags: Mapping[str, Any]
     working_dir: str
-    text_field: str
+    layout: Layout
     needs_durations: bool
+
+    @property
+    def name(self) -> str:
+        """What errors call the whole source."""
+        return (self.manifests or self.tars)[0]
+
+    def origin(self, index: int) -> tuple[str, str]:
+        try:
+            entry = self.entry(index)
+        except DataError as error:
+            return error.path, error.location
+        return entry.video.path, entry.location
 
     def line(self, index: int) -> tuple[str, int]:
         """The manifest and line number of a row; or `LIST_NAME` and its index in that list."""
@@ -102,6 +121,34 @@ class VideoRows(SourceRows):
             raise DataError(self.tars[placing.shard], name, placing.problem)
         return {**placing.fields, **self.tags}
 
+    def described(self, index: int) -> dict[str, Any]:
+        """The `fields` as the user's code sees them: with `folder`, unless the row has its own."""
+        return self._with_folder(self.fields(index), index)
+
+    def all_described(self) -> Iterator[dict[str, Any] | None]:
+        """`described` for each row in turn, which is far quicker. None for a broken one."""
+        records: Iterator[bytes] = itertools.chain.from_iterable(self._table.records())
+        if self.kept is not None:
+            records = itertools.compress(records, np.bincount(self.kept).tolist())
+        for index, record in enumerate(records):
+            try:
+                fields = self.fields(index) if self.lines is None else parse_record(record)
+                fields.update(self.tags)
+                yield self._with_folder(fields, index)
+            except (BadData, DataError):
+                yield None
+
+    def keep(self, chosen: np.ndarray) -> None:
+        """Leave out all rows but those with these numbers, which rise."""
+        if len(chosen) < self.count:
+            self.count, self.kept = len(chosen), chosen if self.kept is None else self.kept[chosen]
+            for name in "durations", "shards", "groups":
+                if (column := getattr(self, name)) is not None:
+                    setattr(self, name, column[chosen])
+
+    def unfiltered(self) -> "VideoRows":
+        return replace(self, count=len(self._table), kept=None)
+
     def entry(self, index: int) -> Entry:
         fields = self.fields(index)
         if self.lines is None:
@@ -109,35 +156,59 @@ class VideoRows(SourceRows):
         manifest, number = self.line(index)
         where, listed = _where(manifest, number), manifest == LIST_NAME
         with blame(manifest, where):
-            row = parse_row(fields, self.text_field)
+            row, find = parse_row(fields, self.layout.text_field), self._finder(manifest, fields)
         if row.duration is None and self.needs_durations:
             raise DataError(row.video_filepath if listed else manifest, where, _NO_DURATION)
         location = where if listed else f"{manifest} {where}"
-        beside, text_file = f"{self.working_dir}/" if listed else manifest, None
+        text_file = None
         if row.text is None and row.token_labels is None and row.text_filepath:
-            text_file = FileRef(resolve(row.text_filepath, beside, self.working_dir))
+            text_file = FileRef(find(row.text_filepath))
         if self.placings is None:
-            place = FileRef(resolve(row.video_filepath, beside, self.working_dir))
-            return Entry(row, place, text_file, location, self._audio(fields, None, beside))
+            place = FileRef(find(row.video_filepath))
+            return Entry(row, place, text_file, location, self._audio(fields, None, find))
         placing = self._placing(index)
         if placing.member is None:
             raise DataError(row.video_filepath, location, placing.problem)
         if text_file and placing.text:
             text_file = FileRef(self.tars[placing.text[0]], placing.text[1])
         place = FileRef(self.tars[placing.shard], placing.member)
-        audio = self._audio(fields, placing, beside)
+        audio = self._audio(fields, placing, find)
         return Entry(row, place, text_file, f"{placing.member.name}, {location}", audio)
 
     def _sample_entry(self, fields: dict[str, Any], placing: MemberRefs) -> Entry:
         place = FileRef(self.tars[placing.shard], placing.member)
         with blame(place.path, fields["video_filepath"]):
-            row = parse_row(fields, self.text_field)
-        audio = self._audio(fields, placing, place.path)
+            row, find = parse_row(fields, self.layout.text_field), self._finder(place.path, fields)
+        audio = self._audio(fields, placing, find)
         whole = row.duration is not None and row.offset is None and "duration" not in self.tags
         return Entry(row, place, None, row.video_filepath, audio, placing.from_other_tool and whole)
 
+    def _finder(self, manifest: str, fields: dict[str, Any]) -> Callable[[str], str]:
+        """What turns a path in this row into that of its file."""
+        beside, fallback = f"{self.working_dir}/", self.working_dir
+        if root := self.layout.root:
+            fallback = _filled_in(root, fields) if "{" in root and not os.path.isdir(root) else root
+            beside = posixpath.join(fallback, "")
+        elif manifest != LIST_NAME:
+            beside = manifest
+        return lambda path: resolve(path, beside, fallback)
+
+    def _with_folder(self, fields: dict[str, Any], index: int) -> dict[str, Any]:
+        packed_from = fields.get("source_filename") if self.tars else None
+        path = packed_from or fields.get("video_filepath") or fields.get("video_filename")
+        if "folder" not in fields and isinstance(path, str):
+            if (folder := _parent_name(path)) in ("", ".", "..") or "://" in path:
+                manifest = (
+                    self.line(index)[0] if self.lines else self.tars[self._placing(index).shard]
+                )
+                whole = self._finder(manifest, fields)(path)
+                whole = unquote(urlsplit(whole).path) if whole.startswith("http") else whole
+                folder = _parent_name(posixpath.normpath(whole))
+            fields["folder"] = folder
+        return fields
+
     def _audio(
-        self, fields: dict[str, Any], placing: MemberRefs | None, beside: str
+        self, fields: dict[str, Any], placing: MemberRefs | None, find: Callable[[str], str]
     ) -> FileRef | str | None:
         if placing and isinstance(placing.audio, tuple):
             return FileRef(self.tars[placing.audio[0]], placing.audio[1])
@@ -146,16 +217,14 @@ class VideoRows(SourceRows):
             return placing.audio if placing and isinstance(placing.audio, str) else None
         if not isinstance(path, str):
             return f"audio_filepath is {path!r}, but a path is needed"
-        loose = resolve(path, beside, self.working_dir)
+        loose = find(path)
         if placing and placing.audio and not (is_remote(loose) or os.path.exists(loose)):
             return f"audio_filepath {path} is no loose file, and {placing.audio}"
         return FileRef(loose)
 
     def lacks_text_field(self) -> bool:
         """Whether there are rows that can be read, and none of them has `text_field`."""
-        table = self.placings if self.lines is None else self.lines
-        assert table is not None
-        has_text = table.notes["has_text"] or self.text_field in self.tags
+        has_text = self._table.notes["has_text"] or self.layout.text_field in self.tags
         return not has_text and bool(self.field_names())
 
     def field_names(self) -> list[str]:
@@ -167,6 +236,12 @@ class VideoRows(SourceRows):
                 names |= self.fields(index)
         return list(names)[:30]
 
+    @property
+    def _table(self) -> Table:
+        table = self.placings if self.lines is None else self.lines
+        assert table is not None
+        return table
+
     def _record(self, index: int) -> int:
         return index if self.kept is None else int(self.kept[index])
 
@@ -176,54 +251,73 @@ class VideoRows(SourceRows):
 
 
 def _where(manifest: str, number: int) -> str:
-    return f"row {number}" if manifest == LIST_NAME else f"line {number}"
+    return f"row {number}" if manifest == LIST_NAME or is_parquet(manifest) else f"line {number}"
+
+
+def _parent_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[0].rstrip("/").rpartition("/")[2]
+
+
+def _filled_in(root: str, fields: dict[str, Any]) -> str:
+    try:
+        return _FIELD_IN_ROOT.sub(lambda match: str(fields[match[1]]), root)
+    except KeyError as error:
+        raise BadData(f"has no field {error}, which root names") from None
 
 
 def index_video(
     storage: Storage,
-    data: list[Any],
+    data: Any,
     tars: list[str],
     tags: Mapping[str, Any],
+    layout: Layout,
     *,
     bounds: tuple[float | None, float | None] = (None, None),
-    most: int | None = None,
     needs_durations: bool = False,
-    text_field: str = "text",
 ) -> VideoRows:
-    """`data` is manifests, video files or dicts. With none, the samples of `tars` are the rows."""
+    """`data` is a data frame, or a list of manifests, of video files, of folders or of dicts. With
+    an empty list, the samples of `tars` are the rows."""
     needs_durations = needs_durations or bounds != (None, None)
     lines = placings = key = None
-    manifests = [LIST_NAME] if data else []
-    if not data:
-        table = placings = index_samples(storage, tars, needs_durations, text_field)
-    elif not all(isinstance(item, str) for item in data):
-        table = lines = index_list(storage, data, text_field)
-    elif form_of(data) == "videos":
-        table = lines = index_list(storage, video_rows(data), text_field)
-    else:
+    manifests, listed = [LIST_NAME], _listed_rows(storage, data, layout)
+    if listed is None and data:
         manifests = data
-        lines, key = index_manifests(storage, manifests, text_field)
+        lines, key = index_manifests(storage, manifests, layout)
         table = lines
+    elif layout.columns.names:
+        raise ValueError("a list of columns is for a file with no header: give a mapping")
+    elif listed is not None:
+        table = lines = index_list(storage, listed, layout)
+    else:
+        manifests = []
+        table = placings = index_samples(storage, tars, needs_durations, layout)
     if tars and lines:
-        placings = match_members(storage, lines, key, tars, text_field)
-    durations = table.columns["duration"]
-    shards = None if placings is None else placings.columns["shard"]
-    chosen = np.flatnonzero(within(durations, bounds))[:most]
-    kept = chosen if len(chosen) < len(durations) else None
-    if kept is not None:
-        durations, shards = durations[kept], None if shards is None else shards[kept]
-    return VideoRows(
-        count=len(durations),
+        placings = match_members(storage, lines, key, tars, layout.text_field)
+    rows = VideoRows(
+        count=len(table),
         digest=f"{table.notes['digest']} {sorted(tags.items())}",
-        durations=durations,
-        shards=shards,
+        durations=table.columns["duration"],
+        shards=None if placings is None else placings.columns["shard"],
         manifests=manifests,
         tars=tars,
         lines=lines,
         placings=placings,
-        kept=kept,
+        kept=None,
         tags=tags,
         working_dir=os.getcwd(),
-        text_field=text_field,
+        layout=layout,
         needs_durations=needs_durations,
     )
+    rows.keep(np.flatnonzero(within(table.columns["duration"], bounds)))
+    return rows
+
+
+def _listed_rows(storage: Storage, data: Any, layout: Layout) -> Iterable[Any] | None:
+    """None for manifests, and for no data at all."""
+    if is_frame(data):
+        return frame_rows(data)
+    if not all(isinstance(item, str) for item in data):
+        return data
+    if data and all(map(is_folder, data)):
+        return (row for folder in data for row in folder_rows(storage, folder, layout))
+    return video_rows(data) if data and form_of(data) == "videos" else None

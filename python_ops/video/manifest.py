@@ -5,18 +5,20 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from python_ops import arguments
 from python_ops.errors import BadData, Mismatch, blame
-from python_ops.rows.header import Schema
+from python_ops.rows.columns import Columns, Schema
 from python_ops.rows.records import file_records, list_records, parse_record
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import MOST_SECONDS, Runs, parse_seconds
-from python_ops.storage.paths import base_name
+from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import TAR_SUFFIXES
 
@@ -26,6 +28,8 @@ VIDEO_SUFFIXES = (
 """These mark a shard's member as a video."""
 LOOSE_SUFFIXES = (*VIDEO_SUFFIXES, ".ogv", ".mts", ".m2ts", ".mxf")
 """These mark a file outside a shard as one."""
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+"""A still image is a clip of one frame."""
 
 Form = Literal["manifests", "shards", "videos"]
 
@@ -37,7 +41,31 @@ SCHEMA = Schema(
     known=frozenset((*_PATH_FIELDS, *_TEXT_FIELDS, *_NUMERIC_FIELDS, "audio_filepath")),
     seconds=("duration", "offset"),
     numeric=_NUMERIC_FIELDS,
+    aliases=("path", "video", "video_path", "file_name", "filename"),
+    files=("audio_filepath", "text_filepath"),
+    suffixes=(*LOOSE_SUFFIXES, *IMAGE_SUFFIXES),
 )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The options that say how to read the rows."""
+
+    text_field: str = "text"
+    columns: Columns = field(default_factory=Columns)
+    root: str | None = None
+    """Where relative paths start. It may name fields of the row, as in "/data/{dataset}"."""
+
+    @classmethod
+    def of(cls, text_field: Any = "text", columns: Any = None, root: Any = None) -> "Layout":
+        """From the caller's arguments."""
+        if not isinstance(text_field, str) or not text_field:
+            arguments.refuse("text_field", text_field, "the name of a field")
+        folder = None if root is None else absolute(arguments.path("root", root))
+        if folder and not (is_remote(folder) or "{" in folder or os.path.isdir(folder)):
+            arguments.refuse("root", root, "a folder that exists")
+        return cls(text_field, Columns.of(columns, SCHEMA), folder)
+
 
 LIST_NAME = "the list of rows"
 """What errors call rows that come from no manifest."""
@@ -64,14 +92,7 @@ def _form(path: str) -> Form:
     name = base_name(path).lower()
     if name.endswith(TAR_SUFFIXES):
         return "shards"
-    return "videos" if name.endswith(LOOSE_SUFFIXES) else "manifests"
-
-
-def video_rows(paths: list[str]) -> Iterator[dict[str, str]]:
-    """A row for each whole video, with the local `.txt` file of its name as the text."""
-    for path in paths:
-        text = os.path.splitext(path)[0] + ".txt"
-        yield {"video_filepath": path} | ({"text_filepath": text} if os.path.isfile(text) else {})
+    return "videos" if name.endswith(SCHEMA.suffixes) else "manifests"
 
 
 class TextSpan(msgspec.Struct, gc=False):
@@ -101,11 +122,13 @@ _decode_row = msgspec.json.Decoder(Row).decode
 def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
     path = fields.get("video_filepath") or fields.get("video_filename")
     if not isinstance(path, str):
-        raise BadData(f"video_filepath is {path!r}, but a path is needed")
+        raise BadData(f"video_filepath is {path!r}, but a path is needed{_why_no_path(fields)}")
     text = fields.get(text_field)
     plain = {**fields, "video_filepath": path, "text": str(text) if type(text) is int else text}
     for name in "duration", "offset":
         plain[name] = None if fields.get(name) is None else _seconds(name, fields[name])
+    if isinstance(ids := fields.get("token_labels"), str) or type(ids) is int:
+        plain["token_labels"] = str(ids).split()  # "7 8", as auto_avsr writes them
     if not str(fields.get("shard_id")).isdecimal():
         plain["shard_id"] = None
     try:
@@ -115,6 +138,18 @@ def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
         cause = str(error).replace("`$.text`", f"`$.{text_field}`")
         raise BadData(f"has a field of the wrong kind: {cause}") from None
     return row
+
+
+def _why_no_path(fields: dict[str, Any]) -> str:
+    if isinstance(fields.get("video_filepath"), dict):
+        return ". Videos that lie within a table must be saved as files"
+    if not fields.keys().isdisjoint(_PATH_FIELDS):
+        return ""
+    if "supervisions" in fields or "tracks" in fields:
+        return ". This is a Lhotse cut, which DuplexLoader reads"
+    if "audio_filepath" in fields:
+        return ". This is a row of speech, which has no video"
+    return f". columns= can name it among the fields {list(fields)[:30]}"
 
 
 def _seconds(name: str, value: Any) -> float:
@@ -138,8 +173,8 @@ def parse_lines(lines: list[bytes], text_field: str = "text") -> list[Row | None
 
 @functools.cache
 def _text_decoder(name: str) -> Callable[[bytes], Any]:
-    field: Any = ("text", str | None, None)
-    return msgspec.json.Decoder(msgspec.defstruct("Text", [field], rename={"text": name})).decode
+    text: Any = ("text", str | None, None)
+    return msgspec.json.Decoder(msgspec.defstruct("Text", [text], rename={"text": name})).decode
 
 
 def _parse_line(line: bytes, text_field: str) -> Row | None:
@@ -169,29 +204,30 @@ class RowDigest:
         return self._hash.hexdigest()
 
 
-def index_manifests(
-    storage: Storage, paths: list[str], text_field: str = "text"
-) -> tuple[Table, object]:
+def index_manifests(storage: Storage, paths: list[str], layout: Layout) -> tuple[Table, object]:
     """The manifests' lines with their `duration` and `line`, and a cache key that stands for them.
 
     The table holds its own copy of the lines, so rewriting a manifest cannot shift a running job's
     rows. Its notes give the `digest`, where each manifest `starts`, and whether any row `has_text`.
     """
 
-    def fill(table: TableWriter) -> None:
-        _fill(table, ((path, file_records(storage, path, SCHEMA)) for path in paths), text_field)
+    def records(path: str) -> Runs:
+        yield from file_records(storage, path, SCHEMA, layout.columns, layout.root is not None)
 
-    key = storage.versions(paths), text_field, storage.encoding
+    def fill(table: TableWriter) -> None:
+        _fill(table, ((path, records(path)) for path in paths), layout.text_field)
+
+    key = storage.versions(paths), layout, storage.encoding
     table = cached_table(storage.cache, "video-rows", key, fill)
     # The versions differ if a manifest was replaced meanwhile.
     return table, (key, storage.versions(paths))
 
 
-def index_list(storage: Storage, rows: Iterable[Any], text_field: str) -> Table:
+def index_list(storage: Storage, rows: Iterable[Any], layout: Layout) -> Table:
     """As `index_manifests`, for dicts. Not cached, as nothing tells whether they have changed."""
 
     def fill(table: TableWriter) -> None:
-        _fill(table, [(LIST_NAME, list_records(rows))], text_field)
+        _fill(table, [(LIST_NAME, list_records(rows, SCHEMA, layout.columns))], layout.text_field)
 
     return cached_table(storage.cache, "video-rows", None, fill)
 

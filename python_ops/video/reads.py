@@ -17,7 +17,7 @@ _BYTES_A_SECOND = 2_500_000
 @dataclass(eq=False)
 class VideoReads(Reads):
     catalog: Catalog[VideoRows]
-    window: float | None
+    window: float
     """The most seconds that a sample's frames span."""
     sound: bool
     is_cached: Callable[[Entry, Draw], bool] | None
@@ -25,7 +25,7 @@ class VideoReads(Reads):
     def of(self, draw: Draw) -> Iterator[Read]:
         part, index = self.catalog.locate(draw.row)
         entry = part.entry(index)
-        seconds = min(entry.duration or math.inf, self.window or math.inf)
+        seconds = min(entry.duration or math.inf, self.window)
         whole_up_to = 0 if entry.row.offset else seconds * _BYTES_A_SECOND
         own_track = self.sound and entry.audio is None  # The cache keeps no sound.
         is_cached = None if own_track else self.is_cached and partial(self.is_cached, entry, draw)

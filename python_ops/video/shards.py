@@ -15,7 +15,7 @@ from python_ops.storage.lines import parse_object
 from python_ops.storage.members import Found, Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import Member, clean_name, open_member
-from python_ops.video.manifest import VIDEO_SUFFIXES, Row, RowDigest, parse_lines, parse_row
+from python_ops.video.manifest import VIDEO_SUFFIXES, Layout, Row, RowDigest, parse_lines, parse_row
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 
@@ -60,8 +60,7 @@ def match_members(
 
 def _rows(table: Table, text_field: str) -> Iterator[tuple[Row | None, str | None]]:
     """Each row, with its `audio_filepath`."""
-    for start in range(0, len(table), 4096):
-        lines = [table.record(i) for i in range(start, min(len(table), start + 4096))]
+    for lines in table.records():
         for row, line in zip(parse_lines(lines, text_field), lines, strict=True):
             named = row and b"audio_filepath" in line
             audio = parse_object(line).get("audio_filepath") if named else None
@@ -86,7 +85,7 @@ def _find_members(row: Row, audio: str | None, members: Members) -> MemberRefs:
     return refs
 
 
-def index_samples(storage: Storage, shards: list[str], measure: bool, text_field: str) -> Table:
+def index_samples(storage: Storage, shards: list[str], measure: bool, layout: Layout) -> Table:
     """A table of each WebDataset sample's `MemberRefs`, with `shard` and `duration` columns.
 
     With `measure`, a video whose JSON gives no duration is opened to find it.
@@ -96,7 +95,7 @@ def index_samples(storage: Storage, shards: list[str], measure: bool, text_field
 
     def samples_of(shard: int) -> list[tuple[MemberRefs, Row | None, float]]:
         path, version = versions[shard]
-        return list(_samples(storage, path, version, shard, measure, text_field))
+        return list(_samples(storage, path, version, shard, measure, layout))
 
     def fill(table: TableWriter) -> None:
         numbers, durations = table.column("shard", "i"), table.column("duration", "d")
@@ -110,12 +109,12 @@ def index_samples(storage: Storage, shards: list[str], measure: bool, text_field
                 digest.add([row])
         table.notes.update(digest=str(digest), has_text=has_text)
 
-    key = _CACHE_VERSION, versions, measure, text_field, storage.encoding
+    key = _CACHE_VERSION, versions, measure, layout, storage.encoding
     return cached_table(storage.cache, "video-samples", key, fill)
 
 
 def _samples(
-    storage: Storage, path: str, version: str, shard: int, measure: bool, text_field: str
+    storage: Storage, path: str, version: str, shard: int, measure: bool, layout: Layout
 ) -> Iterator[tuple[MemberRefs, Row | None, float]]:
     outer = sys.exc_info()[1]
     samples = ShardSamples(storage, path, VIDEO_SUFFIXES, "videos")
@@ -125,8 +124,8 @@ def _samples(
             sidecar_fields, sidecars = samples.fields(member)
             from_other_tool = sidecar_fields.keys().isdisjoint({"pack_version", "manifest_rows"})
             described = msgspec.structs.replace(member, sidecars=sidecars, version=version)
-            for fields in _sidecar_rows(sidecar_fields, member):
-                row = parse_row(fields, text_field)
+            for fields in _sidecar_rows(layout.columns.renamed(sidecar_fields), member):
+                row = parse_row(fields, layout.text_field)
                 seconds = math.nan if row.duration is None else row.duration
                 if row.duration is None and measure:
                     with open_member(storage, path, member) as extent, open_video(extent) as video:

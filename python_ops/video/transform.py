@@ -15,6 +15,7 @@ class FrameTransform:
     gray: bool
     resize: tuple[int, int] | None
     short_side: int | None
+    cover: tuple[int, int] | None
     area: tuple[float, float] | None
     """The range of `random_resized_crop`."""
     crop: tuple[int, int] | None
@@ -31,7 +32,7 @@ class FrameTransform:
 
     @property
     def scales(self) -> bool:
-        return bool(self.resize or self.short_side or self.area)
+        return bool(self.resize or self.short_side or self.cover or self.area)
 
     @property
     def is_plain(self) -> bool:

@@ -53,15 +53,21 @@ class Reply:
     large: list[tuple[int, str, np.ndarray]]
 
     def __iter__(self) -> Iterator[Sample]:
-        samples = []
-        for draw, (fields, small, *notes) in zip(
-            self.draws, pickle.loads(self.pickled), strict=True
-        ):
+        samples: list[Sample] = []
+        every, draws, views_left = [], iter(self.draws), 0
+        for fields, small, views, *notes in pickle.loads(self.pickled):
             for name, shape, dtype, content in small:
                 fields[name] = np.ndarray(shape, dtype, content)
-            samples.append(Sample(draw, fields, *notes))
+            if views_left:
+                every.append(Sample(samples[-1].draw, fields, *notes))
+                samples[-1].views = [*samples[-1].views, every[-1]]
+                views_left -= 1
+            else:
+                every.append(Sample(next(draws), fields, *notes))
+                samples.append(every[-1])
+                views_left = views
         for number, name, array in self.large:
-            samples[number].fields[name] = array
+            every[number].fields[name] = array
         return iter(samples)
 
 

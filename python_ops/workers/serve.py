@@ -16,7 +16,7 @@ from python_ops.plan.randomness import KeyedRandom
 from python_ops.plan.steps import Draw
 from python_ops.samples import worker_state
 from python_ops.samples.loading import SampleLoader
-from python_ops.samples.sample import Sample
+from python_ops.samples.sample import Sample, with_views
 from python_ops.storage.held import Held, holding
 from python_ops.storage.remote import still_wanted
 from python_ops.storage.remote.cancellation import Unwanted
@@ -65,10 +65,9 @@ class Runner:
                     if not is_wanted():
                         raise Unwanted
                     if loader.collate:
-                        self._kept.append(
-                            kept := loader.look(draw, given[place], self._scratch.empty)
-                        )
-                        samples.append(Sample(draw, {}, kept.part, kept.counts, None, kept.seconds))
+                        kept = loader.look(draw, given[place], self._scratch.empty)
+                        self._kept += kept, *kept.views
+                        samples.append(_counts_of(kept))
                     else:
                         samples.append(loader.load(draw, given[place], self._arena, self._scratch))
                 except (Outage, Unwanted) as error:  # Each of the rest might wait just as long.
@@ -85,6 +84,11 @@ class Runner:
     def close(self) -> None:
         self._arena.close()
         self._scratch.close()
+
+
+def _counts_of(sample: Sample) -> Sample:
+    views = list(map(_counts_of, sample.views))
+    return Sample(sample.draw, {}, sample.part, sample.counts, None, sample.seconds, views)
 
 
 class _Server:
@@ -126,7 +130,7 @@ class _Server:
         drawn = [Draw(row, KeyedRandom(key), lap) for row, key, lap in draws]
         samples, errors = self._runner.load(drawn, given, held)
         packed, large = [], []
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(with_views(samples)):
             fields, small = sample.fields, []
             for name, value in fields.items():
                 if isinstance(value, np.ndarray):
@@ -135,7 +139,8 @@ class _Server:
                         large.append((number, name, self._lend(value)))
                     else:
                         small.append((name, value.shape, value.dtype, value.tobytes()))
-            packed.append((fields, small, sample.part, sample.counts, sample.notes, sample.seconds))
+            notes = sample.part, sample.counts, sample.notes, sample.seconds
+            packed.append((fields, small, len(sample.views), *notes))
         sent = {place: _portable(error) for place, error in errors.items()}
         return _pickled("a sample", packed), large, sent
 

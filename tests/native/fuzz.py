@@ -88,7 +88,7 @@ def trial(seeds, number, cache):
     segment = Segment(rng.choice([0, 0, 0, 0.3, 2.5]), rng.choice([None, None, 0.2]))
     sampling = rng.choice([None, Sampling(None, 5), Sampling(40, 9)])
     selector = Selector(extent, segment, _MAX_BYTES, lambda _: False, rng.random() < 0.1)
-    with selector.select(sampling, None) as selection:
+    with selector.select((sampling, None)) as selection:
         framing = some_framing(selection.info.upright_size, rng)
         shape = selection.count, *framing.crop.size, rng.choice([1, 3])
         if np.prod(shape) > _MAX_BYTES:

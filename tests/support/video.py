@@ -64,6 +64,15 @@ def write_video(
     return path
 
 
+def write_image(path, image, codec, pix_fmt):
+    encoder = av.CodecContext.create(codec, "w")
+    encoder.height, encoder.width, encoder.pix_fmt = *image.shape[:2], pix_fmt
+    encoder.time_base, encoder.thread_count = Fraction(1, 25), 1
+    frame = av.VideoFrame.from_ndarray(image, format="rgb24").reformat(format=pix_fmt)
+    path.write_bytes(b"".join(map(bytes, encoder.encode(frame) + encoder.encode())))
+    return path
+
+
 def rotate(path, degrees, mirror):
     """Have an MP4 shown turned anticlockwise, and then mirrored."""
     cos, sin = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
@@ -167,6 +176,19 @@ def clips(loader):
             for batch in loader
             for video, length in zip(batch[0], batch[1], strict=True)
         ]
+
+
+def assert_picks_are_straight(folder, path, frames):
+    """Seeded frames of the whole file, out of order and with repeats."""
+    wanted = np.random.default_rng(len(frames)).integers(len(frames), size=9).tolist()
+    wanted += [len(frames) - 1, 0]
+
+    def pick(clip, _):
+        assert len(clip.times) == len(frames)
+        return wanted
+
+    (clip,) = clips(loader_of(folder, [row(path, None)], pick=pick, num_workers=0))
+    np.testing.assert_array_equal(clip, np.stack(frames)[wanted])
 
 
 def loader_of(folder, rows, rehearse=False, **options):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dali_pipelines.cli.check.summary import Summary, Transcripts
+from dali_pipelines.cli.check.summary import TEXT_FACTS, Summary, Transcripts
 from dali_pipelines.cli.common.output import (
     progress,
     refuse_overwriting,
@@ -55,6 +55,8 @@ def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
         clean.write()
     facts = {"kind": loader._identity["loader"], "samples": len(loader.dataset), **summary.result()}
     facts |= transcripts.result()
+    if not transcripts.has_text:
+        facts = {name: value for name, value in facts.items() if name not in TEXT_FACTS}
     if as_json:
         listed = [{"path": e.path, "location": e.location, "cause": e.cause} for e in problems]
         show_json({**facts, "warnings": transcripts.warnings(), "problems": listed})
@@ -104,7 +106,7 @@ class CleanManifest:
         refuse_overwriting(path, self._inputs)
         self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
         are_tables = (is_table(self._storage, each, SCHEMA) for each in self._inputs)
-        if self._separator and not all(are_tables):
+        if self._separator and not (rows.layout.columns.names or all(are_tables)):
             # Cells are text, so the numbers and lists of JSON would not come back as they were.
             raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
         self._good, self._bad_lines = array("q"), set[tuple[str, int]]()
@@ -138,7 +140,7 @@ class CleanManifest:
         rows = self._catalog.sources[0]
         for row in self._good:
             fields = rows.fields(row)
-            if self._moves(rows.line(row)[0]):
+            if rows.layout.root or self._moves(rows.line(row)[0]):
                 entry = rows.entry(row)
                 for key, ref in (
                     ("video_filepath", entry.video),

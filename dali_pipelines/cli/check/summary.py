@@ -1,6 +1,7 @@
 """What `check` adds up over the samples that load: their media, and their transcripts."""
 
 import heapq
+import re
 from array import array
 from collections import Counter, defaultdict
 from typing import Any
@@ -19,7 +20,14 @@ from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
 from python_ops.video.manifest import SCHEMA
 
-_KNOWN_FIELDS = {*SCHEMA.known, "source_filename"}
+TEXT_FACTS = {
+    "most_tokens", "unknown_characters", "rows_with_more_tokens_than_frames", "empty_transcripts",
+    "unknown_tokens", "rows_with_token_labels",
+}  # fmt: skip
+_NO_TRANSCRIPTS = {*SCHEMA.known, *SCHEMA.aliases, "source_filename", "label", "class", "category"}
+_TEXT_FIELDS = {"text", "text_filepath", "normalized_text", "token_labels"}
+_WORDS = re.compile(r"[^\W\d]{2}\W*\s+[^\W\d]|[\u3040-\u9fff]{2}")
+"""Two words in a row, which no id or number has. Chinese and Japanese put no space between them."""
 _STRETCHES_SHOWN = 5
 
 
@@ -71,7 +79,7 @@ class Summary:
         self._seconds.append(video.seconds)
         self._kinds["codecs"][video.codec] += 1
         self._kinds["sizes"]["{}x{}".format(*video.size)] += 1
-        self._kinds["frame_rates"][f"{video.frames / max(video.seconds, 1e-9):.0f}"] += 1
+        self._kinds["frame_rates"][f"{round(video.rate, 2):g}"] += 1
         self._totals["unknown_characters"] += unknown
         self._totals["rows_with_more_tokens_than_frames"] += tokens > video.frames
         if tokens > self._longest_text[0]:
@@ -91,6 +99,8 @@ class Transcripts:
         self._texts = self._empty = self._ready = self._tokens = self._unknown = 0
         self._other_fields: Counter[str] = Counter()
         """Fields with text in them, in the rows that have no transcript."""
+        self.has_text = not isinstance(dataset, VideoDataset)
+        """Whether any row has a field for its transcript, or what looks like one elsewhere."""
         self._left_out: dict[LeftOut, None] = {}
         self._untranscribed: list[tuple[float, str]] = []
         """The length and a description of each stretch of speech that has no turn."""
@@ -118,12 +128,11 @@ class Transcripts:
 
     def warnings(self) -> list[str]:
         found = []
-        if 2 * self._empty > self._texts:
+        if self.has_text and 2 * self._empty > self._texts:
             if isinstance(self._dataset, VideoDataset):
                 others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
-                hint = (
-                    f"They are read from the field {self._dataset.catalog.sources[0].text_field!r}"
-                )
+                field = self._dataset.catalog.sources[0].layout.text_field
+                hint = f"They are read from the field {field!r}"
                 if others:
                     hint += f"; these rows have {others}, which text_field can name"
             else:
@@ -159,6 +168,7 @@ class Transcripts:
     def _add_row(self, dataset: VideoDataset, sample: Sample) -> None:
         rows, index = dataset.catalog.locate(sample.draw.row)
         labels, encoder = rows.entry(index).row.token_labels, dataset.text.encoder
+        self.has_text |= labels is not None or bool(sample.fields["text"].strip())
         if labels is not None:
             self._ready, self._texts = self._ready + 1, self._texts + 1
             self._empty += not labels
@@ -173,9 +183,16 @@ class Transcripts:
                 text, len(ids) + unknown * bool(encoder and encoder.drops_unknown), unknown
             )
         if not text.strip():
-            fields = rows.fields(index).items()
-            named = (name for name, value in fields if value and isinstance(value, str))
-            self._other_fields.update(name for name in named if name not in _KNOWN_FIELDS)
+            fields, label = rows.fields(index), dataset.labels and dataset.labels.field
+            others = {
+                name: value
+                for name, value in fields.items()
+                if value and isinstance(value, str) and name not in (label, *_NO_TRANSCRIPTS)
+                if value != fields.get("video_filepath")
+            }
+            self._other_fields.update(others.keys())
+            self.has_text |= any(map(_WORDS.search, others.values()))
+            self.has_text |= not fields.keys().isdisjoint(_TEXT_FIELDS)
 
     def _add_text(self, text: str, tokens: int, unknown: int) -> None:
         words = len(text.split())

@@ -3,12 +3,10 @@
 import itertools
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from dali_pipelines.cli.common.settings import parse_settings
 from dali_pipelines.config.dispatch import from_config
 from dali_pipelines.config.nemo_lhotse import MissingTokenizer
 from dali_pipelines.duplex.loader import DuplexLoader
@@ -17,9 +15,15 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.lidar.loader import LidarLoader
 from dali_pipelines.video.loader import VideoTextLoader
 from dali_pipelines.video.transform import VideoTransform
-from python_ops import arguments
 from python_ops.errors import BadData, DataError, blame
-from python_ops.rows.records import file_records, is_table
+from python_ops.rows.columns import Schema
+from python_ops.rows.records import (
+    file_records,
+    is_media_list,
+    is_parquet,
+    is_table,
+    refuse_other_kinds,
+)
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
@@ -27,13 +31,17 @@ from python_ops.storage.tars import TAR_SUFFIXES, tar_index
 from python_ops.text.loading import load_tokenizer
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.manifest import LOOSE_SUFFIXES, SCHEMA, VIDEO_SUFFIXES
+from python_ops.video.shards import AUDIO_SUFFIXES
 
 _USUAL_ROLES: dict[str, Any] = {"output_roles": ("agent", "assistant")}
 
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-_OTHER_FILES = (".json", ".jsonl", ".gz", ".txt", ".npz")
-_FILE_SUFFIXES = (*_OTHER_FILES, *_TABLES, *TAR_SUFFIXES, *LOOSE_SUFFIXES)
+_OTHER_FILES = (".json", ".jsonl", ".gz", ".txt", ".npz", ".parquet")
+_FILE_SUFFIXES = (*_OTHER_FILES, *_TABLES, *TAR_SUFFIXES, *SCHEMA.suffixes)
 _MANIFESTS = (".jsonl", ".json", ".jsonl.gz")
+_BY_OUR_NAMES = replace(SCHEMA, aliases=())
+"""For the files in a folder, where a "filename" may be only a downloader's note on one video."""
+_NOT_VIDEO = replace(SCHEMA, suffixes=(*AUDIO_SUFFIXES, *TAR_SUFFIXES, ".npz", ".npy", ".ogg"))
 
 
 class WordTokenizer:
@@ -60,7 +68,9 @@ class UserData:
     def __init__(
         self, path: str, tars: str | None, tokenizer: str | None, settings: list[str] | None
     ) -> None:
-        self.path, self.settings = path, _parse(settings or [])
+        self.path, self.settings = path, parse_settings(settings)
+        if isinstance(self.settings.get("transform"), dict):
+            self.settings["transform"] = VideoTransform(**self.settings["transform"])
         if tars:
             self.settings["tar_filepaths"] = tars
         if self.settings.get("audio"):
@@ -77,7 +87,7 @@ class UserData:
             return self._from_config(options)
         encoding = options.get("encoding", "utf-8")
         storage = Options(cache_dir=options.get("cache_dir")).storage(encoding)
-        kind, data, tars = recognise(storage, self.path)
+        kind, data, tars = recognise(storage, self.path, "columns" in options)
         options = (defaults or {}) | options
         if kind == "lidar":
             return LidarLoader(data or self.path, **options)
@@ -86,6 +96,8 @@ class UserData:
         if kind == "duplex":
             return DuplexLoader(data or self.path, **(_USUAL_ROLES | options))
         options.setdefault("tar_filepaths", tars)
+        if options.get("fields") or options.get("pad"):
+            options.setdefault("return_dict", True)
         return VideoTextLoader(data, **options)
 
     def batches_of(self, size: int) -> dict[str, Any]:
@@ -112,29 +124,24 @@ class UserData:
         return loader
 
 
-def _parse(settings: list[str]) -> dict[str, Any]:
-    for setting in settings:
-        if "=" not in setting[1:]:
-            arguments.refuse("--set", setting, "KEY=VALUE")
-    try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist(settings))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ValueError(f"--set has a value that is not YAML: {error}") from None
-    if isinstance(parsed.get("transform"), dict):
-        parsed["transform"] = VideoTransform(**parsed["transform"])
-    return parsed
-
-
 def is_config(data: str) -> bool:
     return data.lower().endswith((".yaml", ".yml"))
 
 
-def recognise(storage: Storage, data: str) -> tuple[str, str | list[str] | None, list[str] | None]:
-    """The kind ("video", "duplex" or "lidar"), the loader's data, and any video shards."""
+def recognise(
+    storage: Storage, data: str, has_columns: bool = False
+) -> tuple[str, str | list[str] | None, list[str] | None]:
+    """The kind ("video", "duplex" or "lidar"), the loader's data, and any video shards. Only the
+    video loader takes the option `columns`."""
     paths = expand("DATA", data)
     with blame(paths[0]):
         files = [] if paths[0].lower().endswith(_FILE_SUFFIXES) else storage.list_files(paths[0])
-        kind, found, tars = _of_folder(storage, files) if files else _of_files(storage, paths)
+        if files:
+            kind, found, tars = _of_folder(storage, paths[0], files)
+        else:
+            kind, found, tars = _of_files(storage, paths)
+    if has_columns:
+        kind = "video"
     if kind is None:
         wanted = (
             "a video manifest, videos, cuts, a Shar folder, NPZ clips, tar shards or a YAML config"
@@ -144,7 +151,7 @@ def recognise(storage: Storage, data: str) -> tuple[str, str | list[str] | None,
 
 
 def _of_folder(
-    storage: Storage, files: list[str]
+    storage: Storage, folder: str, files: list[str]
 ) -> tuple[str | None, list[str] | None, list[str] | None]:
     def ending(*suffixes: str) -> list[str]:
         return [path for path in files if path.lower().endswith(suffixes)]
@@ -154,18 +161,19 @@ def _of_folder(
     if any(base_name(path).startswith("cuts.0") for path in files):
         return "duplex", None, None
     tars = ending(*TAR_SUFFIXES)
-    manifests = [path for path in ending(*_MANIFESTS)[:100] if _of_manifest(storage, path)]
+    manifests = [
+        path for path in ending(*_MANIFESTS)[:100] if _of_manifest(storage, path, _BY_OUR_NAMES)
+    ]
     if not manifests and not tars:
         manifests = [path for path in ending(*_TABLES)[:100] if _lists_videos(storage, path)]
     if len(manifests) > 1:
         raise BadData(f"holds several manifests, such as {manifests[0]}: name one")
     if manifests:
-        kind = _of_manifest(storage, manifests[0])
+        kind = _of_manifest(storage, manifests[0], _BY_OUR_NAMES)
         return kind, manifests, tars if tars and kind == "video" else None
     if tars:
         return _of_files(storage, tars)
-    videos = ending(*LOOSE_SUFFIXES)
-    return "video" if videos else None, videos, None
+    return "video" if ending(*LOOSE_SUFFIXES) else None, [folder.rstrip("/") + "/"], None
 
 
 def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, list[str] | None]:
@@ -178,28 +186,37 @@ def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, lis
         if not names and index.damage:
             raise BadData(index.damage)
         return "lidar" if any(name.endswith(".npz") for name in names) else None, None, None
-    if name.endswith(LOOSE_SUFFIXES):
+    if name.endswith(".npz"):
+        return "lidar", None, None
+    if name.endswith(SCHEMA.suffixes) or is_parquet(name):
         return "video", None, None
-    if name.endswith((".npz", ".txt")) and not is_table(storage, paths[0], SCHEMA):
-        return "lidar" if name.endswith(".npz") else "duplex", None, None
-    return _of_manifest(storage, paths[0]), None, None
+    refuse_other_kinds(storage, paths[0])
+    if is_media_list(storage, paths[0], SCHEMA):
+        return "video", None, None
+    if name.endswith(".txt") and not is_table(storage, paths[0], SCHEMA):
+        if is_media_list(storage, paths[0], _NOT_VIDEO):
+            raise BadData("is a list of files that are no videos, which no loader reads")
+        return "duplex", None, None
+    return _of_manifest(storage, paths[0], SCHEMA), None, None
 
 
 def _lists_videos(storage: Storage, table: str) -> bool:
     with suppress(BadData):  # Its header has no column of paths.
-        return any(file_records(storage, table, SCHEMA))
+        return any(file_records(storage, table, _BY_OUR_NAMES))
     return False
 
 
-def _of_manifest(storage: Storage, path: str) -> str | None:
-    if is_table(storage, path, SCHEMA):
+def _of_manifest(storage: Storage, path: str, schema: Schema) -> str | None:
+    if is_table(storage, path, schema):
         return "video"  # No other loader reads CSV, and this one says what is wrong with it.
     runs = json_lines(storage.chunks(path), storage.encoding)
     for line in itertools.islice((line for _, lines in runs for line in lines), 1000):
         with suppress(BadData):
             keys = parse_object(line).keys()
-            if keys & {"video_filepath", "video_filename"}:
+            if keys & {*schema.paths}:
                 return "video"
             if keys & {"supervisions", "tracks", "input_ids"}:
                 return "duplex"
+            if keys & {*schema.aliases}:
+                return "video"
     return None

@@ -25,7 +25,7 @@ from python_ops.storage.paths import expand
 from python_ops.storage.remote import thread_pool
 from python_ops.storage.tars import FileRef
 from python_ops.video.catalog import index_video
-from python_ops.video.manifest import form_of
+from python_ops.video.manifest import Layout, form_of
 from python_ops.video.pack.reencode import RULES, Encoding, reencode
 
 _LEFT_OUT = "left-out.ndjson"
@@ -34,6 +34,7 @@ _LEFT_OUT = "left-out.ndjson"
 
 def run(
     manifest: str,
+    layout: Layout,
     destination: Path,
     shard_bytes: int,
     encoding: Encoding | None,
@@ -46,7 +47,9 @@ def run(
         raise ValueError(f"{destination} is not empty: give a new folder")
     if os.path.ismount(destination := destination.resolve()):
         raise ValueError(f"{destination} is a mount point: give a new folder inside it")
-    packing = _Packing(default_storage(text_encoding), manifest, lenient=encoding is not None)
+    packing = _Packing(
+        default_storage(text_encoding), manifest, layout, lenient=encoding is not None
+    )
     destination.parent.mkdir(parents=True, exist_ok=True)
     with work_folder(destination) as work:
         if encoding:
@@ -86,11 +89,11 @@ class _Packing:
     """One run of `pack video`. A bad row stops a copy, which is quick to repeat. A `lenient` run
     re-encodes, which may take days, so it names the row and goes on without it."""
 
-    def __init__(self, storage: Storage, manifest: str, lenient: bool) -> None:
+    def __init__(self, storage: Storage, manifest: str, layout: Layout, lenient: bool) -> None:
         self._storage, self._manifest, self._lenient = storage, manifest, lenient
         paths = expand("MANIFEST", manifest)
         manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
-        self.source_rows = index_video(self._storage, manifests, shards, {})
+        self.source_rows = index_video(self._storage, manifests, shards, {}, layout)
         if not self.source_rows.count:
             raise DataError(manifest, "", "has no rows")
         self.problems: list[str] = []

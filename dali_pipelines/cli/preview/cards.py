@@ -17,7 +17,7 @@ import torch
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.tokens.channels import ChannelWriter
 from python_ops.errors import printable
-from python_ops.video.dataset import VideoDataset
+from python_ops.video.dataset import FIELDS, VideoDataset
 from python_ops.video.decoders.route import Video
 from python_ops.video.normalization import Normalization
 
@@ -28,7 +28,7 @@ TokenText = Callable[[int], str]
 
 _RAMP = np.array([(250, 230, 40), (240, 120, 60), (190, 50, 130), (80, 30, 160), (30, 40, 110)])
 _MAP_PIXELS, _MAP_REACH_M = 420, 50.0
-_FRAME_PIXELS = 224
+_FRAME_PIXELS, _VALUE_SHOWN = 224, 1000
 
 
 def escape(value: object) -> str:
@@ -66,14 +66,17 @@ def video_card(
 ) -> str:
     """`sound` is samples, or why there are none, and their rate."""
     clip = sample["video"].movedim((0, 1, 2, 3), dataset.transform.axes)
-    figures = []
-    for number in _spread(len(clip), _SAMPLED_SHOWN if dataset.sampling else _FRAMES_SHOWN):
+    figures, is_sampled = [], any(shape.sampling for shape in dataset.shapes)
+    for number in _spread(len(clip), _SAMPLED_SHOWN if is_sampled else _FRAMES_SHOWN):
         # `map` may have changed the frames, and then their times are not known.
         when = f", {video.times[number]:.2f} s" if len(video.times) == len(clip) else ""
         image = frame_image(clip[number], dataset.transform.normalization)
         figures.append(_figure(image, f"frame {number}{when}"))
     body = f'<div class="strip">{"".join(figures)}</div>{_player(*sound)}'
     body += f'<p class="said">{escape(sample["text"])}</p>'
+    shown = {*FIELDS, "audio", "token_lens", *(f"{key}_lens" for key in sample)}
+    for key in (key for key in sample if key not in shown):
+        body += f"<p><b>{escape(key)}</b> {escape(_value_text(key, sample[key], dataset))}</p>"
     facts = "{} frames of {}x{}".format(*clip.shape)
     if clip.shape[1:3] != video.size:
         facts += ", from {}x{}".format(*video.size)
@@ -81,6 +84,18 @@ def video_card(
         facts += f", {len(sample['tokens'])} tokens"
         body += _chips(sample["tokens"].tolist(), token_text)
     return _card(name, facts, body)
+
+
+def _value_text(key: str, value: Any, dataset: VideoDataset) -> str:
+    """A label with its name, or the start of an added field."""
+    classes = dataset.labels.classes if key == "label" and dataset.labels else None
+    if isinstance(value, torch.Tensor):
+        if classes and value.numel() == 1 and 0 <= value < len(classes):
+            return f"{int(value)}, {classes[int(value)]}"
+        numbers = value.double().numpy() if value.is_floating_point() else value.numpy()
+        value = np.array2string(numbers, precision=3, threshold=40, max_line_width=_VALUE_SHOWN)
+    text = str(value)
+    return text[:_VALUE_SHOWN] + "..." * (len(text) > _VALUE_SHOWN)
 
 
 def _player(audio: np.ndarray | str | None, rate: int) -> str:

@@ -161,7 +161,9 @@ class VideoPreview:
         assert isinstance(dataset, VideoDataset)
         self._dataset = dataset
         self._sound = dataset.sound or (
-            None if silent else sound_of(True, _RATE, None, True, loader._options, dataset.storage)
+            None
+            if silent
+            else sound_of(True, _RATE, None, None, True, loader._options, dataset.storage)
         )
         labels = getattr(dataset.text.encoder, "labels", None)
         self._token_text = (

@@ -1,13 +1,15 @@
 """Decoding clips on the CPU. The loop itself is csrc/decoder.c; this sets it up and reports."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from python_ops.errors import BadData, Misfit
 from python_ops.media.ffmpeg import ffmpeg_errors
 from python_ops.media.video.clip import Clip, StreamInfo
-from python_ops.media.video.convert import Framing, converter_for
+from python_ops.media.video.convert import Crop, Framing, converter_for
 from python_ops.media.video.core import core
 from python_ops.storage.cache import Cache
 
@@ -41,11 +43,72 @@ def decode_into(
             before += len(part)
 
 
+class View(NamedTuple):
+    """Some of the wanted frames, by their `places` among all, and where their pixels go."""
+
+    framing: Framing
+    places: Sequence[int]
+    out: np.ndarray
+
+
+def decode_views(
+    clips: Iterable[Clip], first: StreamInfo, views: Sequence[View], cache: Cache
+) -> None:
+    """As `decode_into`, for views that take the frames in any order. Each frame is decoded once,
+    and scaled once for all the views that scale alike."""
+    alike = defaultdict(list)
+    for number, view in enumerate(views):
+        framing = view.framing
+        alike[number if framing.crop.flip else (framing.region, framing.scaled)].append(view)
+    groups, last = [_AlikeViews(each) for each in alike.values()], None
+    total = 1 + max(max(view.places) for view in views)
+    for place, frame in enumerate(_frames(clips, total, first.codec)):
+        if (info := first.at(frame)) != last:
+            last = info
+            for group in groups:
+                _check_size(first, info, group.framing)
+                group.set_up(frame, info, cache)
+        for group in groups:
+            group.write(place, frame)
+
+
+class _AlikeViews:
+    """Views that differ only in their frames and crops. A box that holds all those is converted."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        crops = [view.framing.crop for view in views]
+        top, left = min(crop.top for crop in crops), min(crop.left for crop in crops)
+        height = max(crop.top + crop.height for crop in crops) - top
+        width = max(crop.left + crop.width for crop in crops) - left
+        self.framing = views[0].framing._replace(crop=Crop(top, left, height, width, crops[0].flip))
+        self._box = np.empty((height, width, views[0].out.shape[-1]), np.uint8)
+        self._copies = defaultdict(list)
+        for view, crop in zip(views, crops, strict=True):
+            pixels = Crop(crop.top - top, crop.left - left, *crop.size).of(self._box)
+            for place, out in zip(view.places, view.out, strict=True):
+                self._copies[place].append((out, pixels))
+
+    def set_up(self, frame: core.Frame, info: StreamInfo, cache: Cache) -> None:
+        self._converter = converter_for(frame, info, self.framing, self._box.shape[-1], cache)
+
+    def write(self, place: int, frame: core.Frame) -> None:
+        if copies := self._copies.get(place):
+            self._converter.write(frame, self._box)
+            for out, pixels in copies:
+                out[...] = pixels
+
+
 def wanted_frames(clips: Sequence[Clip], sound_from: int | None = None) -> Iterator[core.Frame]:
     """The wanted frames as they are decoded. Damage counts from a clip's keyframe on, or from the
     rank `sound_from`."""
-    before, total = 0, sum(len(clip.wanted) for clip in clips)
-    with ffmpeg_errors("is damaged", clips[0].info.codec):
+    return _frames(clips, sum(len(clip.wanted) for clip in clips), clips[0].info.codec, sound_from)
+
+
+def _frames(
+    clips: Iterable[Clip], total: int, codec: str, sound_from: int | None = None
+) -> Iterator[core.Frame]:
+    before = 0
+    with ffmpeg_errors("is damaged", codec):
         for clip, decoder in _started(clips, sound_from):
             yield from iter(decoder.advance, None)
             _check_whole(clip, decoder, before, total)

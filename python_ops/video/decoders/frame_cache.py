@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 from python_ops.errors import reading
 from python_ops.media.ffmpeg import ONE_THREAD
 from python_ops.media.video.convert import FULL_COLOUR
-from python_ops.media.video.selection import Selection, sample_row
+from python_ops.media.video.selection import RowFrames, Selection, sample_row
 from python_ops.media.video.timing import TimeSpan
 from python_ops.storage.cache import Cache
 from python_ops.video.decoders.protocol import Decoder, Request
@@ -22,7 +22,7 @@ from python_ops.video.decoders.route import Video
 from python_ops.video.framing import Crop, Framing, framing_to_keep
 
 _KIND = "decoded"
-_RULES = 7
+_RULES = 8
 """Raise it when the same file gives other frames, so that cached ones are not trusted."""
 
 
@@ -35,6 +35,7 @@ class _Facts(msgspec.Struct, array_like=True):
     pixel_aspect: float
     times: list[float]
     span: TimeSpan
+    rate: float
 
 
 @dataclasses.dataclass
@@ -54,11 +55,11 @@ class Cached:
             data = self.decoder.decode(request, selection, video)
             video.cache_key = key  # The training process stores what DALI has decoded.
             return data
-        if request.samples_at_random:  # Then all of the row's frames are kept, or none.
+        if request.frames_vary:  # Then all of the row's frames are kept, or none.
             row, frame_bytes = selection.row, math.prod(kept.crop.size) * request.transform.channels
             if key and row and len(row.times) * frame_bytes <= request.max_bytes:
                 frames, whole = self._decode_kept(request, row.select(None, None), video, key)
-                picked, _ = _sampled(request, whole.times, whole.span)
+                picked = selection.choices[0].frames.tolist()
                 video.times = [whole.times[number] for number in picked]
                 return _finish(request, frames, picked, video)
             key = None
@@ -77,6 +78,7 @@ class Cached:
     ) -> tuple[Any, Video]:
         kept = _kept_framing(request, video)
         whole = Video("pyav", video.fallback_reason, selection.count, selection.span, kept)
+        whole.rate = video.rate
         frames: Any = self.decoder.decode(
             dataclasses.replace(request, empty=np.empty), selection, whole
         )
@@ -97,11 +99,13 @@ def load(request: Request) -> tuple[np.ndarray, Video] | None:
         return None
     frames, facts = found
     picked, span, times = None, facts.span, facts.times
-    if request.samples_at_random:
-        picked, span = _sampled(request, times, span)
+    if request.sampling and request.frames_vary:
+        row = RowFrames(times, span, facts.rate, facts.size)
+        numbers, span = sample_row(row, request.segment, request.sampling, request.rng)
+        picked = numbers.tolist()
         times = [times[number] for number in picked]
     video = request.video(facts.size, facts.pixel_aspect, len(times), span)
-    video.decoder, video.times, video.cached = facts.decoder, times, True
+    video.decoder, video.times, video.rate, video.cached = facts.decoder, times, facts.rate, True
     video.fallback_reason = request.route.reason or facts.fallback_reason
     return _finish(request, frames, picked, video), video
 
@@ -109,7 +113,9 @@ def load(request: Request) -> tuple[np.ndarray, Video] | None:
 def store(cache: Cache, key: object, frames: np.ndarray, video: Video) -> None:
     """Keep uint8 frames, if there is room. JSON follows them, and then its length."""
     shape = video.size, video.framing.pixel_aspect
-    facts = _Facts(video.decoder, video.fallback_reason, *shape, video.times, video.span)
+    facts = _Facts(
+        video.decoder, video.fallback_reason, *shape, video.times, video.span, video.rate
+    )
 
     def write(file: BinaryIO) -> None:
         footer = msgspec.json.encode((frames.shape, facts))
@@ -140,20 +146,16 @@ def _key(request: Request) -> tuple:
     transform, route, train = request.transform, request.route, request.rng is not None
     decoder = route.decoder, route.gpu and route.decoder != "pyav"
     crop = None if train and not transform.area else transform.crop
-    shrinking = transform.gray, transform.resize, transform.short_side, transform.area, crop
-    sampling = None if request.samples_at_random else request.sampling
+    scaling = transform.resize, transform.short_side, transform.cover
+    shrinking = transform.gray, scaling, transform.area, crop, bool(train and (crop or scaling[2]))
+    sampling = None if request.frames_vary else request.sampling
     frames = request.segment, bool(request.extend), sampling
     source, rules = request.file.identity(request.storage), (_RULES, av.__version__)
-    return "video", rules, source, frames, shrinking, bool(train and crop), decoder
+    return "video", rules, source, frames, shrinking, decoder
 
 
 def _kept_framing(request: Request, video: Video) -> Framing:
     return framing_to_keep(video.framing, request.transform, request.rng is not None)
-
-
-def _sampled(request: Request, times: list[float], whole: TimeSpan) -> tuple[list[int], TimeSpan]:
-    assert request.sampling
-    return sample_row(times, whole, request.segment, request.sampling, request.rng)
 
 
 def _finish(

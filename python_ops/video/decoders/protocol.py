@@ -14,7 +14,7 @@ from python_ops.samples.sample import Empty
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
 from python_ops.video.decoders.route import Route, Video
-from python_ops.video.framing import Size, draw_framing
+from python_ops.video.framing import Framing, Size, draw_framing
 from python_ops.video.sampling import Sampling
 from python_ops.video.transform import FrameTransform
 
@@ -36,11 +36,14 @@ class Request:
     max_bytes: int
     empty: Empty
     """Gives the memory for the sample."""
+    along: float = 0.5
+    """Outside training, where the crop lies along the longer side: from 0 to 1."""
 
     @property
-    def samples_at_random(self) -> bool:
-        """Whether each epoch takes other frames of the row."""
-        return bool(self.rng and self.sampling and self.sampling.num_frames)
+    def frames_vary(self) -> bool:
+        """Whether another epoch, or another `pick`, may take other frames of the row."""
+        sampling = self.sampling
+        return bool(sampling and (sampling.pick or (self.rng and sampling.num_frames)))
 
     @property
     def scales_at_random(self) -> bool:
@@ -48,9 +51,12 @@ class Request:
 
     def video(self, size: Size, pixel_aspect: float, frames: int, span: TimeSpan) -> Video:
         """The sample's notes, before a decoder has filled them in."""
-        framing = draw_framing(size, pixel_aspect, self.transform, self.rng)
-        check_size(frames, *framing.crop.size, self.max_bytes, self.transform.pixel_bytes)
+        framing = draw_framing(size, pixel_aspect, self.transform, self.rng, self.along)
+        self.check_size(frames, framing)
         return Video("pyav", self.route.reason, frames, span, framing)
+
+    def check_size(self, frames: int, framing: Framing) -> None:
+        check_size(frames, *framing.crop.size, self.max_bytes, self.transform.pixel_bytes)
 
     def empty_frames(self, video: Video) -> np.ndarray:
         shape = video.frames, *video.framing.crop.size, self.transform.channels

@@ -68,6 +68,8 @@ class Video(msgspec.Struct, array_like=True):
     decoded: int = 0
     """The packets that the decoder was given."""
     codec: str = ""
+    rate: float = 0.0
+    """The source's frames a second."""
     matrix: int = UNTAGGED
     """The number of its colour matrix in ITU-T H.273."""
     parts: list[Chunk] = []

@@ -11,6 +11,7 @@ import pytest
 from dali_pipelines import DataError, VideoTextLoader, VideoTransform
 from tests.support.video import (
     LABELS,
+    assert_picks_are_straight,
     clips,
     loader_of,
     numbers,
@@ -74,6 +75,7 @@ def test_segments_are_the_frames_on_screen(tmp_path, name):
     got += some
     for clip in got:
         np.testing.assert_array_equal(clip, whole[numbers(clip)])
+    assert_picks_are_straight(tmp_path, path, whole)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from python_ops.video.decoders.route import Route, Video
 from python_ops.video.framing import Crop, Framing
 from tests.support.cli import command
 from tests.support.video import (
+    assert_picks_are_straight,
     clips,
     loader_of,
     paint,
@@ -93,6 +94,12 @@ def test_sampled_frames_and_late_rows(tmp_path, name):
     source = tidy_file(tmp_path, name)
     paths = [falsely_marked(source, share) for share in (0.3, 1)]
     assert_straight(tmp_path, paths, straight_frames(source))
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_picked_frames(tmp_path, name):
+    tidy = tidy_file(tmp_path, name)
+    assert_picks_are_straight(tmp_path, falsely_marked(tidy, 1), straight_frames(tidy))
 
 
 def test_a_file_that_begins_before_its_first_true_keyframe(tmp_path):
@@ -179,6 +186,7 @@ def test_divx_placeholders(tmp_path, b_frames):
     np.testing.assert_array_equal(whole, straight_frames(path))
     (timed,) = clips(loader_of(tmp_path, [{"video_filepath": path}], fps=25))
     assert_straight(tmp_path, [path], list(timed))
+    assert_picks_are_straight(tmp_path, path, whole)
 
 
 @given(

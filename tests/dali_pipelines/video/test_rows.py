@@ -104,7 +104,7 @@ def test_bad_rows_of_a_table_are_named_by_their_line_and_can_be_skipped(folder):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("m.csv", "path,name\na.mp4,x\n", "no column video_filepath.*'path', 'name'"),
+        ("m.csv", "clip,name\na.mp4,x\n", "no column video_filepath.*'clip', 'name'"),
         ("m.tsv", "video_filepath\tduration\na.mp4\t1,125\n", "may be 1.125 or 1125 seconds"),
         ("m.csv", "v\0i\0d\0e\0o\0", "NUL.*encoding="),
         ("m.csv", "video_filepath,text,text\n", "several columns named 'text'"),

@@ -12,6 +12,7 @@ from dali_pipelines import DataError, VideoTransform
 from python_ops.media.video import demux, frame_index
 from tests.support.cli import command
 from tests.support.video import (
+    assert_picks_are_straight,
     clips,
     loader_of,
     numbers,
@@ -74,6 +75,7 @@ def assert_segments_are_straight(folder, path, count, **options):
     for start, clip in enumerate(clips(loader_of(folder, rows, fps=25 / 29, **options))):
         assert numbers(clip) == list(range(start, count, 29))
         np.testing.assert_array_equal(clip, frames[start::29])
+    assert_picks_are_straight(folder, path, frames)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from python_ops.errors import BadData
-from python_ops.rows.header import Schema
+from python_ops.rows.columns import Schema
 from python_ops.rows.table import table_rows
 
 SCHEMA = Schema(("video_filepath",), {"video_filepath", "duration", "text"}, {"duration"})

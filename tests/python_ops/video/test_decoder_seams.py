@@ -55,7 +55,7 @@ def test_the_cache_wraps_any_decoder(tmp_path, gives_pixels):
     entry = dataset.catalog.locate(0)[0].entry(0)
 
     def request(seed):
-        draw = SimpleNamespace(rng=SimpleNamespace(up_to=lambda *_: seed, coin=None))
+        draw = SimpleNamespace(row=0, rng=SimpleNamespace(up_to=lambda *_: seed, coin=None))
         return dataset._request(entry, draw, Route(), np.empty)
 
     assert not frame_cache.has(request(3)) and frame_cache.load(request(3)) is None

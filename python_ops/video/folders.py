@@ -1,0 +1,60 @@
+"""Rows for video files that no manifest lists."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from python_ops.errors import Mismatch, blame
+from python_ops.rows.records import file_records, parse_record
+from python_ops.storage.files import Storage
+from python_ops.storage.paths import base_name, is_remote, resolve
+from python_ops.video.manifest import LOOSE_SUFFIXES, SCHEMA, Layout, parse_row
+
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+"""What Hugging Face's `videofolder` calls the files that describe a folder's videos."""
+
+
+def video_rows(paths: list[str]) -> Iterator[dict[str, Any]]:
+    """A row for each whole video, with the local `.txt` file of its name as the text."""
+    for path in paths:
+        text = os.path.splitext(path)[0] + ".txt"
+        yield {"video_filepath": path} | ({"text_filepath": text} if os.path.isfile(text) else {})
+
+
+def is_folder(path: str) -> bool:
+    """A store has no folders of its own, so there it is a name that ends in a slash."""
+    return path.endswith("/") if is_remote(path) else os.path.isdir(path)
+
+
+def folder_rows(storage: Storage, folder: str, layout: Layout) -> Iterator[dict[str, Any]]:
+    """The `video_rows` of all the videos under a folder, with the fields from its `METADATA`."""
+    with blame(folder):
+        files = storage.list_files(folder)
+    if not (videos := [path for path in files if path.lower().endswith(LOOSE_SUFFIXES)]):
+        advice = "For images, manifests or shards give a pattern, such as 'data/*.tar'"
+        raise Mismatch(folder, "", f"is a folder with no video under it. {advice}")
+    described = defaultdict(list)
+    for path in (path for path in files if base_name(path) in METADATA):
+        for video, fields in _metadata(storage, path, layout):
+            described[os.path.normpath(video)].append(fields)
+    for row in video_rows(videos):
+        key = os.path.normpath(row["video_filepath"])
+        yield from (row | fields for fields in described.pop(key, [{}]))
+    for rows in described.values():  # Their files are images, or are missing and will be named.
+        yield from rows
+
+
+def _metadata(storage: Storage, path: str, layout: Layout) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's video, and its fields with absolute paths."""
+    with blame(path):
+        runs = list(file_records(storage, path, SCHEMA, layout.columns))
+    for numbers, records in runs:
+        for number, record in zip(numbers, records, strict=True):
+            with blame(path, f"line {number}"):
+                fields = parse_record(record)
+                fields["video_filepath"] = parse_row(fields).video_filepath
+            for name in "video_filepath", *SCHEMA.files:
+                if isinstance(fields.get(name), str):
+                    fields[name] = resolve(fields[name], path, os.path.dirname(path))
+            yield fields["video_filepath"], fields
