@@ -20,7 +20,8 @@ JOBS = {
 }
 _PEERS = "TorchCodec", "decord", "SPDL"
 _MINUTE = "60 s of 1080p, all frames"
-_LEAST_GAIN, _LEAST_PACKED_GAIN, _MOST_BATCHES = 1.35, 10, 3
+_VIEWS = "340x256, 5x3 views"
+_LEAST_GAIN, _LEAST_VIEWS_GAIN, _LEAST_PACKED_GAIN, _MOST_BATCHES = 1.35, 2, 10, 3
 
 
 def _contenders(manifest: str, job: str) -> list[Contender]:
@@ -45,6 +46,15 @@ def _case(height: int, job: str) -> Case:
 
 def all_cases() -> list[Case]:
     return [_case(height, job) for height in (720, 1080) for job in JOBS]
+
+
+def _views(rounds: int, seconds: float) -> dict[str, Any]:
+    manifest = f"{hd_data.hd_videos(256)}/manifest.jsonl"
+    ours = our_loader("hd", manifest=manifest, batch_size=1, prefetch=CORES, **hd_data.VIEWS)
+    loading = {"manifest": manifest, "workers": CORES, "ahead": 2}
+    peers = [cases.peer(name, "hd_peers.views", **loading) for name in _PEERS]
+    case = Case(_VIEWS, "views", hd_data.CLIPS, 15, [ours], peers, tolerances={"video": 3})
+    return _speeds(case, rounds, seconds)
 
 
 def _speeds(case: Case, rounds: int, seconds: float) -> dict[str, Any]:
@@ -78,7 +88,8 @@ def _minute() -> dict[str, float]:
 def _targets(results: Results) -> Iterator[targets.Row]:
     for name, case in targets.under(LATER, results).items():
         peer = fastest_peer(case)
-        yield targets.at_least(name, speed_up(case), _LEAST_GAIN, f"{{:.2f}}x {peer}")
+        least = _LEAST_VIEWS_GAIN if name == _VIEWS else _LEAST_GAIN
+        yield targets.at_least(name, speed_up(case), least, f"{{:.2f}}x {peer}")
         if case["helped"]:
             helped = fastest_peer(case | {"peers": case["helped"]})
             form = f"{speed_up(case, PACKED, helped):.2f}x {helped}; unequal: {{:.1f}}x {peer}"
@@ -111,7 +122,7 @@ def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
     found: Parts = {_MINUTE: _minute, f"{MEMORY}HD": partial(_memory, listed)}
     for case in listed:
         found[LATER + case.name] = partial(_speeds, case, arguments.rounds, arguments.seconds)
-    return found
+    return found | {LATER + _VIEWS: partial(_views, arguments.rounds, arguments.seconds)}
 
 
 if __name__ == "__main__":

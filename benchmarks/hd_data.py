@@ -12,7 +12,10 @@ from benchmarks.data import made_once, pack, write_lines
 FPS, SECONDS, CLIPS = 30, 10, 4
 BATCH, SIDE = 4, 224
 _BT709 = 1
-_BIT_RATES = {720: "2500k", 1080: "5000k"}  # as video sites serve them
+WIDTHS = {256: 340, 720: 1280, 1080: 1920}
+"""By height. Kinetics is usually stored at the first size."""
+VIEWS: dict[str, Any] = {"num_frames": 16, "frame_stride": 4, "views": (5, 3)}
+_BIT_RATES = {256: "600k", 720: "2500k", 1080: "5000k"}  # as video sites serve them
 
 
 def _footage(rng: np.random.Generator, height: int, width: int) -> Iterator[np.ndarray]:
@@ -49,7 +52,7 @@ def hd_videos(folder: Path, height: int) -> None:
     """BT.709 H.264 with x264's defaults, which include B-frames, and a keyframe every 150."""
     import av
 
-    rng, rows, width = np.random.default_rng(0), [], height * 16 // 9
+    rng, rows, width = np.random.default_rng(0), [], WIDTHS[height]
     for number in range(CLIPS):
         with av.open(str(path := folder / f"{number}.mp4"), "w") as container:
             stream: Any = container.add_stream(

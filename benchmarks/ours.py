@@ -49,11 +49,13 @@ def video(**options: Any) -> Batches:
 
 
 def hd(manifest: str, **options: Any) -> Batches:
-    def make(**options: Any) -> "BaseLoader":
-        transform = dali_pipelines.VideoTransform(resize=224)
-        return dali_pipelines.VideoTextLoader(manifest, transform=transform, train=False, **options)
+    shape = {"short_side": 224, "crop": 224} if "views" in options else {"resize": 224}
 
-    return _counted(make, options, lambda batch: {"video": batch[0]}, None)
+    def make(**options: Any) -> "BaseLoader":
+        options |= {"transform": dali_pipelines.VideoTransform(**shape), "return_dict": True}
+        return dali_pipelines.VideoTextLoader(manifest, train=False, **options)
+
+    return _counted(make, options, lambda batch: {"video": batch["video"]}, None)
 
 
 def duplex(**options: Any) -> Batches:

@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import psutil
 import torch
 
 from benchmarks import data, ours
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader  # noqa: F401 (not timed)
+from dali_pipelines import Bucket, DuplexLoader, LidarLoader, VideoTextLoader  # noqa: F401 (untimed)
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.plan.catalog import Catalog, SourceRows
 from python_ops.plan.planner import Planner, PlanOptions
@@ -172,6 +173,30 @@ def planning() -> dict[str, float]:
         "batches": len(batches),
         "padding": 1 - durations.sum() / sum(durations[b].max() * len(b) for b in batches),
     }
+
+
+def buckets(folder: str, manifest: str) -> dict[str, float]:
+    """Rows into 400 buckets against by duration: from an empty cache to the first batch, less the
+    function's own time; and the plan alone."""
+    table = [Bucket(1 + n % 20, 64 + n // 20, 1 + n % 32) for n in range(400)]
+
+    def bucket(row: dict[str, Any]) -> Bucket:
+        return table[round(row["duration"] * 1000) % 400]
+
+    def first_batch(**options: Any) -> tuple[float, Callable[[], object]]:
+        with tempfile.TemporaryDirectory(dir=data.WORK) as cache:
+            begin, options = time.perf_counter(), options | {"train": True, "batch_size": None}
+            with ours.video_loader(folder, manifest=manifest, cache_dir=cache, **options) as loader:
+                next(iter(loader))
+                seconds, given = time.perf_counter() - begin, loader._planner.options
+        return seconds, lambda: Steps(Planner(loader._kind.dataset.catalog, given), 0, 0, 0, 1)
+
+    rows = [json.loads(line) for line in Path(manifest).read_text().splitlines()]
+    own = _seconds(partial(list, map(bucket, rows)))
+    del rows
+    pairs = [(first_batch(bucket=bucket), first_batch(max_batch_duration=12)) for _ in range(3)]
+    start = statistics.median((by_bucket[0] - own) / by_time[0] for by_bucket, by_time in pairs)
+    return {"start": start, "plan": _ratio(pairs[0][0][1], pairs[0][1][1])}
 
 
 def ranks(folder: str, shards: str) -> dict[str, float]:

@@ -74,6 +74,11 @@ def catalog(size: float) -> dict[str, Any]:
     return {name: _medians(found) for name, found in runs.items()}
 
 
+def buckets(size: float) -> dict[str, Any]:
+    data.warm(manifest := f"{data.long_manifest(round(10**6 * size))}/manifest.jsonl")
+    return _probe("buckets", folder=data.videos(96), manifest=manifest)
+
+
 def planning() -> dict[str, Any]:
     return _probe("planning")
 
@@ -107,7 +112,7 @@ def gil(size: float) -> dict[str, Any]:
 
 
 def parts(size: float) -> Parts:
-    found: Parts = {part.__name__: partial(part, size) for part in (cuts, catalog, growth)}
+    found: Parts = {part.__name__: partial(part, size) for part in (cuts, catalog, buckets, growth)}
     found |= {part.__name__: part for part in (overlap, seek, planning, ranks)}
     for name in "late_cuts", "windows":
         found[name] = partial(harness.run, Contender("ours", f"{name}.{name}"))

@@ -150,6 +150,10 @@ def scale(results: dict[str, Any]) -> Iterator[Row]:
         yield at_most(what.format(**found), found["first"] / found["json"], 2)
     if "catalog" in results:
         yield from _catalog(results["catalog"])
+    if found := results.get("buckets"):
+        what = "1 million rows into 400 buckets, against by duration"
+        yield at_most(f"{what}: the plan", found["plan"], 2)
+        yield at_most("The same to the first batch, less the function's time", found["start"], 2)
     for kind, found in results.get("overlap", {}).items():
         yield at_most(f"Waiting for data, {kind}", found["waiting"], 0.02, "{:.1%}")
     if found := results.get("seek"):
