@@ -82,10 +82,12 @@ class Loans:
 
     def share(self) -> int:
         """Left alone, each worker would keep blocks for the most samples that it ever had on loan.
-        Together that is far more than `prefetch` needs. But fresh pages are costly, so a share has
-        some slack, and always room for the few samples that even one worker has under way."""
+        Together that is far more than `prefetch` needs. But fresh pages are costly, so there is
+        slack: a quarter more, or enough to cover for one worker that stalls. And there is always
+        room for the few samples that even one worker has under way."""
         self._most = max(self._most, len(self.blocks))
-        return max(math.ceil(1.25 * self._most / self._workers) + 1, 4 * self.per_sample)
+        sharing = max(1, min(self._workers / 1.25, self._workers - 1))
+        return max(math.ceil(self._most / sharing) + 1, 4 * self.per_sample)
 
 
 class WorkerProcess:
