@@ -40,6 +40,8 @@ class Labels:
         whole = {text: n for text in found if (n := _whole_number(text)) is not None}
         names = [text for text in found if text not in whole]
         if not names and whole.keys().isdisjoint(classes or ()):
+            if classes and (last := max(whole.values(), default=0)) >= len(classes):
+                raise Misfit(f"has the label {last}, but classes names 0 to {len(classes) - 1}")
             return cls(field, classes, whole)
         if classes is None:
             # One stray "N/A" must not renumber all the others.

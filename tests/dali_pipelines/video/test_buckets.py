@@ -69,6 +69,20 @@ def test_a_buckets_frames_are_those_of_the_loaders_options(rows):
     }
 
 
+@pytest.mark.parametrize("decoder", ["dali_decoder", "dali_reader"])
+def test_dalis_decoders_give_each_bucket_its_size(tmp_path, decoder):
+    def bucket(row):
+        return Bucket(num_frames=4, size=row["kind"], batch_size=2)
+
+    film = write_video(tmp_path / "a.mp4", 20, codec="libvpx-vp9", size=(64, 96))
+    rows = [{"path": film, "kind": size} for size in [(32, 32), (24, 48), (48, 16)] * 2]
+    options = {"bucket": bucket, "frame_stride": 2}
+    ours = loader(rows, decoder=decoder, **options)
+    for got, wanted in zip(ours, loader(rows, **options), strict=True):
+        assert (got["video"].float() - wanted["video"]).abs().mean() < 3
+    assert ours.stats.decoded_by == {decoder: 6}
+
+
 def mix(rows):
     return [Source(rows[:9], weight=3), Source(rows[9:], weight=1)]
 

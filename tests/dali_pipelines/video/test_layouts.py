@@ -236,6 +236,12 @@ def test_neither_a_filter_nor_a_stray_name_renumbers_the_labels(videos):
         loaded([*rows[:2], rows[2] | {"kind": None}], label_field="kind")
 
 
+def test_labels_that_count_from_1_do_not_pass_for_places_in_classes(videos):
+    rows = [{"path": videos / NAMES[0], "kind": kind} for kind in (1, 2)]
+    with pytest.raises(ValueError, match="label 2, but classes names 0 to 1"):
+        loader(rows, label_field="kind", classes=["a", "b"])
+
+
 def test_packing_keeps_the_labels(videos, tmp_path):
     path = write(tmp_path / "a.txt", "".join(f"{name} {n}\n" for n, name in enumerate(NAMES)))
     settings = "--set", "columns=[video_filepath,label]", "--set", f"root={videos}"
