@@ -57,4 +57,6 @@ def _metadata(storage: Storage, path: str, layout: Layout) -> Iterator[tuple[str
             for name in "video_filepath", *SCHEMA.files:
                 if isinstance(fields.get(name), str):
                     fields[name] = resolve(fields[name], path, os.path.dirname(path))
+            # These rows are mapped again with the folder's others, which must keep the paths.
+            fields |= {old: fields[new] for new, old in layout.columns.renames if old in fields}
             yield fields["video_filepath"], fields

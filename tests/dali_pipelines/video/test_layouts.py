@@ -168,6 +168,14 @@ def test_a_videofolder_with_metadata(tmp_path, form):
     assert command("check", tmp_path, "--json")["samples"] == 3
 
 
+def test_a_folders_mapped_paths_start_at_its_metadata(tmp_path, monkeypatch):
+    write_video(tmp_path / "train/a.mp4", 2, first=5)
+    write(tmp_path / "train/metadata.csv", "clip,said\na.mp4,hi\n")
+    monkeypatch.chdir(write_video(tmp_path / "a.mp4", 2, first=9).parent)
+    batch = loaded(tmp_path / "train", columns={"video_filepath": "clip", "text": "said"})
+    assert (batch["firsts"], batch["text"]) == ([5], ["hi"])
+
+
 @pytest.mark.parametrize("name", ["path", "video", "video_path", "file_name", "filename"])
 def test_the_videos_field_is_recognised_if_it_is_the_only_one(videos, tmp_path, name):
     path, other = str(videos / NAMES[2]), "video" if name == "path" else "path"
