@@ -52,10 +52,10 @@ class SampleLoader:
         sample = self.look(draw, given, scratch.empty if exposed else arena.empty)
         if self.dataset.makes_own_copies and not exposed:
             return sample
-        for fields in (view.fields for view in (sample, *sample.views)):
-            for name, value in fields.items():
+        for view in sample, *sample.views:
+            for name, value in view.fields.items():
                 if isinstance(value, np.ndarray) and (exposed or not block_of(value)):
-                    fields[name] = copied(value, arena.empty)
+                    view.fields[name] = copied(value, arena.empty)
         return sample
 
     def look(self, draw: Draw, given: Any = None, empty: Empty = np.empty) -> Sample:
@@ -92,10 +92,11 @@ class SampleLoader:
         sample.seconds["decode"] = loaded - start - sample.seconds.get("read", 0)
         if sample.counts:
             sample.counts = {name: count for name, count in sample.counts.items() if count}
-        if not sample.part:
-            for view in sample, *sample.views:
-                self._finish(view)
-        if self.map and not sample.part:
+        if sample.part:
+            return sample
+        for view in sample, *sample.views:
+            self._finish(view)
+        if self.map:
             sample.seconds["map"] = time.perf_counter() - loaded
         return sample
 

@@ -83,9 +83,9 @@ class VideoDataset(Dataset):
         return part.origin(index)
 
     def reads(self) -> VideoReads:
-        window = max((s.window if s else None) or math.inf for s, _ in self.shapes)
+        windows = ((s.window if s else None) or math.inf for s, _ in self.shapes)
+        window = math.inf if self.views else max(windows)
         is_cached = self._is_cached if self.cache_decoded else None
-        window = math.inf if self.views else window
         return VideoReads(self.storage, self.catalog, window, self.sound is not None, is_cached)
 
     def load(self, draw: Draw, given: Route | None, empty: Empty) -> Sample:
