@@ -14,17 +14,19 @@ from tests.support.kinds import KINDS
 
 ROOT = Path(python_ops.__file__).parent.parent
 
-KIND_FOLDERS = {"video", "duplex", "lidar"}
-LOADING = {"samples", "workers", *KIND_FOLDERS}
+KIND_FOLDERS = {"video", "duplex", "speech", "lidar"}
+LOADING = {"samples", "workers", "cuts", *KIND_FOLDERS}
 FRONT_ENDS = {"config", "cli", "integrations"}
 MUST_NOT_IMPORT = {
     "python_ops.plan": {"storage", "media", "rows", *LOADING},
     "python_ops.storage": {"media", "rows", *KIND_FOLDERS},
     "python_ops.media": {"rows", "plan", *LOADING},
-    "python_ops.rows": {"media", "plan", *LOADING},
+    "python_ops.rows": {"media", *LOADING},
+    "python_ops.cuts": KIND_FOLDERS,
     **{f"python_ops.{name}": KIND_FOLDERS for name in ("augment", "samples", "text", "workers")},
     **{f"python_ops.{kind}": KIND_FOLDERS - {kind} for kind in sorted(KIND_FOLDERS)},
-    "dali_pipelines.engine": KIND_FOLDERS | FRONT_ENDS,
+    "dali_pipelines.engine": KIND_FOLDERS | FRONT_ENDS | {"common"},
+    "dali_pipelines.common": KIND_FOLDERS | FRONT_ENDS,
     **{f"dali_pipelines.{k}": (KIND_FOLDERS - {k}) | FRONT_ENDS for k in sorted(KIND_FOLDERS)},
     "dali_pipelines.config": {"cli", "integrations"},
 }
@@ -65,7 +67,7 @@ def test_no_modules_import_each_other(imports):
     graphlib.TopologicalSorter(imports).prepare()  # Its CycleError lists the modules.
 
 
-@pytest.mark.parametrize("package", ["python_ops.duplex", "dali_pipelines.cli"])
+@pytest.mark.parametrize("package", ["python_ops.cuts", "dali_pipelines.cli"])
 def test_no_folders_of_a_package_import_each_other(imports, package):
     def folder(module):
         return module if ROOT.joinpath(*module.split(".")).is_dir() else module.rpartition(".")[0]

@@ -19,18 +19,18 @@ from dali_pipelines.cli.common.output import (
 from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments
-from python_ops.duplex.alignment import Aligner
-from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.structs import Conversation, Roles
-from python_ops.duplex.lhotse.cuts import MARK_UNIT_FIELD, checking_fields, parse_cut, supervisions
-from python_ops.duplex.lhotse.inputs import Item, manifest_items, shar_items, shar_shards
-from python_ops.duplex.lhotse.recordings import (
+from python_ops.cuts.audio import AudioReader
+from python_ops.cuts.conversation.structs import Conversation, Roles
+from python_ops.cuts.lhotse.cuts import MARK_UNIT_FIELD, checking_fields, parse_cut, supervisions
+from python_ops.cuts.lhotse.inputs import Item, manifest_items, shar_items, shar_shards
+from python_ops.cuts.lhotse.recordings import (
     SharMembers,
     channels_of,
     plain_cuts,
     with_absolute_paths,
 )
-from python_ops.duplex.lhotse.roles import available_channels, side_audio
+from python_ops.cuts.lhotse.roles import available_channels, side_audio
+from python_ops.duplex.alignment import Aligner
 from python_ops.errors import BadData, DataError, Mismatch, blame
 from python_ops.storage.paths import absolute, is_remote
 

@@ -210,8 +210,9 @@ def video(
     with reporting(as_json):
         from dali_pipelines.cli.common.settings import parse_settings
         from dali_pipelines.cli.pack.video import run
-        from python_ops.video.manifest import Layout
+        from python_ops.rows.manifest import Layout
         from python_ops.video.pack.reencode import Encoding
+        from python_ops.video.schema import SCHEMA
 
         encoding = Encoding(short_side, gop or _USUAL_GOP) if short_side or gop else None
         if workers and not encoding:
@@ -219,7 +220,7 @@ def video(
         if others := (given := parse_settings(settings)).keys() - {"columns", "root"}:
             raise ValueError(f"pack video takes only columns and root in --set, not {min(others)}")
         how = int(shard_mb * 1e6), encoding, workers, as_json, text_encoding
-        if not run(manifest, Layout.of(**given), destination, *how):
+        if not run(manifest, Layout.of(SCHEMA, **given), destination, *how):
             raise typer.Exit(1)
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from omegaconf import OmegaConf
 
+from dali_pipelines.common.cuts import ConvertedSource
 from dali_pipelines.config.block import ConfigBlock, read_yaml, unquoted
 from dali_pipelines.config.nemo_mix import Mix
-from dali_pipelines.duplex.sources import ConvertedSource
 from python_ops import arguments
-from python_ops.duplex.lhotse.conversions import Overlap, ReverseRole, SpeechRows
+from python_ops.cuts.lhotse.conversions import Overlap, ReverseRole, SpeechRows
 
 _CONVERSIONS: dict[str, Any] = {
     "s2s_duplex_overlap_as_s2s_duplex": Overlap,

@@ -11,9 +11,10 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.source import Source
 from dali_pipelines.video.loader import VideoTextLoader
 from python_ops.errors import BadData, DataError, blame, redact
+from python_ops.rows.manifest import form_of
 from python_ops.rows.records import file_records, parse_record
 from python_ops.storage.paths import expand
-from python_ops.video.manifest import SCHEMA, form_of
+from python_ops.video.schema import SCHEMA
 
 # Audio settings that NeMo's video data sets accept and never use, and choices of order.
 _HARMLESS = (
@@ -75,7 +76,7 @@ def _refuse_speech(block: ConfigBlock) -> None:
         cache = {k: v for k, v in block.overrides.items() if k in ("cache_dir", "cache_max_bytes")}
         # Whatever else is wrong with the file, the loader says.
         with suppress(BadData, DataError), blame(name := expand(name, first)[0]):
-            if form_of([name]) == "manifests":
+            if form_of([name], SCHEMA) == "manifests":
                 _, records = next(file_records(Options(**cache).storage(), name, SCHEMA), ((), []))
                 rows = [parse_record(record) for record in records[:_ROWS_LOOKED_AT]]
     paths = {

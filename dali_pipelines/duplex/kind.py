@@ -13,9 +13,9 @@ from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.placement import resolve_device
 from dali_pipelines.engine.stats import Stats
-from python_ops.duplex.conversation.structs import Conversation
+from python_ops.cuts.conversation.structs import Conversation
+from python_ops.cuts.windows.excerpts import LeftOut
 from python_ops.duplex.dataset import CHANNELS, DuplexDataset
-from python_ops.duplex.windows.excerpts import LeftOut
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 

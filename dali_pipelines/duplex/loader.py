@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from dali_pipelines.common.cuts import check_contents, index_source, indexing_cores
 from dali_pipelines.duplex.kind import DuplexBatch, DuplexKind, DuplexStats
 from dali_pipelines.duplex.options import (
     DATA_DEFAULTS,
@@ -13,7 +14,6 @@ from dali_pipelines.duplex.options import (
     settings_of,
     windowing_of,
 )
-from dali_pipelines.duplex.sources import check_contents, index_source, indexing_cores
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -29,12 +29,12 @@ from dali_pipelines.engine.source import Data, as_sources, build_catalog
 from python_ops import arguments
 from python_ops.augment.bank import Bank
 from python_ops.augment.degradation import Degradation
-from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.structs import TextExample
+from python_ops.cuts.audio import AudioReader
+from python_ops.cuts.conversation.structs import TextExample
+from python_ops.cuts.index.catalog import select_rows
+from python_ops.cuts.index.records import RecordMaker
+from python_ops.cuts.lhotse.roles import RoleFunction
 from python_ops.duplex.dataset import DuplexDataset
-from python_ops.duplex.index.catalog import select_rows
-from python_ops.duplex.index.records import RecordMaker
-from python_ops.duplex.lhotse.roles import RoleFunction
 from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import Catalog
 from python_ops.samples.loading import CollateFn, Map

@@ -12,12 +12,12 @@ import numpy as np
 from dali_pipelines.engine.options import checked_device
 from python_ops import arguments
 from python_ops.augment.degradation import DEGRADATION_DEFAULTS
+from python_ops.cuts.audio import AudioReader
+from python_ops.cuts.conversation.structs import Roles
+from python_ops.cuts.lhotse.roles import ASSIGNED, ByChannel, ByFunction
+from python_ops.cuts.windows.edges import Windowing
 from python_ops.duplex.alignment import Aligner
-from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.structs import Roles
-from python_ops.duplex.lhotse.roles import ASSIGNED, ByChannel, ByFunction
 from python_ops.duplex.tokens.tokenizing import TokenRules
-from python_ops.duplex.windows.edges import Windowing
 from python_ops.errors import Mismatch
 from python_ops.media.audio.timing import Grid
 from python_ops.plan.catalog import within

@@ -13,7 +13,7 @@ from dali_pipelines.video.transform import checked_size
 from python_ops import arguments
 from python_ops.errors import DataError, summary
 from python_ops.plan.catalog import Catalog
-from python_ops.video.catalog import VideoRows
+from python_ops.rows.catalog import MediaRows
 from python_ops.video.dataset import Shape
 from python_ops.video.transform import FrameTransform
 
@@ -53,7 +53,7 @@ class Buckets:
     def batch_sizes(self) -> tuple[int, ...]:
         return tuple(bucket.batch_size for bucket in self._numbers)
 
-    def assign(self, rows: VideoRows) -> None:
+    def assign(self, rows: MediaRows) -> None:
         """Give the rows their `groups`, and leave out those that get no bucket."""
         groups = array("i")
         for index, fields in enumerate(rows.all_described()):
@@ -76,7 +76,7 @@ class Buckets:
             for bucket in self._numbers
         ]
 
-    def digest(self, catalog: Catalog[VideoRows]) -> str:
+    def digest(self, catalog: Catalog[MediaRows]) -> str:
         """For a saved state. It changes with which rows share a batch, and with the batch sizes."""
         digest = hashlib.sha256(repr(self.batch_sizes).encode())
         for rows in catalog.sources:

@@ -6,6 +6,8 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
+from dali_pipelines.common.rows import row_sources
+from dali_pipelines.common.text import CHARACTER_DEFAULTS, text_encoder
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.options import (
     DEFAULT_SAMPLE_BYTES,
@@ -21,19 +23,19 @@ from dali_pipelines.engine.signatures import suggests_options
 from dali_pipelines.engine.source import Data, Source
 from dali_pipelines.video.buckets import Bucket, Buckets
 from dali_pipelines.video.kind import MAPPED, VIEWS, VideoKind, VideoStats
-from dali_pipelines.video.rows import labels_of, video_catalog, video_sources
+from dali_pipelines.video.rows import labels_of, video_catalog
 from dali_pipelines.video.sampling import refuse_beside, sampling_of, views_of
 from dali_pipelines.video.sound import sound_of
-from dali_pipelines.video.text import CHARACTER_DEFAULTS, text_encoder
 from dali_pipelines.video.transform import VideoTransform, resolved
 from python_ops import arguments
+from python_ops.rows.manifest import Layout
 from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES
 from python_ops.text.tokenizers import TokenizerLike
 from python_ops.video.dataset import Shape, VideoDataset
 from python_ops.video.decoders.route import DecoderName
-from python_ops.video.manifest import Layout
 from python_ops.video.sampling import Pick
+from python_ops.video.schema import SCHEMA
 
 _TUPLE_KEYS = ("video", "video_lens", "tokens", "token_lens", "sample_id")
 
@@ -212,9 +214,9 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
             arguments.refuse("cache_decoded", True, "False with views")
         host_reason = MAPPED if settings.map else VIEWS if views is not None else None
 
-        sources = video_sources(manifest_filepath, tar_filepaths)
+        sources = row_sources(manifest_filepath, tar_filepaths, SCHEMA)
         _check_decoder(decoder, sources, host_reason)
-        layout, has_budget = Layout.of(text_field, columns, root), bool(max_batch_duration)
+        layout, has_budget = Layout.of(SCHEMA, text_field, columns, root), bool(max_batch_duration)
         catalog = video_catalog(sources, storage, layout, bounds, max_utts, has_budget, buckets)
         shapes = buckets.shapes(applied, frame_stride) if buckets else [Shape(sampling, applied)]
         has_window = bool(sampling and sampling.num_frames)

@@ -1,1 +1,1 @@
-"""Two-party conversations: from Lhotse cuts to audio and a token channel for each role."""
+"""Two-party conversations as audio and a token channel for each role."""

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.marks import MarkedWords, format_marks, has_marks
-from python_ops.duplex.conversation.structs import GRACE_SECONDS, Conversation, Turn
+from python_ops.cuts.audio import AudioReader
+from python_ops.cuts.conversation.marks import MarkedWords, format_marks, has_marks
+from python_ops.cuts.conversation.structs import GRACE_SECONDS, Conversation, Turn
 from python_ops.errors import blame
 from python_ops.media.audio.mono import resample
 from python_ops.media.audio.timing import sample_count

@@ -12,15 +12,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from python_ops.augment.degradation import Degradation
-from python_ops.duplex.audio import AudioReader
-from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, TextExample
-from python_ops.duplex.index.catalog import DuplexRows
-from python_ops.duplex.lhotse.recordings import is_command
+from python_ops.cuts.audio import AudioReader
+from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, TextExample
+from python_ops.cuts.index.catalog import CutRows
+from python_ops.cuts.lhotse.recordings import is_command
+from python_ops.cuts.windows.edges import Windowing
+from python_ops.cuts.windows.excerpts import LeftOut, without_overhang
+from python_ops.cuts.windows.split import cut_out
 from python_ops.duplex.tokens.tokenizing import Interruption, TokenRules, interrupt_audio, tokenize
 from python_ops.duplex.untranscribed import find_untranscribed
-from python_ops.duplex.windows.edges import Windowing
-from python_ops.duplex.windows.excerpts import LeftOut, without_overhang
-from python_ops.duplex.windows.split import cut_out
 from python_ops.errors import DataError, blame
 from python_ops.media.audio.wav import wav_header
 from python_ops.plan.catalog import Catalog
@@ -39,7 +39,7 @@ _HEAD_BYTES = 4096
 
 @dataclass(eq=False)
 class DuplexDataset(Dataset):
-    catalog: Catalog[DuplexRows]
+    catalog: Catalog[CutRows]
     rules: TokenRules
     reader: AudioReader
     degradation: Degradation
@@ -155,7 +155,7 @@ class DuplexDataset(Dataset):
 
 @dataclass(eq=False)
 class DuplexReads(Reads):
-    catalog: Catalog[DuplexRows]
+    catalog: Catalog[CutRows]
     windowing: Windowing | None
     roles: Roles
     train: bool

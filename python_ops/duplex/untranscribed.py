@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from python_ops.duplex.conversation.structs import Conversation, Roles, Turn, Untranscribed
+from python_ops.cuts.conversation.structs import Conversation, Roles, Turn, Untranscribed
 
 _STEP = 0.05  # seconds for each measure of loudness
 _MARGIN, _LONGEST_PAUSE, _SHORTEST = 0.25, 1.0, 3.0  # seconds

@@ -21,6 +21,20 @@ class SourceRows:
     groups: np.ndarray | None = None
     """Rows of different groups never share a batch."""
     shards: np.ndarray | None = None
+    kept: np.ndarray | None = None
+    """Where each row is in the source's index, if some were left out."""
+
+    def position(self, index: int) -> int:
+        """Where a row is in the source's index."""
+        return index if self.kept is None else int(self.kept[index])
+
+    def keep(self, chosen: np.ndarray) -> None:
+        """Leave out all rows but those with these numbers, which rise."""
+        if len(chosen) < self.count:
+            self.count, self.kept = len(chosen), chosen if self.kept is None else self.kept[chosen]
+            for name in "durations", "shards", "groups":
+                if (column := getattr(self, name)) is not None:
+                    setattr(self, name, column[chosen])
 
 
 P = TypeVar("P", bound=SourceRows)

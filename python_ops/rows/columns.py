@@ -1,7 +1,7 @@
 """The columns that a loader knows, and how other people's rows are given those names."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from python_ops import arguments
@@ -14,7 +14,7 @@ class Schema:
 
     paths: tuple[str, ...]
     """The columns for the media file's path, the usual one first. A header must have one."""
-    known: Collection[str]
+    known: Collection[str] = field(repr=False)  # A set prints in any order, and this is in keys.
     seconds: Collection[str]
     """The columns of times, whose numbers may have a decimal comma."""
     numeric: Collection[str] = ()
@@ -25,6 +25,16 @@ class Schema:
     """All columns that name a file."""
     suffixes: tuple[str, ...] = ()
     """Of the media files, in lower case."""
+    folder_suffixes: tuple[str, ...] = ()
+    """Those that make a file under a folder a row."""
+    member_suffixes: tuple[str, ...] = ()
+    """Those that make a member of a WebDataset shard a row."""
+    noun: str = "file"
+    """What errors call a media file."""
+    sound_field: str | None = None
+    """The column for a second file, which holds the media file's sound."""
+    skip_field: str | None = None
+    """A row in which this is true is left out."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,8 @@ class Columns:
             return (*(old for new, old in self.renames if new in ours), *ours)
 
         known = {*schema.known, *(old for _, old in self.renames)}
-        widened = {name: theirs(getattr(schema, name)) for name in ("paths", "seconds", "numeric")}
-        return replace(schema, known=known, **widened)
+        paths, seconds, numeric = map(theirs, (schema.paths, schema.seconds, schema.numeric))
+        return replace(schema, known=known, paths=paths, seconds=seconds, numeric=numeric)
 
     def renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The fields keep their own names too."""

@@ -6,11 +6,11 @@ Whatever its form, each row becomes one line of JSON, called its record.
 import datetime
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import msgspec
@@ -161,8 +161,22 @@ def _with_our_names(runs: Runs, schema: Schema, columns: Columns) -> Runs:
             return _broken(str(error))
 
     for numbers, records in runs:
-        yield numbers, [each if mark and mark in each else named(each) for each in records]
+        records = [each if mark and mark in each else named(each) for each in records]
+        yield _not_skipped(numbers, records, schema.skip_field)
     columns.check_found(seen)
+
+
+def _not_skipped(
+    numbers: Sequence[int], records: list[bytes], name: str | None
+) -> tuple[Sequence[int], list[bytes]]:
+    if name is None:
+        return numbers, records
+    mark, kept = name.encode(), [True] * len(records)
+    for index, record in enumerate(records):
+        if mark in record:
+            with suppress(BadData):
+                kept[index] = not parse_record(record).get(name)
+    return list(compress(numbers, kept)), list(compress(records, kept))
 
 
 def _dict_records(rows: Iterable[Any]) -> Runs:

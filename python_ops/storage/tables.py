@@ -21,7 +21,7 @@ from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 _SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
 
-_RULES = 11
+_RULES = 12
 """Raise it when the same files give another table, so that cached ones are not trusted."""
 
 

@@ -15,11 +15,12 @@ from python_ops.media.video.timing import Segment
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.randomness import KeyedRandom, key_of
 from python_ops.plan.steps import Draw
+from python_ops.rows.catalog import Entry, MediaRows
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
 from python_ops.samples.values import checked_array
 from python_ops.storage.files import Storage
+from python_ops.text.transcripts import TranscriptEncoder, as_text
 from python_ops.video.augment import frames_kept, pixels_kept
-from python_ops.video.catalog import Entry, VideoRows
 from python_ops.video.decoders import frame_cache
 from python_ops.video.decoders.decoding import load_video, plan_video
 from python_ops.video.decoders.protocol import Refusal, Request
@@ -27,7 +28,6 @@ from python_ops.video.decoders.route import DecoderName, Route, Video
 from python_ops.video.labels import Labels
 from python_ops.video.reads import VideoReads
 from python_ops.video.sampling import Pick, Sampling, picked, spread
-from python_ops.video.transcripts import TranscriptEncoder
 from python_ops.video.transform import FrameTransform
 
 if TYPE_CHECKING:  # A worker imports the audio libraries only if it needs them.
@@ -46,7 +46,7 @@ class Shape(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class VideoDataset(Dataset):
-    catalog: Catalog[VideoRows]
+    catalog: Catalog[MediaRows]
     storage: Storage
     text: TranscriptEncoder
     sound: "Sound | None"
@@ -100,18 +100,18 @@ class VideoDataset(Dataset):
         requests = [self._request(entry, each, route, empty, n) for n, each in enumerate(draws)]
         if route.plan_only:
             return Sample(draw, {}, part="plan", notes=plan_video(requests[0]))
-        with blame(entry.video.path, entry.location):
+        with blame(entry.media.path, entry.location):
             described = part.described(index) if self.fields or self.labels else {}
             own = {"label": self.labels.number(described)} if self.labels else {}
             said = entry.transcript(self.storage)
             try:
-                tokens, unknown = self.text.encode(entry.row, said)
+                tokens, unknown = self.text.encode(said, entry.row.lang, entry.row.token_labels)
                 loaded = load_video(requests, self.thorough, on_read)
             except Misfit as why:
-                raise Mismatch(entry.video.path, entry.location, str(why)) from None
+                raise Mismatch(entry.media.path, entry.location, str(why)) from None
             except Refusal as why:
                 cause = f"decoder='dali_reader' cannot take it ({why}): use decoder='auto'"
-                raise Mismatch(entry.video.path, entry.location, cause) from None
+                raise Mismatch(entry.media.path, entry.location, cause) from None
             samples = []
             for view, (each, (pixels, video)) in enumerate(zip(draws, loaded, strict=True)):
                 fields = {
@@ -119,7 +119,7 @@ class VideoDataset(Dataset):
                     **({} if tokens is None else {"tokens": np.array(tokens, np.int64)}),
                     "sample_id": draw.row,
                     **({"view": view} if self.views else {}),
-                    "text": said if isinstance(said, str) else " ".join(s.text for s in said),
+                    "text": as_text(said),
                     **own,
                     **(pick_fields(self.fields, _facts(video) | described) if self.fields else {}),
                 }
@@ -159,7 +159,7 @@ class VideoDataset(Dataset):
             sampling = msgspec.structs.replace(sampling, view=(view // crops, windows))
         return Request(
             storage=self.storage,
-            file=entry.video,
+            file=entry.media,
             segment=Segment(entry.row.offset or 0.0, entry.duration, self.include_end),
             extend=self.sound.hold_last_frame if self.sound else None,
             sampling=sampling,

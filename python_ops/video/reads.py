@@ -8,7 +8,7 @@ from functools import partial
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.reads import Read, Reads
-from python_ops.video.catalog import Entry, VideoRows
+from python_ops.rows.catalog import Entry, MediaRows
 
 _BYTES_A_SECOND = 2_500_000
 """A file that is larger than this for its row's seconds is taken to be longer than the row."""
@@ -16,7 +16,7 @@ _BYTES_A_SECOND = 2_500_000
 
 @dataclass(eq=False)
 class VideoReads(Reads):
-    catalog: Catalog[VideoRows]
+    catalog: Catalog[MediaRows]
     window: float
     """The most seconds that a sample's frames span."""
     sound: bool
@@ -29,7 +29,7 @@ class VideoReads(Reads):
         whole_up_to = 0 if entry.row.offset else seconds * _BYTES_A_SECOND
         own_track = self.sound and entry.audio is None  # The cache keeps no sound.
         is_cached = None if own_track else self.is_cached and partial(self.is_cached, entry, draw)
-        yield Read(entry.video, whole_up_to, is_cached=is_cached)
+        yield Read(entry.media, whole_up_to, is_cached=is_cached)
         if entry.text_file:
             yield Read(entry.text_file)
         if self.sound and entry.audio:

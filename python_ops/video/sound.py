@@ -16,10 +16,10 @@ from python_ops.media.audio.track_demuxer import hold_last_frame
 from python_ops.media.video.demux import is_seekable
 from python_ops.media.video.timing import Segment, TimeSpan
 from python_ops.plan.randomness import KeyedRandom
+from python_ops.rows.catalog import Entry
 from python_ops.samples.sample import Empty
 from python_ops.storage.files import Storage
 from python_ops.storage.tars import FileRef
-from python_ops.video.catalog import Entry
 
 
 class Sound:
@@ -43,12 +43,12 @@ class Sound:
         span = span.within(row.offset, row.end)
         count = sample_count(span.seconds, self.rate)
         start, stop = span.start - MARGIN_SECONDS, span.start + span.seconds + MARGIN_SECONDS
-        with blame((entry.audio or entry.video).path, entry.location):
+        with blame((entry.audio or entry.media).path, entry.location):
             check_size(count, self._max_bytes)
             if entry.audio:
                 excerpt = self._from_file(entry.audio, max(0.0, start), stop)
             else:
-                excerpt = self._from_track(entry.video, start, stop, span.origin)
+                excerpt = self._from_track(entry.media, start, stop, span.origin)
             _check_covered(excerpt, span)
             audio = empty((count,), np.float32)
             render_runs(excerpt.runs, span.start, audio, self.rate, self._max_bytes)

@@ -25,13 +25,13 @@ from dali_pipelines.cli.common.user_data import UserData
 from dali_pipelines.duplex.loader import DuplexLoader
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.video.loader import VideoTextLoader
-from python_ops.duplex.lhotse.inputs import manifest_items
-from python_ops.duplex.lhotse.recordings import with_absolute_paths
+from python_ops.cuts.lhotse.inputs import manifest_items
+from python_ops.cuts.lhotse.recordings import with_absolute_paths
 from python_ops.errors import DataError, bare
 from python_ops.rows.records import is_table, separator_of
 from python_ops.storage.tars import FileRef
 from python_ops.storage.text import UTF8
-from python_ops.video.manifest import SCHEMA
+from python_ops.video.schema import SCHEMA
 
 
 def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
@@ -143,7 +143,7 @@ class CleanManifest:
             if rows.layout.root or self._moves(rows.line(row)[0]):
                 entry = rows.entry(row)
                 for key, ref in (
-                    ("video_filepath", entry.video),
+                    ("video_filepath", entry.media),
                     ("text_filepath", entry.text_file),
                     ("audio_filepath", entry.audio_file),
                 ):

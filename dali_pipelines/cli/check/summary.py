@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from dali_pipelines.duplex.kind import KEEPING_WORDS
-from python_ops.duplex.conversation.marks import strip_marks
-from python_ops.duplex.conversation.structs import Conversation
+from python_ops.cuts.conversation.marks import strip_marks
+from python_ops.cuts.conversation.structs import Conversation
+from python_ops.cuts.windows.excerpts import LeftOut
 from python_ops.duplex.dataset import DuplexDataset
-from python_ops.duplex.windows.excerpts import LeftOut
 from python_ops.errors import redact
 from python_ops.samples.sample import Dataset, Sample
 from python_ops.text.tokenizers import Tokenizer
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
-from python_ops.video.manifest import SCHEMA
+from python_ops.video.schema import SCHEMA
 
 TEXT_FACTS = {
     "most_tokens", "unknown_characters", "rows_with_more_tokens_than_frames", "empty_transcripts",
@@ -86,7 +86,7 @@ class Summary:
             self._longest_text = tokens, text[:200]
         if video.nvdec_obstacle:
             rows, index = self._catalog.locate(sample.draw.row)
-            path, member = rows.entry(index).video
+            path, member = rows.entry(index).media
             name = redact(path) + (f" ({member.name})" if member else "")
             self._refused[video.nvdec_obstacle][name] = None
 

@@ -24,14 +24,14 @@ from python_ops.rows.records import (
     is_table,
     refuse_other_kinds,
 )
+from python_ops.rows.shards import AUDIO_SUFFIXES
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
 from python_ops.storage.tars import TAR_SUFFIXES, tar_index
 from python_ops.text.loading import load_tokenizer
 from python_ops.video.dataset import VideoDataset
-from python_ops.video.manifest import LOOSE_SUFFIXES, SCHEMA, VIDEO_SUFFIXES
-from python_ops.video.shards import AUDIO_SUFFIXES
+from python_ops.video.schema import LOOSE_SUFFIXES, SCHEMA, VIDEO_SUFFIXES
 
 _USUAL_ROLES: dict[str, Any] = {"output_roles": ("agent", "assistant")}
 

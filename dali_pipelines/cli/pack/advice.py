@@ -13,10 +13,10 @@ from dali_pipelines.engine.base import BaseLoader
 from python_ops.errors import BadData, DataError, redact
 from python_ops.media.video.container import open_video
 from python_ops.plan.steps import first_draw
+from python_ops.rows.manifest import LIST_NAME
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
 from python_ops.video.framing import framing_to_keep
-from python_ops.video.manifest import LIST_NAME
 
 _SAMPLES = 8
 _SHORT_GOP, _LONG_GOP = 16, 64
@@ -61,7 +61,7 @@ def _some_videos(loader: BaseLoader, dataset: VideoDataset) -> Iterator[tuple[Vi
         with suppress(DataError, BadData):
             video = dataset.load(first_draw(loader._planner.options, row, 0), None, np.empty).notes
             rows, index = dataset.catalog.locate(row)
-            ref = rows.entry(index).video
+            ref = rows.entry(index).media
             with ref.open(dataset.storage) as extent, open_video(extent) as stream:
                 yield video, float(stream.timebase.frame_rate)
 

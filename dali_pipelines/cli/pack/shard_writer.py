@@ -18,12 +18,12 @@ from python_ops.media.audio.track_demuxer import hold_last_frame
 from python_ops.media.video.container import open_video
 from python_ops.media.video.demux import open_index
 from python_ops.media.video.timing import Segment
+from python_ops.rows.catalog import MediaRows
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tars import FileRef
-from python_ops.video.catalog import VideoRows
-from python_ops.video.manifest import VIDEO_SUFFIXES
+from python_ops.video.schema import VIDEO_SUFFIXES
 
 FORMAT_VERSION = 1
 _REPLACED = ("video_filename", "text_filepath", "shard_id")
@@ -38,7 +38,7 @@ class PackedRow(NamedTuple):
     location: str
 
 
-def read_row(storage: Storage, rows: VideoRows, index: int, source_name: str) -> PackedRow:
+def read_row(storage: Storage, rows: MediaRows, index: int, source_name: str) -> PackedRow:
     """Read a row for packing. A file that cannot be opened raises before anything is written."""
     fields, entry = rows.fields(index), rows.entry(index)
     if entry.text_file:
@@ -49,7 +49,7 @@ def read_row(storage: Storage, rows: VideoRows, index: int, source_name: str) ->
     kept = {name: value for name, value in fields.items() if name not in _REPLACED}
     kept.setdefault("source_filename", source_name)  # A row that was packed before has its own.
     if entry.duration_from_sidecar:  # In a manifest it would cut the video.
-        with blame(entry.video.path, entry.location), entry.video.open(storage) as extent:
+        with blame(entry.media.path, entry.location), entry.media.open(storage) as extent:
             kept["duration"] = _whole_seconds(extent)
     return PackedRow(index, kept, entry.audio, entry.location)
 

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 from dali_pipelines.cli.common.output import progress, say, show_json
 from dali_pipelines.cli.pack.shard_writer import ShardWriter, read_row, source_names
 from python_ops.errors import DataError, bare, blame, redact
+from python_ops.rows.catalog import index_rows
+from python_ops.rows.manifest import Layout, form_of
 from python_ops.storage.files import Storage, default_storage
 from python_ops.storage.paths import expand
 from python_ops.storage.remote import thread_pool
 from python_ops.storage.tars import FileRef
-from python_ops.video.catalog import index_video
-from python_ops.video.manifest import Layout, form_of
 from python_ops.video.pack.reencode import RULES, Encoding, reencode
 
 _LEFT_OUT = "left-out.ndjson"
@@ -92,8 +92,9 @@ class _Packing:
     def __init__(self, storage: Storage, manifest: str, layout: Layout, lenient: bool) -> None:
         self._storage, self._manifest, self._lenient = storage, manifest, lenient
         paths = expand("MANIFEST", manifest)
-        manifests, shards = ([], paths) if form_of(paths) == "shards" else (paths, [])
-        self.source_rows = index_video(self._storage, manifests, shards, {}, layout)
+        form = form_of(paths, layout.schema)
+        manifests, shards = ([], paths) if form == "shards" else (paths, [])
+        self.source_rows = index_rows(self._storage, manifests, shards, {}, layout)
         if not self.source_rows.count:
             raise DataError(manifest, "", "has no rows")
         self.problems: list[str] = []
@@ -103,9 +104,9 @@ class _Packing:
         self._rows_of: dict[FileRef, list[int]] = defaultdict(list)
         for index in range(self.source_rows.count):
             with self._leaving_out([]):  # A broken line cannot be written out as a row.
-                video = self.source_rows.entry(index).video
+                video = self.source_rows.entry(index).media
                 self._rows_of[video].append(index)
-        has_rows = form_of(paths) == "manifests"
+        has_rows = form == "manifests"
         self._names = source_names(self._rows_of, paths if has_rows else [], manifest)
 
     def encode(self, encoding: Encoding, work: Path, workers: int | None) -> None:
@@ -164,7 +165,7 @@ class _Packing:
     def _portable_row(self, index: int) -> dict[str, Any]:
         """A row with absolute paths. They lose their passwords, as packed folders get shared."""
         fields, entry = self.source_rows.fields(index), self.source_rows.entry(index)
-        files = {"video": entry.video, "audio": entry.audio_file, "text": entry.text_file}
+        files = {"video": entry.media, "audio": entry.audio_file, "text": entry.text_file}
         fields.pop("video_filename", None)
         found = ((kind, file) for kind, file in files.items() if isinstance(file, FileRef))
         return fields | {f"{kind}_filepath": redact(file.path) for kind, file in found}

@@ -27,8 +27,8 @@ from dali_pipelines.video.sound import sound_of
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import DataError, redact
 from python_ops.plan.steps import Draw
+from python_ops.rows.catalog import Entry
 from python_ops.storage.atomic import write_atomically
-from python_ops.video.catalog import Entry
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
 
@@ -178,7 +178,7 @@ class VideoPreview:
             sample = {key: value[0] for key, value in batch.items()}
             sound = sample["audio"].numpy() if dataset.sound else self._listen(entry, video, draw)
             yield video_card(
-                redact(entry.row.video_filepath),
+                redact(entry.row.path),
                 sample,
                 video,
                 dataset,

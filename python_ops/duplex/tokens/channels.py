@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from python_ops.duplex.conversation.marks import has_marks, parse_marks, strip_marks
-from python_ops.duplex.conversation.structs import Turn
+from python_ops.cuts.conversation.marks import has_marks, parse_marks, strip_marks
+from python_ops.cuts.conversation.structs import Turn
 from python_ops.media.audio.timing import Grid
 
 _LEAST_OVERLAP = 0.001  # seconds. Turns that overlap by less merely touch.

@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.marks import strip_marks
-from python_ops.duplex.conversation.structs import Conversation, Roles, TextExample, Turn
+from python_ops.cuts.conversation.marks import strip_marks
+from python_ops.cuts.conversation.structs import Conversation, Roles, TextExample, Turn
 from python_ops.duplex.tokens.channels import Channel, ChannelWriter, TurnFrames
 from python_ops.media.audio.timing import Grid, exact_frames
 from python_ops.plan.randomness import KeyedRandom

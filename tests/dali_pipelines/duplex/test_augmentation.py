@@ -11,7 +11,7 @@ from dali_pipelines import DataError
 from python_ops.augment import acoustics, bank
 from python_ops.augment.acoustics import gated_power
 from python_ops.augment.codecs import DEFAULT_SETTINGS
-from python_ops.duplex import audio as duplex_audio
+from python_ops.cuts import audio as duplex_audio
 from python_ops.duplex.tokens import tokenizing
 from python_ops.samples.worker_state import is_worker_process
 from tests.support.compare import epoch

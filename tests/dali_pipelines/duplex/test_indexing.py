@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from dali_pipelines import DataError, Source
-from python_ops.duplex.index import parallel
-from python_ops.duplex.index.records import RecordMaker
+from python_ops.cuts.index import parallel
+from python_ops.cuts.index.records import RecordMaker
 from tests.support.duplex import loader_of, make_cut, recording, rows
 
 RATE, LINES, BAD_LINES = 16000, 140, (77, 120)

@@ -13,8 +13,8 @@ import pytest
 from lhotse import CutSet
 
 from dali_pipelines import DataError
-from dali_pipelines.duplex.sources import ConvertedSource
-from python_ops.duplex.lhotse.conversions import SpeechRows
+from dali_pipelines.common.cuts import ConvertedSource
+from python_ops.cuts.lhotse.conversions import SpeechRows
 from python_ops.media.audio import stream
 from python_ops.media.audio.packet_decoder import PacketDecoder
 from python_ops.storage import cache

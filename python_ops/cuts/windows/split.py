@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Turn, Window
-from python_ops.duplex.windows.edges import CLEARANCE, MOST_MOVE, TurnFinder, Windowing, best_edges
-from python_ops.duplex.windows.excerpts import Excerpt, LeftOut
+from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, Turn, Window
+from python_ops.cuts.windows.edges import CLEARANCE, MOST_MOVE, TurnFinder, Windowing, best_edges
+from python_ops.cuts.windows.excerpts import Excerpt, LeftOut
 from python_ops.plan.randomness import KeyedRandom, key_of
 
 

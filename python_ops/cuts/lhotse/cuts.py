@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.structs import (
+from python_ops.cuts.conversation.structs import (
     GRACE_SECONDS,
     Audio,
     Conversation,
@@ -15,8 +15,8 @@ from python_ops.duplex.conversation.structs import (
     Roles,
     Turn,
 )
-from python_ops.duplex.lhotse.recordings import SharMembers, audible, audio_of, plain_cuts
-from python_ops.duplex.lhotse.target import ambiguous_start, target_of
+from python_ops.cuts.lhotse.recordings import SharMembers, audible, audio_of, plain_cuts
+from python_ops.cuts.lhotse.target import ambiguous_start, target_of
 from python_ops.errors import BadData
 from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds

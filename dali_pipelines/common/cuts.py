@@ -9,10 +9,10 @@ from dali_pipelines.engine.options import Options
 from dali_pipelines.engine.placement import resolve_workers
 from dali_pipelines.engine.source import Source
 from python_ops import arguments
-from python_ops.duplex.index.catalog import index_cuts
-from python_ops.duplex.index.records import RecordMaker
-from python_ops.duplex.lhotse.conversions import Conversion, SpeechRows
-from python_ops.duplex.lhotse.inputs import is_endless
+from python_ops.cuts.index.catalog import index_cuts
+from python_ops.cuts.index.records import RecordMaker
+from python_ops.cuts.lhotse.conversions import Conversion, SpeechRows
+from python_ops.cuts.lhotse.inputs import is_endless
 from python_ops.duplex.tokens.tokenizing import TokenRules
 from python_ops.errors import Mismatch
 from python_ops.storage.files import Storage

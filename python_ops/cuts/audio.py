@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from python_ops.duplex.conversation.structs import Audio, Conversation, Track
-from python_ops.duplex.lhotse.recordings import check_declared
+from python_ops.cuts.conversation.structs import Audio, Conversation, Track
+from python_ops.cuts.lhotse.recordings import check_declared
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
 from python_ops.media.audio.files import read_audio
@@ -112,7 +112,7 @@ class AudioReader:
 
     def _through_lhotse(self, talk: Conversation) -> tuple[np.ndarray, int]:
         """For what only Lhotse can load: mixed cuts, padding, transforms and commands."""
-        from python_ops.duplex.lhotse.loading import LhotseCut
+        from python_ops.cuts.lhotse.loading import LhotseCut
 
         return LhotseCut(talk, self._decode_file, self.max_bytes, self._allow_commands).load()
 

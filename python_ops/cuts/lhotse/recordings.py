@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from python_ops.duplex.conversation.structs import Audio, Track
+from python_ops.cuts.conversation.structs import Audio, Track
 from python_ops.errors import BadData, Mismatch
 from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import parse_seconds

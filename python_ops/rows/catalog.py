@@ -1,4 +1,4 @@
-"""One source of video rows, loose or in shards, read row by row."""
+"""One source of video or speech rows, loose or in shards, read row by row."""
 
 import bisect
 import itertools
@@ -16,15 +16,9 @@ import numpy as np
 
 from python_ops.errors import BadData, DataError, blame
 from python_ops.plan.catalog import SourceRows, within
+from python_ops.rows.folders import file_rows, folder_rows, is_folder
 from python_ops.rows.frames import frame_rows, is_frame
-from python_ops.rows.records import is_parquet, parse_record
-from python_ops.storage.files import Storage
-from python_ops.storage.lines import decode_text, read_small
-from python_ops.storage.paths import is_remote, resolve
-from python_ops.storage.tables import Table
-from python_ops.storage.tars import FileRef
-from python_ops.video.folders import folder_rows, is_folder, video_rows
-from python_ops.video.manifest import (
+from python_ops.rows.manifest import (
     LIST_NAME,
     Layout,
     Row,
@@ -33,7 +27,13 @@ from python_ops.video.manifest import (
     index_manifests,
     parse_row,
 )
-from python_ops.video.shards import MemberRefs, index_samples, match_members
+from python_ops.rows.records import is_parquet, parse_record
+from python_ops.rows.shards import Measure, MemberRefs, index_samples, match_members
+from python_ops.storage.files import Storage
+from python_ops.storage.lines import decode_text, read_small
+from python_ops.storage.paths import is_remote, resolve
+from python_ops.storage.tables import Table
+from python_ops.storage.tars import FileRef
 
 _NO_DURATION = (
     "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
@@ -47,24 +47,24 @@ class Entry:
     """A row, with its files found."""
 
     row: Row
-    video: FileRef
+    media: FileRef
     text_file: FileRef | None
     location: str
     audio_file: FileRef | str | None = None
     """Or what is wrong with it, which matters only to a loader that wants sound."""
     duration_from_sidecar: bool = False
-    """Whether the row's duration is only what another tool has noted of the whole video."""
+    """Whether the row's duration is only what another tool has noted of the whole file."""
 
     @property
     def duration(self) -> float | None:
-        """The seconds to cut out of the video. None for all that follows the offset."""
+        """The seconds to cut out of the file. None for all that follows the offset."""
         return None if self.duration_from_sidecar else self.row.duration
 
     @property
     def audio(self) -> FileRef | None:
-        """The row's `audio_filepath`, or the audio member of a WebDataset sample."""
+        """A video row's `audio_filepath`, or the audio member of a WebDataset sample."""
         if isinstance(self.audio_file, str):
-            raise DataError(self.video.path, self.location, self.audio_file)
+            raise DataError(self.media.path, self.location, self.audio_file)
         return self.audio_file
 
     def transcript(self, storage: Storage) -> Any:
@@ -72,19 +72,18 @@ class Entry:
         if self.text_file is None:
             text = (self.row.normalized_text or "") if self.row.text is None else self.row.text
             if "\0" in text:  # JSON can spell one as \u0000.
-                raise DataError(self.video.path, self.location, "the text holds a NUL character")
+                raise DataError(self.media.path, self.location, "the text holds a NUL character")
             return text
         with blame(self.text_file.path, self.location), self.text_file.open(storage) as extent:
             return " ".join(decode_text(read_small(extent), storage.encoding).splitlines()).strip()
 
 
 @dataclass(kw_only=True)
-class VideoRows(SourceRows):
+class MediaRows(SourceRows):
     manifests: list[str]
     tars: list[str]
     lines: Table | None
     placings: Table | None
-    kept: np.ndarray | None
     tags: Mapping[str, Any]
     working_dir: str
     layout: Layout
@@ -100,12 +99,12 @@ class VideoRows(SourceRows):
             entry = self.entry(index)
         except DataError as error:
             return error.path, error.location
-        return entry.video.path, entry.location
+        return entry.media.path, entry.location
 
     def line(self, index: int) -> tuple[str, int]:
         """The manifest and line number of a row; or `LIST_NAME` and its index in that list."""
         assert self.lines is not None
-        record = self._record(index)
+        record = self.position(index)
         manifest = self.manifests[bisect.bisect_right(self.lines.notes["starts"], record) - 1]
         return manifest, int(self.lines.columns["line"][record])
 
@@ -114,7 +113,7 @@ class VideoRows(SourceRows):
         if self.lines is not None:
             manifest, number = self.line(index)
             with blame(manifest, _where(manifest, number)):
-                return {**parse_record(self.lines.record(self._record(index))), **self.tags}
+                return {**parse_record(self.lines.record(self.position(index))), **self.tags}
         placing = self._placing(index)
         if placing.fields is None:
             name = placing.member.name if placing.member else ""
@@ -138,15 +137,7 @@ class VideoRows(SourceRows):
             except (BadData, DataError):
                 yield None
 
-    def keep(self, chosen: np.ndarray) -> None:
-        """Leave out all rows but those with these numbers, which rise."""
-        if len(chosen) < self.count:
-            self.count, self.kept = len(chosen), chosen if self.kept is None else self.kept[chosen]
-            for name in "durations", "shards", "groups":
-                if (column := getattr(self, name)) is not None:
-                    setattr(self, name, column[chosen])
-
-    def unfiltered(self) -> "VideoRows":
+    def unfiltered(self) -> "MediaRows":
         return replace(self, count=len(self._table), kept=None)
 
     def entry(self, index: int) -> Entry:
@@ -156,19 +147,19 @@ class VideoRows(SourceRows):
         manifest, number = self.line(index)
         where, listed = _where(manifest, number), manifest == LIST_NAME
         with blame(manifest, where):
-            row, find = parse_row(fields, self.layout.text_field), self._finder(manifest, fields)
+            row, find = parse_row(fields, self.layout), self._finder(manifest, fields)
         if row.duration is None and self.needs_durations:
-            raise DataError(row.video_filepath if listed else manifest, where, _NO_DURATION)
+            raise DataError(row.path if listed else manifest, where, _NO_DURATION)
         location = where if listed else f"{manifest} {where}"
         text_file = None
         if row.text is None and row.token_labels is None and row.text_filepath:
             text_file = FileRef(find(row.text_filepath))
         if self.placings is None:
-            place = FileRef(find(row.video_filepath))
+            place = FileRef(find(row.path))
             return Entry(row, place, text_file, location, self._audio(fields, None, find))
         placing = self._placing(index)
         if placing.member is None:
-            raise DataError(row.video_filepath, location, placing.problem)
+            raise DataError(row.path, location, placing.problem)
         if text_file and placing.text:
             text_file = FileRef(self.tars[placing.text[0]], placing.text[1])
         place = FileRef(self.tars[placing.shard], placing.member)
@@ -177,11 +168,11 @@ class VideoRows(SourceRows):
 
     def _sample_entry(self, fields: dict[str, Any], placing: MemberRefs) -> Entry:
         place = FileRef(self.tars[placing.shard], placing.member)
-        with blame(place.path, fields["video_filepath"]):
-            row, find = parse_row(fields, self.layout.text_field), self._finder(place.path, fields)
+        with blame(place.path, fields[self.layout.path_field]):
+            row, find = parse_row(fields, self.layout), self._finder(place.path, fields)
         audio = self._audio(fields, placing, find)
         whole = row.duration is not None and row.offset is None and "duration" not in self.tags
-        return Entry(row, place, None, row.video_filepath, audio, placing.from_other_tool and whole)
+        return Entry(row, place, None, row.path, audio, placing.from_other_tool and whole)
 
     def _finder(self, manifest: str, fields: dict[str, Any]) -> Callable[[str], str]:
         """What turns a path in this row into that of its file."""
@@ -195,7 +186,8 @@ class VideoRows(SourceRows):
 
     def _with_folder(self, fields: dict[str, Any], index: int) -> dict[str, Any]:
         packed_from = fields.get("source_filename") if self.tars else None
-        path = packed_from or fields.get("video_filepath") or fields.get("video_filename")
+        usual, other = self.layout.schema.paths
+        path = packed_from or fields.get(usual) or fields.get(other)
         if "folder" not in fields and isinstance(path, str):
             if (folder := _parent_name(path)) in ("", ".", "..") or "://" in path:
                 manifest = (
@@ -212,7 +204,8 @@ class VideoRows(SourceRows):
     ) -> FileRef | str | None:
         if placing and isinstance(placing.audio, tuple):
             return FileRef(self.tars[placing.audio[0]], placing.audio[1])
-        path = fields.get("audio_filepath")
+        name = self.layout.schema.sound_field
+        path = fields.get(name) if name else None
         if path is None or path == "":
             return placing.audio if placing and isinstance(placing.audio, str) else None
         if not isinstance(path, str):
@@ -226,6 +219,10 @@ class VideoRows(SourceRows):
         """Whether there are rows that can be read, and none of them has `text_field`."""
         has_text = self._table.notes["has_text"] or self.layout.text_field in self.tags
         return not has_text and bool(self.field_names())
+
+    def lacks_transcripts(self) -> bool:
+        """Likewise for a transcript in any form."""
+        return self.lacks_text_field() and not self._table.notes["has_transcript"]
 
     def field_names(self) -> list[str]:
         """Those of the first rows that load, as a hint in an error."""
@@ -242,12 +239,9 @@ class VideoRows(SourceRows):
         assert table is not None
         return table
 
-    def _record(self, index: int) -> int:
-        return index if self.kept is None else int(self.kept[index])
-
     def _placing(self, index: int) -> MemberRefs:
         assert self.placings is not None
-        return msgspec.msgpack.decode(self.placings.record(self._record(index)), type=MemberRefs)
+        return msgspec.msgpack.decode(self.placings.record(self.position(index)), type=MemberRefs)
 
 
 def _where(manifest: str, number: int) -> str:
@@ -265,7 +259,7 @@ def _filled_in(root: str, fields: dict[str, Any]) -> str:
         raise BadData(f"has no field {error}, which root names") from None
 
 
-def index_video(
+def index_rows(
     storage: Storage,
     data: Any,
     tars: list[str],
@@ -274,9 +268,11 @@ def index_video(
     *,
     bounds: tuple[float | None, float | None] = (None, None),
     needs_durations: bool = False,
-) -> VideoRows:
-    """`data` is a data frame, or a list of manifests, of video files, of folders or of dicts. With
-    an empty list, the samples of `tars` are the rows."""
+    measure: Measure | None = None,
+) -> MediaRows:
+    """`data` is a data frame, or a list of manifests, of media files, of folders or of dicts. With
+    an empty list, the samples of `tars` are the rows, and `measure` finds the durations that they
+    lack, if those are needed."""
     needs_durations = needs_durations or bounds != (None, None)
     lines = placings = key = None
     manifests, listed = [LIST_NAME], _listed_rows(storage, data, layout)
@@ -290,10 +286,12 @@ def index_video(
         table = lines = index_list(storage, listed, layout)
     else:
         manifests = []
-        table = placings = index_samples(storage, tars, needs_durations, layout)
+        table = placings = index_samples(
+            storage, tars, measure if needs_durations else None, layout
+        )
     if tars and lines:
-        placings = match_members(storage, lines, key, tars, layout.text_field)
-    rows = VideoRows(
+        placings = match_members(storage, lines, key, tars, layout)
+    rows = MediaRows(
         count=len(table),
         digest=f"{table.notes['digest']} {sorted(tags.items())}",
         durations=table.columns["duration"],
@@ -302,7 +300,6 @@ def index_video(
         tars=tars,
         lines=lines,
         placings=placings,
-        kept=None,
         tags=tags,
         working_dir=os.getcwd(),
         layout=layout,
@@ -320,4 +317,5 @@ def _listed_rows(storage: Storage, data: Any, layout: Layout) -> Iterable[Any] |
         return data
     if data and all(map(is_folder, data)):
         return (row for folder in data for row in folder_rows(storage, folder, layout))
-    return video_rows(data) if data and form_of(data) == "videos" else None
+    are_media = data and form_of(data, layout.schema) == "media files"
+    return file_rows(data, layout) if are_media else None

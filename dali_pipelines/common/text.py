@@ -1,4 +1,4 @@
-"""The video loader's options for text, checked."""
+"""The options for transcripts, checked."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from python_ops import arguments
 from python_ops.text.characters import CharacterParser
 from python_ops.text.templates import Ends, has_template, special_ids, template_ends
 from python_ops.text.tokenizers import Tokenizer, adapt, loaded
-from python_ops.video.transcripts import TranscriptEncoder
+from python_ops.text.transcripts import TranscriptEncoder
 
 
 class _LeftOut(int):

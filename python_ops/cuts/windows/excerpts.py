@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.marks import (
+from python_ops.cuts.conversation.marks import (
     WordGroup,
     format_marks,
     has_marks,
     strip_marks,
     word_groups,
 )
-from python_ops.duplex.conversation.structs import (
+from python_ops.cuts.conversation.structs import (
     GRACE_SECONDS,
     Audio,
     Conversation,
@@ -26,7 +26,7 @@ from python_ops.duplex.conversation.structs import (
     Roles,
     Turn,
 )
-from python_ops.duplex.windows.edges import CLEARANCE, gaps_between
+from python_ops.cuts.windows.edges import CLEARANCE, gaps_between
 
 _EPSILON = 1e-6
 

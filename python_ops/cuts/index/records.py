@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from python_ops.duplex.conversation.marks import strip_marks
-from python_ops.duplex.conversation.structs import (
+from python_ops.cuts.conversation.marks import strip_marks
+from python_ops.cuts.conversation.structs import (
     Audio,
     Broken,
     Conversation,
@@ -23,20 +23,20 @@ from python_ops.duplex.conversation.structs import (
     TextExample,
     Window,
 )
-from python_ops.duplex.lhotse.conversions import Conversion, SpeechRows, swapped
-from python_ops.duplex.lhotse.cuts import ParsedCut, agent_audio, parse_cut
-from python_ops.duplex.lhotse.inputs import Item, LineBatch
-from python_ops.duplex.lhotse.recordings import (
+from python_ops.cuts.lhotse.conversions import Conversion, SpeechRows, swapped
+from python_ops.cuts.lhotse.cuts import ParsedCut, agent_audio, parse_cut
+from python_ops.cuts.lhotse.inputs import Item, LineBatch
+from python_ops.cuts.lhotse.recordings import (
     channels_of,
     check_declared,
     has_command,
     locate,
     refusal,
 )
-from python_ops.duplex.lhotse.roles import ByChannel, ByFunction, separate_roles
-from python_ops.duplex.lhotse.word_alignments import attach_alignments, mark_words
-from python_ops.duplex.windows.edges import Windowing
-from python_ops.duplex.windows.split import split, without_turns
+from python_ops.cuts.lhotse.roles import ByChannel, ByFunction, separate_roles
+from python_ops.cuts.lhotse.word_alignments import attach_alignments, mark_words
+from python_ops.cuts.windows.edges import Windowing
+from python_ops.cuts.windows.split import split, without_turns
 from python_ops.errors import BadData
 from python_ops.storage.members import Members
 from python_ops.storage.tables import TableWriter

@@ -10,10 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from python_ops.duplex.conversation.structs import Broken, Conversation, TextExample, Window
-from python_ops.duplex.index.parallel import map_on_cores
-from python_ops.duplex.index.records import RecordMaker, decode, join_chunks
-from python_ops.duplex.lhotse.inputs import (
+from python_ops.cuts.conversation.structs import Broken, Conversation, TextExample, Window
+from python_ops.cuts.index.parallel import map_on_cores
+from python_ops.cuts.index.records import RecordMaker, decode, join_chunks
+from python_ops.cuts.lhotse.inputs import (
     Item,
     cut_set_items,
     fetch_together,
@@ -22,7 +22,7 @@ from python_ops.duplex.lhotse.inputs import (
     shar_items,
     shar_shards,
 )
-from python_ops.duplex.lhotse.roles import ByFunction
+from python_ops.cuts.lhotse.roles import ByFunction
 from python_ops.errors import DataError
 from python_ops.plan.catalog import SourceRows, within
 from python_ops.storage.files import Storage
@@ -34,9 +34,8 @@ _CACHE_VERSION = 3
 
 
 @dataclass(kw_only=True)
-class DuplexRows(SourceRows):
+class CutRows(SourceRows):
     table: Table
-    kept: np.ndarray
 
     @property
     def manifests(self) -> list[str]:
@@ -55,7 +54,7 @@ class DuplexRows(SourceRows):
         return record, window
 
     def _read(self, index: int) -> tuple[Conversation | TextExample | Broken, Window | None]:
-        record = decode(self.table.record(position := int(self.kept[index])))
+        record = decode(self.table.record(position := self.position(index)))
         if isinstance(record, Window):
             whole = decode(self.table.record(position - record.number - 1))
             return cast(Conversation, whole), record
@@ -105,7 +104,7 @@ def select_rows(
     table: Table,
     bounds: tuple[float | None, float | None],
     text_seconds: Callable[[TextExample], float] | None,
-) -> DuplexRows:
+) -> CutRows:
     """The rows within the duration bounds. `text_seconds` is needed only for a duration budget."""
     columns, digest = table.columns, table.notes["digest"]
     passes = within(columns["duration"], bounds) & within(columns["parent_duration"], bounds)
@@ -117,6 +116,6 @@ def select_rows(
             durations[position] = text_seconds(example)
         digest += hashlib.sha1(durations.tobytes(), usedforsecurity=False).hexdigest()
     groups = columns["asr"][kept]
-    return DuplexRows(
+    return CutRows(
         count=len(kept), digest=digest, durations=durations, groups=groups, table=table, kept=kept
     )

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Track, Turn
-from python_ops.duplex.lhotse.cuts import NO_TARGET, ParsedCut, make_turn
+from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, Track, Turn
+from python_ops.cuts.lhotse.cuts import NO_TARGET, ParsedCut, make_turn
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.tars import FileRef

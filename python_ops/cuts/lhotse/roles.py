@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.structs import Audio, Conversation, Roles, Track, Turn
-from python_ops.duplex.lhotse.cuts import ParsedCut, checking_fields, supervisions
-from python_ops.duplex.lhotse.recordings import (
+from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, Track, Turn
+from python_ops.cuts.lhotse.cuts import ParsedCut, checking_fields, supervisions
+from python_ops.cuts.lhotse.recordings import (
     SharMembers,
     audio_of,
     channel_numbers,

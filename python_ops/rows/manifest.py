@@ -1,4 +1,4 @@
-"""Video rows: the files that they come in, the fields of NeMo's manifest, and their index."""
+"""Rows of video or speech: their files, the fields of NeMo's manifest, and their index."""
 
 import datetime
 import functools
@@ -22,49 +22,51 @@ from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
 from python_ops.storage.tars import TAR_SUFFIXES
 
-VIDEO_SUFFIXES = (
-    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv", ".3gp",
-)  # fmt: skip
-"""These mark a shard's member as a video."""
-LOOSE_SUFFIXES = (*VIDEO_SUFFIXES, ".ogv", ".mts", ".m2ts", ".mxf")
-"""These mark a file outside a shard as one."""
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
-"""A still image is a clip of one frame."""
+Form = Literal["manifests", "shards", "media files"]
 
-Form = Literal["manifests", "shards", "videos"]
-
-_PATH_FIELDS = ("video_filepath", "video_filename")
 _TEXT_FIELDS = ("text", "text_filepath", "normalized_text", "lang")
 _NUMERIC_FIELDS = ("duration", "offset", "shard_id", "token_labels")
-SCHEMA = Schema(
-    paths=_PATH_FIELDS,
-    known=frozenset((*_PATH_FIELDS, *_TEXT_FIELDS, *_NUMERIC_FIELDS, "audio_filepath")),
-    seconds=("duration", "offset"),
-    numeric=_NUMERIC_FIELDS,
-    aliases=("path", "video", "video_path", "file_name", "filename"),
-    files=("audio_filepath", "text_filepath"),
-    suffixes=(*LOOSE_SUFFIXES, *IMAGE_SUFFIXES),
-)
+
+
+def schema_of(
+    paths: tuple[str, ...],
+    sound_field: str | None = None,
+    skip_field: str | None = None,
+    **others: Any,
+) -> Schema:
+    """NeMo's manifest, for the media files that the fields `paths` name."""
+    files = (*filter(None, [sound_field]), "text_filepath")
+    numeric = (*_NUMERIC_FIELDS, *filter(None, [skip_field]))
+    known = frozenset((*paths, *_TEXT_FIELDS, *numeric, *files))
+    others |= {"files": files, "sound_field": sound_field, "skip_field": skip_field}
+    return Schema(paths, known, ("duration", "offset"), numeric, **others)
 
 
 @dataclass(frozen=True)
 class Layout:
     """The options that say how to read the rows."""
 
+    schema: Schema
     text_field: str = "text"
     columns: Columns = field(default_factory=Columns)
     root: str | None = None
     """Where relative paths start. It may name fields of the row, as in "/data/{dataset}"."""
 
     @classmethod
-    def of(cls, text_field: Any = "text", columns: Any = None, root: Any = None) -> "Layout":
+    def of(
+        cls, schema: Schema, text_field: Any = "text", columns: Any = None, root: Any = None
+    ) -> "Layout":
         """From the caller's arguments."""
         if not isinstance(text_field, str) or not text_field:
             arguments.refuse("text_field", text_field, "the name of a field")
         folder = None if root is None else absolute(arguments.path("root", root))
         if folder and not (is_remote(folder) or "{" in folder or os.path.isdir(folder)):
             arguments.refuse("root", root, "a folder that exists")
-        return cls(text_field, Columns.of(columns, SCHEMA), folder)
+        return cls(schema, text_field, Columns.of(columns, schema), folder)
+
+    @property
+    def path_field(self) -> str:
+        return self.schema.paths[0]
 
 
 LIST_NAME = "the list of rows"
@@ -74,11 +76,11 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 _Path = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-def form_of(paths: list[str]) -> Form:
+def form_of(paths: list[str], schema: Schema) -> Form:
     """The one form that all of the files have."""
-    first = _form(paths[0])
+    first = _form(paths[0], schema)
     for path in paths:
-        if (form := _form(path)) != first:
+        if (form := _form(path, schema)) != first:
             raise Mismatch(
                 path,
                 "",
@@ -88,11 +90,11 @@ def form_of(paths: list[str]) -> Form:
     return first
 
 
-def _form(path: str) -> Form:
+def _form(path: str, schema: Schema) -> Form:
     name = base_name(path).lower()
     if name.endswith(TAR_SUFFIXES):
         return "shards"
-    return "videos" if name.endswith(SCHEMA.suffixes) else "manifests"
+    return "media files" if name.endswith(schema.suffixes) else "manifests"
 
 
 class TextSpan(msgspec.Struct, gc=False):
@@ -103,7 +105,7 @@ class TextSpan(msgspec.Struct, gc=False):
 
 
 class Row(msgspec.Struct, gc=False, omit_defaults=True):
-    video_filepath: _Path
+    path: _Path
     # With a plain default, None would be left out of the digest that saved states hold.
     duration: _Seconds | None = msgspec.field(default_factory=lambda: None)
     """None for all that follows the offset."""
@@ -115,16 +117,25 @@ class Row(msgspec.Struct, gc=False, omit_defaults=True):
     lang: str | None = None
     shard_id: int | None = None
 
+    @property
+    def has_transcript(self) -> bool:
+        texts = self.text, self.text_filepath, self.normalized_text, self.token_labels
+        return any(text is not None for text in texts)
 
-_decode_row = msgspec.json.Decoder(Row).decode
+
+@functools.cache
+def _row_type(path_field: str) -> Any:
+    """A `Row` whose path has this name in JSON."""
+    return msgspec.defstruct("Row", [("path", _Path)], bases=(Row,), rename={"path": path_field})
 
 
-def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
-    path = fields.get("video_filepath") or fields.get("video_filename")
+def parse_row(fields: dict[str, Any], layout: Layout) -> Row:
+    usual, text_field = layout.path_field, layout.text_field
+    path = fields.get(usual) or fields.get(layout.schema.paths[1])
     if not isinstance(path, str):
-        raise BadData(f"video_filepath is {path!r}, but a path is needed{_why_no_path(fields)}")
+        raise BadData(f"{usual} is {path!r}, but a path is needed{_why_no_path(fields, layout)}")
     text = fields.get(text_field)
-    plain = {**fields, "video_filepath": path, "text": str(text) if type(text) is int else text}
+    plain = {**fields, usual: path, "text": str(text) if type(text) is int else text}
     for name in "duration", "offset":
         plain[name] = None if fields.get(name) is None else _seconds(name, fields[name])
     if isinstance(ids := fields.get("token_labels"), str) or type(ids) is int:
@@ -132,7 +143,7 @@ def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
     if not str(fields.get("shard_id")).isdecimal():
         plain["shard_id"] = None
     try:
-        row = msgspec.convert(plain, Row, strict=False)
+        row = msgspec.convert(plain, _row_type(usual), strict=False)
         msgspec.json.encode(row)  # fails on half of a surrogate pair
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = str(error).replace("`$.text`", f"`$.{text_field}`")
@@ -140,15 +151,15 @@ def parse_row(fields: dict[str, Any], text_field: str = "text") -> Row:
     return row
 
 
-def _why_no_path(fields: dict[str, Any]) -> str:
-    if isinstance(fields.get("video_filepath"), dict):
-        return ". Videos that lie within a table must be saved as files"
-    if not fields.keys().isdisjoint(_PATH_FIELDS):
+def _why_no_path(fields: dict[str, Any], layout: Layout) -> str:
+    if isinstance(fields.get(layout.path_field), dict):
+        return ". Media that lie within a table must be saved as files"
+    if not fields.keys().isdisjoint(layout.schema.paths):
         return ""
     if "supervisions" in fields or "tracks" in fields:
-        return ". This is a Lhotse cut, which DuplexLoader reads"
+        return ". This is a Lhotse cut: give SpeechLoader or DuplexLoader a manifest of cuts alone"
     if "audio_filepath" in fields:
-        return ". This is a row of speech, which has no video"
+        return ". This is a row of speech, which SpeechLoader reads"
     return f". columns= can name it among the fields {list(fields)[:30]}"
 
 
@@ -159,15 +170,16 @@ def _seconds(name: str, value: Any) -> float:
     return parse_seconds(name, value)
 
 
-def parse_lines(lines: list[bytes], text_field: str = "text") -> list[Row | None]:
+def parse_lines(lines: list[bytes], layout: Layout) -> list[Row | None]:
     """The row of each record. A broken one gives None, and raises once a batch needs it."""
     try:
-        rows: list[Any] = list(map(_decode_row, lines))
-        if text_field != "text":
+        decode = msgspec.json.Decoder(_row_type(layout.path_field)).decode
+        rows: list[Any] = list(map(decode, lines))
+        if (text_field := layout.text_field) != "text":
             for row, found in zip(rows, map(_text_decoder(text_field), lines), strict=True):
                 row.text = found.text
     except (ValueError, msgspec.DecodeError, RecursionError):
-        return [_parse_line(line, text_field) for line in lines]
+        return [_parse_line(line, layout) for line in lines]
     return rows
 
 
@@ -177,9 +189,9 @@ def _text_decoder(name: str) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Text", [text], rename={"text": name})).decode
 
 
-def _parse_line(line: bytes, text_field: str) -> Row | None:
+def _parse_line(line: bytes, layout: Layout) -> Row | None:
     try:
-        return parse_row(parse_record(line), text_field)
+        return parse_row(parse_record(line), layout)
     except BadData:
         return None
 
@@ -194,7 +206,7 @@ class RowDigest:
     def add(self, rows: list[Row | None]) -> None:
         """Hash the rows. This strips their folders and shards in place."""
         for row in filter(None, rows):
-            row.video_filepath = row.video_filepath.partition("?")[0].rpartition("/")[2]
+            row.path = row.path.partition("?")[0].rpartition("/")[2]
             row.offset, row.shard_id = row.offset or None, None
             if row.text_filepath:
                 row.text_filepath = row.text_filepath.partition("?")[0].rpartition("/")[2]
@@ -208,17 +220,18 @@ def index_manifests(storage: Storage, paths: list[str], layout: Layout) -> tuple
     """The manifests' lines with their `duration` and `line`, and a cache key that stands for them.
 
     The table holds its own copy of the lines, so rewriting a manifest cannot shift a running job's
-    rows. Its notes give the `digest`, where each manifest `starts`, and whether any row `has_text`.
+    rows. Its notes give the `digest`, where each manifest `starts`, and whether any row `has_text`
+    in its `text_field`, or `has_transcript` in any way.
     """
 
     def records(path: str) -> Runs:
-        yield from file_records(storage, path, SCHEMA, layout.columns, layout.root is not None)
+        yield from file_records(storage, path, layout.schema, layout.columns, bool(layout.root))
 
     def fill(table: TableWriter) -> None:
-        _fill(table, ((path, records(path)) for path in paths), layout.text_field)
+        _fill(table, ((path, records(path)) for path in paths), layout)
 
     key = storage.versions(paths), layout, storage.encoding
-    table = cached_table(storage.cache, "video-rows", key, fill)
+    table = cached_table(storage.cache, "rows", key, fill)
     # The versions differ if a manifest was replaced meanwhile.
     return table, (key, storage.versions(paths))
 
@@ -227,30 +240,32 @@ def index_list(storage: Storage, rows: Iterable[Any], layout: Layout) -> Table:
     """As `index_manifests`, for dicts. Not cached, as nothing tells whether they have changed."""
 
     def fill(table: TableWriter) -> None:
-        _fill(table, [(LIST_NAME, list_records(rows, SCHEMA, layout.columns))], layout.text_field)
+        _fill(table, [(LIST_NAME, list_records(rows, layout.schema, layout.columns))], layout)
 
-    return cached_table(storage.cache, "video-rows", None, fill)
+    return cached_table(storage.cache, "rows", None, fill)
 
 
-def _fill(table: TableWriter, manifests: Iterable[tuple[str, Runs]], text_field: str) -> None:
+def _fill(table: TableWriter, manifests: Iterable[tuple[str, Runs]], layout: Layout) -> None:
     durations, numbers = table.column("duration", "d"), table.column("line", "I")
     # In saved states, a row with no duration among rows that have one is hashed as a broken row.
     # Where no row has one, that would tell no two manifests apart, so all rows are hashed.
     timed_digest, untimed_digest, starts = RowDigest(), RowDigest(), []
-    has_duration = has_text = False
+    has_duration = has_text = has_transcript = False
     for path, runs in manifests:
         starts.append(len(table))
         with blame(path):
             for line_numbers, lines in runs:
-                rows = parse_lines(lines, text_field)
+                rows = parse_lines(lines, layout)
                 timed = [row if row and row.duration is not None else None for row in rows]
                 table.add(lines)
                 numbers.extend(line_numbers)
                 durations.extend([row.duration if row else math.nan for row in timed])
                 has_text = has_text or any(row and row.text is not None for row in rows)
+                has_transcript = has_transcript or any(row and row.has_transcript for row in rows)
                 has_duration = has_duration or any(timed)
                 timed_digest.add(timed)
                 if not has_duration:
                     untimed_digest.add(rows)
     digest = timed_digest if has_duration else untimed_digest
-    table.notes.update(digest=str(digest), starts=starts, has_text=has_text)
+    table.notes.update(digest=str(digest), starts=starts)
+    table.notes.update(has_text=has_text, has_transcript=has_transcript)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from python_ops.duplex.conversation.structs import Turn
+from python_ops.cuts.conversation.structs import Turn
 
 _MARK = re.compile(r"<\|([0-9]{1,18})\|>")
 _LONGEST_WORD = 1.0  # seconds. Several words that share marks no further apart count as one.

@@ -14,8 +14,8 @@ from lhotse import AudioSource, Recording, get_current_audio_backend
 from lhotse.audio.backend import CompositeAudioBackend
 from lhotse.cut.set import deserialize_cut
 
-from python_ops.duplex.conversation.structs import Conversation, Track
-from python_ops.duplex.lhotse.recordings import has_command, is_command, name_reaches_shell, refusal
+from python_ops.cuts.conversation.structs import Conversation, Track
+from python_ops.cuts.lhotse.recordings import has_command, is_command, name_reaches_shell, refusal
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.mono import resample, to_float
 from python_ops.media.audio.timing import AudioRequest, Decoded, check_size, sample_count

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from python_ops.duplex.conversation.marks import WordGroup, word_groups
-from python_ops.duplex.conversation.structs import Interval, Turn
+from python_ops.cuts.conversation.marks import WordGroup, word_groups
+from python_ops.cuts.conversation.structs import Interval, Turn
 from python_ops.plan.randomness import KeyedRandom
 
 TurnFinder = Callable[[float, float], list[Turn]]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from python_ops.duplex.conversation.structs import Audio, Track
-from python_ops.duplex.lhotse.recordings import (
+from python_ops.cuts.conversation.structs import Audio, Track
+from python_ops.cuts.lhotse.recordings import (
     SharMembers,
     chosen_channels,
     is_direct,

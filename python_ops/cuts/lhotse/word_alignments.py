@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from python_ops.duplex.conversation.marks import MarkedWords, format_marks, has_marks, strip_marks
-from python_ops.duplex.conversation.structs import ALIGNMENT_UNIT, Turn
-from python_ops.duplex.lhotse.recordings import plain_cuts
+from python_ops.cuts.conversation.marks import MarkedWords, format_marks, has_marks, strip_marks
+from python_ops.cuts.conversation.structs import ALIGNMENT_UNIT, Turn
+from python_ops.cuts.lhotse.recordings import plain_cuts
 from python_ops.errors import BadData
 from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import MOST_SECONDS, parse_seconds

@@ -1,0 +1,1 @@
+"""Arguments that several loaders share: rows, cuts, text and the augmentation of sound."""
