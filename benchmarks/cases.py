@@ -106,6 +106,23 @@ def duplex_cases(device: str, nemo_python: str) -> Iterator[Case]:
         )
 
 
+def speech_cases(device: str, nemo_python: str) -> Iterator[Case]:
+    for name, suffix in ("WAV", "wav"), ("FLAC", "flac"), ("Whisper's features", "wav"):
+        options = {"folder": data.utterances(suffix), "device": device}
+        other = Contender("NeMo", "nemo_peer.utterances", options, python=nemo_python)
+        if whisper := name.startswith("Whisper"):
+            other = Contender("Transformers", "speech_peers.whisper", options)
+        yield Case(
+            f"Speech, {name}",
+            "audio s",
+            first_pass=8,
+            batch_size=data.UTTERANCES_A_BATCH,
+            ours=_ours("speech", options | {"whisper": whisper}, {}),
+            peers=[other],
+            tolerances={"features": 1e-3},
+        )
+
+
 def lidar_cases(device: str) -> Iterator[Case]:
     for length, frames in (21, 8), (200, 8), (21, 21):
         mode = {"folder": data.sweeps(length), "frames": frames, "tokenizer": frames == 8}
@@ -141,5 +158,6 @@ def own_cases(device: str) -> Iterator[Case]:
 
 
 def all_cases(device: str, nemo_python: str) -> list[Case]:
-    cases = [*video_cases(device), *duplex_cases(device, nemo_python), *lidar_cases(device)]
+    cases = [*video_cases(device), *speech_cases(device, nemo_python)]
+    cases += [*duplex_cases(device, nemo_python), *lidar_cases(device)]
     return cases + list(own_cases(device)) * (device == "cpu")

@@ -20,6 +20,7 @@ import numpy as np
 ROOT = Path(__file__).absolute().parents[1]
 WORK = Path(os.environ.get("DALI_PIPELINES_BENCH_DATA", ROOT / "benchmarks/.work")).absolute()
 RATE, TARGET_RATE = 16000, 22050
+UTTERANCES_A_BATCH = 16
 
 
 def made_once(write: Callable[..., object]) -> Callable[..., str]:
@@ -198,6 +199,25 @@ def conversations(folder: Path, suffix: str) -> None:
             soundfile.write(
                 folder / name / f"{number}.wav", rng.normal(0, 0.1, len(fade)) * fade, RATE
             )
+
+
+@made_once
+def utterances(folder: Path, suffix: str) -> None:
+    """128 of 2 to 16 s. Those of a batch are of similar length, as after bucketing."""
+    import soundfile
+
+    from python_ops.synthetic.text import sentence, write_tokenizer
+
+    rng, rows = np.random.default_rng(0), []
+    batches = rng.permutation(np.linspace(2, 16, 128).reshape(-1, UTTERANCES_A_BATCH))
+    # In 64ths of a second, which both of NeMo's data sets turn into the same number of samples.
+    for number, seconds in enumerate((np.round(batches.ravel() * 64) / 64).tolist()):
+        audio = rng.normal(speech(rng, round(seconds * RATE)), 0.001)
+        soundfile.write(path := folder / f"{number}.{suffix}", audio, RATE)
+        text = sentence(rng, int(2.5 * seconds))
+        rows.append({"audio_filepath": str(path), "duration": seconds, "text": text})
+    write_lines(folder / "manifest.jsonl", rows)
+    write_tokenizer(folder)
 
 
 @made_once

@@ -59,9 +59,7 @@ class Contender:
 
 def our_loader(kind: str, **options: Any) -> Contender:
     """It imports only its own loader, as a user would."""
-    name = {"duplex": "DuplexLoader", "lidar": "LidarLoader", "own": "Loader"}.get(
-        kind, "VideoTextLoader"
-    )
+    name = {"video": "VideoText", "hd": "VideoText", "own": ""}.get(kind, kind.title()) + "Loader"
     return Contender("ours", f"ours.{kind}", options, (f"dali_pipelines:{name}",))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import dali_pipelines
-from benchmarks import own_data
+from benchmarks import data, own_data
 from benchmarks.trial import Batches
 
 if TYPE_CHECKING:  # This module also drives the last release.
@@ -56,6 +56,18 @@ def hd(manifest: str, **options: Any) -> Batches:
         return dali_pipelines.VideoTextLoader(manifest, train=False, **options)
 
     return _counted(make, options, lambda batch: {"video": batch["video"]}, None)
+
+
+def speech(folder: str, whisper: bool = False, **options: Any) -> Batches:
+    names = "features" if whisper else "audio", "audio_lens", "tokens", "token_lens"
+
+    def make(**options: Any) -> "BaseLoader":
+        options |= {"features": dali_pipelines.LogMel.whisper()} if whisper else {}
+        options |= {"tokenizer": f"{folder}/tokenizer.model", "use_start_end_token": False}
+        options |= {"batch_size": data.UTTERANCES_A_BATCH, "return_dict": False, "pad_id": 0}
+        return dali_pipelines.SpeechLoader(f"{folder}/manifest.jsonl", **options)
+
+    return _counted(make, options, lambda batch: dict(zip(names, batch, strict=True)), 1 / 16000)
 
 
 def duplex(**options: Any) -> Batches:

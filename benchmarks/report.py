@@ -71,6 +71,11 @@ def write(results: dict[str, Any], root: Path) -> None:
         scale_targets=table(["What", "Measured", *TARGET], targets.scale(results)),
         gil=table(["Case", "Threads", "Processes"], gil),
         tokens=sentence("tokens", "{mismatches} of {compared:,} rows differ."),
+        recognition=sentence(
+            "recognition",
+            "Of {compared} {data} utterances, {mismatches} differ in audio or tokens. The worst "
+            "one's features are on average {nemo:.0e} from NeMo's, {whisper:.0e} from Whisper's.",
+        ),
         s2s_tokens=sentence(
             "s2s tokens", "{mismatches} of {compared:,} rows differ; audio by {audio:g} at most."
         ),

@@ -1,6 +1,7 @@
 """`make bench`: measure everything, and write the figures into the manual."""
 
 import argparse
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,10 +16,9 @@ _PEER_SECONDS = 60
 _FILLING_SECONDS = {"video": 7, "lidar": 3.5}
 
 
-def _tokens(function: str, nemo_python: str) -> dict[str, float]:
-    from benchmarks import nemo_tokens  # which imports torch
-
-    return getattr(nemo_tokens, function)(nemo_python)
+def _agreement(function: str, nemo_python: str) -> dict[str, float]:
+    """Its module is imported only now, as that imports torch."""
+    return pkgutil.resolve_name(f"benchmarks.{function}")(nemo_python)
 
 
 def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
@@ -33,7 +33,7 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
         return measure(case, results[LATER + case.name], *more)
 
     found: Parts = {}
-    for kind in "video", "duplex", "lidar":
+    for kind in "video", "speech", "duplex", "lidar":
         family = [case for case in on_cpu if case.kind == kind]
         found[MEMORY + kind] = partial(throughput.memory, family, seconds / 2)
     for case in on_cpu:
@@ -52,8 +52,11 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
             after_later, first_pass.filling, case, _FILLING_SECONDS[case.kind] * size, rounds
         )
     found |= remote.parts(size=size)
-    found["tokens"] = partial(_tokens, "compare", arguments.nemo_python)
-    found["s2s tokens"] = partial(_tokens, "compare_speech_to_speech", arguments.nemo_python)
+    found["tokens"] = partial(_agreement, "nemo_tokens:compare", arguments.nemo_python)
+    found["s2s tokens"] = partial(
+        _agreement, "nemo_tokens:compare_speech_to_speech", arguments.nemo_python
+    )
+    found["recognition"] = partial(_agreement, "nemo_speech:compare", arguments.nemo_python)
     return found | scale.parts(size)
 
 

@@ -86,6 +86,7 @@ def speed(cases: dict[str, Any]) -> Iterator[Row]:
     for name, case in cases.items():
         if not name.endswith("CUDA"):
             kind = {"Video": _video, "Duplex,": _duplex, "LiDAR": _lidar, "Own": _own}
+            kind["Speech,"] = _speech
             yield from kind[name.split()[0]](name, case)
 
 
@@ -98,6 +99,13 @@ def _video(name: str, case: dict[str, Any]) -> Iterator[Row]:
     if TARRED in case["rows"]:
         ratio = speed_up(case, TARRED, "ours")
         yield at_least(f"{name}, tarred", ratio, 0.95, "{:.2f}x loose files")
+
+
+def _speech(name: str, case: dict[str, Any]) -> Iterator[Row]:
+    if least := {"Speech, WAV": 3, "Speech, FLAC": 1.5}.get(name):
+        yield at_least(name, speed_up(case), least, "{:.2f}x NeMo")
+    else:
+        yield name, f"{speed_up(case):.2f}x {fastest_peer(case)}", "", ""
 
 
 def _duplex(name: str, case: dict[str, Any]) -> Iterator[Row]:

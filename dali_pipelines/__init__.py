@@ -1,4 +1,4 @@
-"""PyTorch loaders on NVIDIA DALI for video with transcripts, duplex speech and LiDAR sweeps."""
+"""PyTorch loaders on NVIDIA DALI for video with transcripts, speech and LiDAR sweeps."""
 
 import importlib
 import importlib.util
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from dali_pipelines.lidar.lidarverse import build_loader, loader_config
     from dali_pipelines.lidar.loader import LidarLoader
     from dali_pipelines.loader import Loader
+    from dali_pipelines.speech.kind import SpeechBatch, SpeechStats
+    from dali_pipelines.speech.loader import SpeechLoader
+    from dali_pipelines.speech.logmel import LogMel
     from dali_pipelines.video.buckets import Bucket
     from dali_pipelines.video.kind import VideoBatch, VideoStats
     from dali_pipelines.video.loader import VideoTextLoader
@@ -32,7 +35,11 @@ __all__ = [
     "LidarLoader",
     "LidarStats",
     "Loader",
+    "LogMel",
     "Source",
+    "SpeechBatch",
+    "SpeechLoader",
+    "SpeechStats",
     "Stats",
     "VideoBatch",
     "VideoStats",
@@ -57,7 +64,11 @@ _HOMES = {
     "LidarLoader": "dali_pipelines.lidar.loader",
     "LidarStats": "dali_pipelines.lidar.kind",
     "Loader": "dali_pipelines.loader",
+    "LogMel": "dali_pipelines.speech.logmel",
     "Source": "dali_pipelines.engine.source",
+    "SpeechBatch": "dali_pipelines.speech.kind",
+    "SpeechLoader": "dali_pipelines.speech.loader",
+    "SpeechStats": "dali_pipelines.speech.kind",
     "Stats": "dali_pipelines.engine.stats",
     "VideoBatch": "dali_pipelines.video.kind",
     "VideoStats": "dali_pipelines.video.kind",

@@ -21,7 +21,14 @@ from dali_pipelines.engine.placement import resolve_device
 from python_ops import arguments
 from python_ops.cuts.audio import AudioReader
 from python_ops.cuts.conversation.structs import Conversation, Roles
-from python_ops.cuts.lhotse.cuts import MARK_UNIT_FIELD, checking_fields, parse_cut, supervisions
+from python_ops.cuts.lhotse.cuts import (
+    MARK_UNIT_FIELD,
+    ParsedCut,
+    agent_audio,
+    checking_fields,
+    parse_cut,
+    supervisions,
+)
 from python_ops.cuts.lhotse.inputs import Item, manifest_items, shar_items, shar_shards
 from python_ops.cuts.lhotse.recordings import (
     SharMembers,
@@ -29,16 +36,19 @@ from python_ops.cuts.lhotse.recordings import (
     plain_cuts,
     with_absolute_paths,
 )
-from python_ops.cuts.lhotse.roles import available_channels, side_audio
+from python_ops.cuts.lhotse.roles import ByChannel, available_channels, side_audio
 from python_ops.duplex.alignment import Aligner
 from python_ops.errors import BadData, DataError, Mismatch, blame
 from python_ops.storage.paths import absolute, is_remote
+
+_AGENTS = Roles((), ("agent", "assistant"))
 
 
 def run(
     cuts: str,
     output: Path,
     roles: tuple[str, ...],
+    by_channel: ByChannel | None,
     model: str,
     frame_length: float,
     allow_commands: bool,
@@ -62,8 +72,11 @@ def run(
                 raise DataError(item.file, f"line {item.line}", str(item.content))
             try:
                 with blame(item.file, f"line {item.line}"), checking_fields():
-                    talk = parse_cut(item.content, item.file, item.shar, {}).conversation
-                    sides = list(_sides(talk, item.content, item.shar, wanted))
+                    cut = parse_cut(item.content, item.file, item.shar, {})
+                    talk = cut.conversation
+                    if by_channel:
+                        by_channel.apply(cut, item.content, item.shar)
+                    sides = list(_sides(cut, item.content, item.shar, wanted))
                 speakers.update(turn.speaker for turn in talk.turns)
                 for side, numbers in sides:
                     for number, text in aligner.marked_texts(side, numbers, chosen).items():
@@ -111,19 +124,27 @@ def run(
 
 
 def _sides(
-    talk: Conversation, raw: dict[str, Any], shar: SharMembers, wanted: Roles
+    cut: ParsedCut, raw: dict[str, Any], shar: SharMembers, wanted: Roles
 ) -> Iterator[tuple[Conversation, set[int]]]:
-    """The conversation on each set of channels, with the numbers of the wanted turns on them."""
+    """The conversation on each set of channels, with the numbers of the wanted turns on them.
+
+    The agent's turns are heard in the cut's `target_audio`, if it has one.
+    """
+    talk, in_target = cut.conversation, set[int]()
     by_channels: dict[tuple[int, ...], set[int]] = defaultdict(set)
     for number, (turn, own) in enumerate(zip(talk.turns, supervisions(raw), strict=True)):
         if wanted.of(turn):
-            by_channels[tuple(channels_of(own))].add(number)
+            is_apart = cut.has_own_target and not cut.target_is_channel and _AGENTS.of(turn)
+            (in_target if is_apart else by_channels[tuple(channels_of(own))]).add(number)
+    if in_target:
+        yield replace(talk, audio=agent_audio(cut, _AGENTS)), in_target
     is_shared = len({tuple(channels_of(own)) for own in supervisions(raw)}) < 2
+    is_shared = is_shared and not cut.target_is_channel
     available = set(available_channels(raw, shar))
     for channels, numbers in by_channels.items():
         if is_shared or not set(channels) < available:
             yield talk, numbers
         else:
-            choice = {id(cut): list(channels) for _, cut in plain_cuts(raw) if supervisions(cut)}
+            choice = {id(c): list(channels) for _, c in plain_cuts(raw) if supervisions(c)}
             turns = [talk.turns[number] for number in numbers]
             yield replace(talk, audio=side_audio(raw, choice, talk, shar, turns)), numbers

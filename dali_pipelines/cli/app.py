@@ -22,12 +22,12 @@ app.add_typer(pack, name="pack")
 Data = Annotated[
     str,
     typer.Argument(
-        help="A video manifest or list, videos, a cuts manifest, a Shar folder, a folder of NPZ "
+        help="A manifest or list, video or audio files, a cuts manifest, a Shar folder, NPZ "
         "clips, tar shards, or a YAML config. The kind is recognised.",
         metavar="DATA",
     ),
 ]
-Tars = Annotated[str | None, typer.Option(help="The shards of a video manifest: 'v_{0..7}.tar'.")]
+Tars = Annotated[str | None, typer.Option(help="The shards of a manifest: 'v_{0..7}.tar'.")]
 Tokenizer = Annotated[
     str | None,
     typer.Option(
@@ -131,6 +131,13 @@ def align(
     role: Annotated[
         list[str] | None, typer.Option(help="A speaker to align. Default: user.")
     ] = None,
+    user_channel: Annotated[
+        list[int] | None,
+        typer.Option(min=0, help="Whoever speaks on this channel is the user. May be repeated."),
+    ] = None,
+    agent_channel: Annotated[
+        list[int] | None, typer.Option(min=0, help="Likewise the agent, for --role agent.")
+    ] = None,
     model: Annotated[
         str, typer.Option(help="A CTC model's hub name or folder.")
     ] = "facebook/wav2vec2-base-960h",
@@ -142,12 +149,16 @@ def align(
     text_encoding: TextEncoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
-    """Give the user's turns time marks by forced alignment. Status 1 if a cut cannot be read."""
+    """Give a role's turns time marks by forced alignment. Status 1 if a cut cannot be read."""
     with reporting(as_json):
         from dali_pipelines.cli.align import run
+        from python_ops.cuts.lhotse.roles import ByChannel
 
-        roles = tuple(role or ["user"])
-        how = roles, model, frame_length, allow_commands, device, as_json, text_encoding
+        roles, users, agents = tuple(role or ["user"]), user_channel or [], agent_channel or []
+        if set(users) & set(agents):
+            raise ValueError("--user-channel and --agent-channel must differ")
+        by_channel = ByChannel(tuple(users), tuple(agents)) if users or agents else None
+        how = roles, by_channel, model, frame_length, allow_commands, device, as_json, text_encoding
         if not run(cuts, output, *how):
             raise typer.Exit(1)
 

@@ -20,12 +20,13 @@ _COUNTERS = "stage_seconds", "decoded_by", "fallback_reasons"
 _DECODING_ADVICE = {
     "video": "Try cache_decoded=True, or store the clips already cropped to the size you train on.",
     "duplex": "Store 16-bit WAV at source_sample_rate. Of the augmentations, codecs cost most.",
+    "speech": "Store 16-bit WAV at sample_rate. Resampling, speed and codecs cost most.",
     "lidar": "Unless the clips are packed, run `dali-pipelines pack lidar` or try cache_decoded.",
 }
 _ADVICE = {
     "read": "Opening files and tokenizing take most. On a network disk use more workers than "
     "cores, or tar shards with shuffle_n.",
-    "graph": "Collating takes most. Use larger batches.",
+    "graph": "Collating, with any features, takes most. Use larger batches.",
 }
 
 

@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
+from dali_pipelines import (
+    DuplexLoader,
+    LidarLoader,
+    LogMel,
+    SpeechLoader,
+    VideoTextLoader,
+    VideoTransform,
+)
 from dali_pipelines.cli.common.output import say, show_json, show_table
 from dali_pipelines.engine.base import BaseLoader
 from python_ops.synthetic.duplex import RATE, write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.numbered import Film, write_film
+from python_ops.synthetic.speech import write_utterances
 from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import write_videos
 
@@ -27,7 +35,7 @@ def run(device: str, as_json: bool) -> None:
         common: dict[str, Any] = {"device": device, "cache_dir": folder / "cache"}
         # Use processes, as real data would, though threads would be quicker for so little.
         common |= {"worker_type": "process", "num_workers": 2}
-        say("Making videos, conversations, LiDAR clips and a tokenizer...", aside=True)
+        say("Making videos, speech, LiDAR clips and a tokenizer...", aside=True)
         tokenizer = write_tokenizer(folder)
         manifest, cuts = write_videos(folder / "video", 48), write_conversations(folder / "duplex")
         root = write_clips(folder / "lidar", 4, _SWEEPS)
@@ -39,6 +47,11 @@ def run(device: str, as_json: bool) -> None:
         square = VideoTransform(short_side=256, crop=224)
         hd = VideoTextLoader(rows, tokenizer=tokenizer, transform=square, batch_size=2, **common)
         results["HD video"] = _video(hd)
+        said, features = write_utterances(folder / "speech"), LogMel.nemo()
+        speech = SpeechLoader(said, tokenizer=tokenizer, features=features, batch_size=8, **common)
+        batch, seconds = _epoch(speech)
+        speed = {"times_real_time": speech.stats.filled / RATE / seconds}
+        results["speech"] = _describe(speech, batch) | speed
         duplex = DuplexLoader(cuts, tokenizer=tokenizer, batch_size=4, **common)
         batch, seconds = _epoch(duplex)
         speed = {"times_real_time": duplex.stats.filled / RATE / seconds}

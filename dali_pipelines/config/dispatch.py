@@ -6,8 +6,8 @@ from typing import Any
 
 from dali_pipelines.config.block import ConfigBlock, unquoted
 from dali_pipelines.config.location import Location, find_block, locate, open_config
-from dali_pipelines.config.nemo_lhotse import duplex_loader
-from dali_pipelines.config.nemo_video import video_loader
+from dali_pipelines.config.nemo_lhotse import lhotse_loader
+from dali_pipelines.config.nemo_manifest import names_speech, speech_loader, video_loader
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.lidar.lidarverse import build_loader
 
@@ -44,10 +44,12 @@ def from_config(config: Any, **overrides: Any) -> BaseLoader:
 def loader_at(location: Location, overrides: Mapping[str, Any]) -> BaseLoader:
     block = ConfigBlock(location.node, overrides, location.inherited)
     train = overrides.get("train", location.train)
-    if block.has("cuts_path", "shar_path", "input_cfg"):
-        return duplex_loader(block, location.section, location.model, train)
+    if block.has("cuts_path", "shar_path", "input_cfg") or unquoted(block.peek("use_lhotse")):
+        return lhotse_loader(block, location.section, location.model, train)
     if "manifest_filepath" in {*block.keys, *overrides}:
-        return video_loader(block, location.model, train)
+        return (speech_loader if names_speech(block) else video_loader)(
+            block, location.model, train
+        )
     if block.has("root"):
         target = block.take("_target_", "build_loader")
         if not str(target).endswith("build_loader"):
@@ -56,6 +58,6 @@ def loader_at(location: Location, overrides: Mapping[str, Any]) -> BaseLoader:
         given |= {key: unquoted(value) for key, value in given.items() if key not in _LIDAR_TEXTS}
         return build_loader(**({} if train else {"validation": True}) | given | block.overrides)
     raise ValueError(
-        "the config names no data: it needs manifest_filepath (video), cuts_path, shar_path or "
-        f"input_cfg (duplex), or root (LiDAR), but its keys are {block.keys}"
+        "the config names no data: it needs manifest_filepath, cuts_path, shar_path, input_cfg or "
+        f"for LiDAR root, but its keys are {block.keys}"
     )

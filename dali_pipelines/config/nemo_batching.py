@@ -40,11 +40,12 @@ class Buckets:
 
     def apply(self, part: SourceRows) -> None:
         """A row costs one over its bucket's size, out of a budget of 1."""
-        assert part.durations is not None and part.groups is not None
+        assert part.durations is not None
         # Broken rows, whose duration is NaN, and long texts go into the last bucket.
         buckets = np.minimum(np.searchsorted(self.bins, part.durations), len(self.bins) - 1)
         part.durations = 1 / np.array(self.sizes)[buckets]
-        part.groups = part.groups.astype(np.int32) * len(self.bins) + buckets.astype(np.int32)
+        groups = 0 if part.groups is None else part.groups.astype(np.int32)
+        part.groups = groups * len(self.bins) + buckets.astype(np.int32)
 
 
 def batching_of(block: ConfigBlock, options: dict[str, Any]) -> Quadratic | Buckets | None:

@@ -19,17 +19,13 @@ _CONVERSIONS: dict[str, Any] = {
     "s2s_duplex_reverse_role": ReverseRole,
     "nemo_tarred_to_duplex": SpeechRows,
 }
-_TYPES = ("lhotse", "lhotse_shar", "group", "txt", *_CONVERSIONS)
+_TYPES = ("lhotse", "lhotse_shar", "nemo", "nemo_tarred", "group", "txt", *_CONVERSIONS)
 HARMLESS = (
-    "shuffle", "shard_seed", "language", "lang_field", "force_finite", "max_open_streams",
+    "shuffle", "shard_seed", "language", "force_finite", "max_open_streams",
     "force_map_dataset", "force_iterable_dataset",
     # These let a tar hold files that its manifest does not list, as any tar may here.
     "skip_missing_manifest_entries", "tarred_random_access",
 )  # fmt: skip
-FOR_SPEECH_ROWS = (
-    "To train a duplex model on it, list it in input_cfg with type: nemo_tarred_to_duplex. For "
-    "speech recognition, give your data set to dali_pipelines.Loader"
-)
 _MOST_LEVELS = 50
 
 
@@ -37,8 +33,7 @@ class _Inherited(NamedTuple):
     """What the entries of an `input_cfg` get from the blocks above them."""
 
     source: ConvertedSource
-    """The tags, conversion and channel field for their sources."""
-    text_field: str | None = None
+    """The tags, conversion and names of fields for their sources."""
     temperatures: float | list[float] = 1.0
     """One for every level, or one for each from here down."""
     level: int = 0
@@ -51,19 +46,37 @@ def mix_of(block: ConfigBlock, channel_field: str | None) -> Mix:
 
 def _data(block: ConfigBlock, above: _Inherited) -> Mix | ConvertedSource:
     listed, shar, cuts = (block.take(key) for key in ("input_cfg", "shar_path", "cuts_path"))
-    above = above._replace(text_field=block.take("text_field", above.text_field))
+    source = replace(above.source, **block.take_all("text_field", "lang_field"))
+    above = above._replace(source=source)
     own_temperatures = unquoted(block.take("reweight_temperature"))
     if listed is not None:
         return _listed(listed, above, own_temperatures)
     if isinstance(shar, list | tuple):
-        pairs = [[*item, None] if isinstance(item, list | tuple) else [item, None] for item in shar]
-        if not pairs:
-            arguments.refuse("shar_path", shar, "at least one Shar folder")
-        folders: list[Any] = [replace(above.source, path=pair[0]) for pair in pairs]
-        return Mix.of(folders, [unquoted(pair[1]) for pair in pairs], by_size=True)
-    if shar is None and cuts is None:
-        raise ValueError("a data set in the config has no cuts_path, shar_path or input_cfg")
-    return replace(above.source, path=cuts if shar is None else shar)
+        return _weighted("shar_path", shar, None, source)
+    if shar is not None or cuts is not None:
+        return replace(source, path=cuts if shar is None else shar)
+    if (rows := block.take("manifest_filepath")) is None:
+        wanted = "cuts_path, shar_path, manifest_filepath or input_cfg"
+        raise ValueError(f"a data set in the config has no {wanted}")
+    tars, source = block.take("tarred_audio_filepaths"), replace(source, is_rows=True)
+    if isinstance(rows, list | tuple):
+        return _weighted("manifest_filepath", rows, tars, source)
+    return replace(source, path=rows, tar_filepaths=tars)
+
+
+def _weighted(name: str, listed: Any, tars: Any, source: ConvertedSource) -> Mix:
+    """Each item is a path, `[path]` or `[path, weight]`. `tars` has the shards of each."""
+    pairs = [[*item, None] if isinstance(item, list | tuple) else [item, None] for item in listed]
+    if not pairs:
+        arguments.refuse(name, listed, "at least one path")
+    shards = tars if isinstance(tars, list | tuple) else [tars] * len(pairs)
+    if len(shards) != len(pairs):
+        arguments.refuse("tarred_audio_filepaths", tars, "a list with an item for each manifest")
+    members: list[Any] = [
+        replace(source, path=pair[0], tar_filepaths=own)
+        for pair, own in zip(pairs, shards, strict=True)
+    ]
+    return Mix.of(members, [unquoted(pair[1]) for pair in pairs], by_size=True)
 
 
 def _listed(listed: Any, above: _Inherited, own_temperatures: Any) -> Mix:
@@ -97,13 +110,11 @@ def _depth(mix: Any) -> int:
 
 
 def _entry(entry: ConfigBlock, above: _Inherited) -> Mix | ConvertedSource:
-    if (kind := entry.take("type")) in ("nemo", "nemo_tarred"):
-        raise ValueError(f"an entry of type {kind} is speech with no turns. {FOR_SPEECH_ROWS}")
-    kind, source = arguments.choice("type", kind, _TYPES), above.source
+    kind, source = arguments.choice("type", entry.take("type"), _TYPES), above.source
     if kind in _CONVERSIONS:
         if source.conversion:
             raise ValueError(f"the config's {kind} is inside another conversion: not supported")
-        source = replace(source, conversion=_conversion(kind, entry, above.text_field))
+        source = replace(source, conversion=_conversion(kind, entry, source.text_field))
     tags = entry.take("tags", {})
     if not isinstance(tags, Mapping):
         arguments.refuse("tags", tags, "a mapping of field to value")
@@ -117,7 +128,7 @@ def _entry(entry: ConfigBlock, above: _Inherited) -> Mix | ConvertedSource:
         found = replace(source, path=entry.take("manifest_filepath"), tar_filepaths=tars)
     else:
         found = _data(entry, above._replace(source=source))
-    entry.finish((*HARMLESS, "text_field", "reweight_temperature"))
+    entry.finish((*HARMLESS, "text_field", "lang_field", "reweight_temperature"))
     return found
 
 

@@ -1,10 +1,10 @@
-"""A `DuplexLoader` that mixes, batches and seeds as a NeMo config asks."""
+"""The loaders of speech, made to mix, batch and seed as NeMo's Lhotse block asks."""
 
 import math
 import secrets
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,13 +12,15 @@ from dali_pipelines.config.nemo_batching import Buckets, Quadratic
 from dali_pipelines.config.nemo_mix import Mix
 from dali_pipelines.duplex.loader import DuplexLoader
 from dali_pipelines.engine.placement import process_group_runs
+from dali_pipelines.speech.loader import SpeechLoader
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.order import shares_of
 
 _RANDOM_SEEDS = ("trng", "randomized")
+_Base: Any = DuplexLoader if TYPE_CHECKING else object
 
 
-class NemoDuplexLoader(DuplexLoader):
+class _AsNemo(_Base):
     def __init__(
         self, mix: Mix, finite: bool, batching: Quadratic | Buckets | None, options: dict[str, Any]
     ) -> None:
@@ -103,6 +105,14 @@ class NemoDuplexLoader(DuplexLoader):
             "share one: using seed 0"
         )
         return 0
+
+
+class NemoDuplexLoader(_AsNemo, DuplexLoader):
+    pass
+
+
+class NemoSpeechLoader(_AsNemo, SpeechLoader):
+    pass
 
 
 def _same_mix(saved: Any, weights: list[float] | None) -> bool:

@@ -12,7 +12,7 @@ from python_ops.errors import Mismatch
 
 @dataclass
 class Mix:
-    """An `input_cfg`, or a list of Shar folders."""
+    """An `input_cfg`, or a list of Shar folders or manifests."""
 
     members: list["Mix | Source"]
     weights: list[float | None]

@@ -6,53 +6,48 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
+from msgspec.structs import replace
 
-from dali_pipelines.duplex.options import Alignment
+from dali_pipelines.common.cuts import CutStats
+from dali_pipelines.duplex.options import TIMING_WORDS, Alignment
 from dali_pipelines.engine.columns import Padding
 from dali_pipelines.engine.job import Job
 from dali_pipelines.engine.kind import Kind, Target
 from dali_pipelines.engine.placement import resolve_device
 from dali_pipelines.engine.stats import Stats
 from python_ops.cuts.conversation.structs import Conversation
-from python_ops.cuts.windows.excerpts import LeftOut
 from python_ops.duplex.dataset import CHANNELS, DuplexDataset
 from python_ops.plan.steps import Draw
 from python_ops.samples.sample import Sample
 
 _TEXT_KEYS = ("text_tokens", "text_token_lens")
 _NOT_IN_S2S = ("sample_id", "prompt_tokens", "source_texts", "task")
-KEEPING_WORDS = (
-    "A turn without timed words must lie whole in one window or cut: give whole recordings with a "
-    "longer window=, or first time the words with `dali-pipelines align`"
-)
 
 
 @dataclass
-class DuplexStats(Stats):
+class DuplexStats(CutStats):
     """`Stats`, and what only the duplex loader counts."""
 
+    advice = (
+        "A turn without timed words must lie whole in one window or cut: give whole recordings "
+        "with a longer window=, or first time the words with `dali-pipelines align`"
+    )
     tokens_lost: int = 0
     """Text tokens that did not fit into their turn or between their marks."""
     turns_not_aligned: int = 0
-    turns_left_out: int = 0
-    """Turns without timed words that no window or cut holds whole. Their sound is silenced."""
-    words_left_out: int = 0
-    """The words of those turns."""
-    left_out: Counter[LeftOut] = field(default_factory=Counter)
-    """Those turns, by name. Two cuts may overlap one turn, which still counts once."""
+    turns_untimed: int = 0
+    """Turns whose words `timed_words` could not place, as they have no times."""
     augmented: Counter[str] = field(default_factory=Counter)
     """Samples by stage: "noise", "room", "mic", "codec" and "interruption"."""
 
     def add(self, batch: Stats) -> None:
         """Add a batch's counts, and warn of the epoch's first loss of each kind."""
         assert isinstance(batch, DuplexStats)
-        new = [turn for turn in batch.left_out if turn not in self.left_out]
-        batch.turns_left_out, batch.words_left_out = len(new), sum(turn.words for turn in new)
         super().add(batch)
-        if new and self.turns_left_out == len(new):
+        if batch.turns_untimed and self.turns_untimed == batch.turns_untimed:
             warnings.warn(
-                f"{new[0].words} words of {new[0].name} are left out and silenced, and "
-                f"stats.words_left_out counts all such words. {KEEPING_WORDS}",
+                "some turns have no times for their words, which then follow each other from the "
+                f"turn's start. stats.turns_untimed counts them. {TIMING_WORDS}",
                 stacklevel=2,
             )
         if batch.tokens_lost and self.tokens_lost == batch.tokens_lost:
@@ -85,9 +80,13 @@ class DuplexKind(Kind):
     dataset: DuplexDataset
 
     def __init__(
-        self, dataset: DuplexDataset, filters: dict[str, Any], alignment: Alignment | None
+        self,
+        dataset: DuplexDataset,
+        filters: dict[str, Any],
+        alignment: Alignment | None,
+        arrays: dict[str, Padding],
     ) -> None:
-        padded = {
+        padded = arrays | {
             f"{name}_tokens": Padding(f"{name}_token_lens", dataset.rules.pad)
             for name in (*CHANNELS, "text")
         }
@@ -100,13 +99,20 @@ class DuplexKind(Kind):
         """Forced alignment stays in this process, so that there is one copy of its model."""
         if self._alignment is None:
             return None
-        (talk, _), (aligner, asked) = self.dataset.record(draw), self._alignment
+        (talk, _), (aligner, asked, wanted) = self.dataset.record(draw), self._alignment
         if not isinstance(talk, Conversation):
             return None
         device = target.device if asked == "auto" else resolve_device(asked)
-        roles = self.dataset.rules.roles
-        users = {number for number, turn in enumerate(talk.turns) if roles.of(turn) == "user"}
-        return aligner.marked_texts(talk, users, str(device))
+        roles, texts = self.dataset.rules.roles, dict[int, str | None]()
+        heard = {
+            "user": talk.audio,
+            "agent": talk.target or (talk.audio if talk.hears_agent else None),
+        }
+        for role in wanted:
+            if audio := heard[role]:
+                own = {number for number, turn in enumerate(talk.turns) if roles.of(turn) == role}
+                texts |= aligner.marked_texts(replace(talk, audio=audio), own, str(device))
+        return texts
 
     def batch(self, job: Job) -> dict[str, Any]:
         if self.flat:
@@ -118,4 +124,5 @@ class DuplexKind(Kind):
         return {"audio_data": data or None, "text_data": texts or None}
 
     def length(self, sample: Sample) -> int | None:
-        return None if sample.part else len(sample.fields["source_audio"])
+        measured = "source_audio" if self.dataset.with_audio else "source_tokens"
+        return None if sample.part else len(sample.fields[measured])

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_pipelines.engine.options import checked_device
+from dali_pipelines.engine.source import Source
 from python_ops import arguments
 from python_ops.augment.degradation import DEGRADATION_DEFAULTS
 from python_ops.cuts.audio import AudioReader
 from python_ops.cuts.conversation.structs import Roles
+from python_ops.cuts.index.records import RecordMaker
 from python_ops.cuts.lhotse.roles import ASSIGNED, ByChannel, ByFunction
 from python_ops.cuts.windows.edges import Windowing
 from python_ops.duplex.alignment import Aligner
@@ -53,6 +55,10 @@ _OTHER_DATASETS = {
 }  # fmt: skip
 """NeMo's data sets that read the same cuts and make other batches, with keys that only they use."""
 
+_TIMED = {"user": ("user",), "agent": ("agent",), "both": ("user", "agent")}
+
+TIMING_WORDS = "For timed_words, first run `dali-pipelines align`, or give force_align=True"
+
 # Trained models rely on these exact words.
 MCQ_PROMPT = "Answer the following multiple choice question with an explanation for the answer."
 
@@ -61,15 +67,10 @@ def refuse_other_datasets(keys: Iterable[Any]) -> None:
     present = set(keys)
     for dataset, own_keys in _OTHER_DATASETS.items():
         if found := [key for key in own_keys if key in present]:
-            raise unsupported_dataset(", ".join(found), dataset)
-
-
-def unsupported_dataset(evidence: str, dataset: str) -> ValueError:
-    return ValueError(
-        f"the config has {evidence}, so it is for NeMo's {dataset}, whose batches are not made "
-        "here: only those of DuplexSTTDataset and DuplexS2SDataset are. To load with another "
-        "data set, give it to dali_pipelines.Loader"
-    )
+            raise ValueError(
+                f"the config has {', '.join(found)}, so it is for NeMo's {dataset}, whose batches "
+                "are not made here. To load with NeMo's data set, give it to dali_pipelines.Loader"
+            )
 
 
 def settings_of(name: str, values: Any, defaults: dict[str, Any], elsewhere: Mapping) -> Settings:
@@ -88,6 +89,7 @@ def settings_of(name: str, values: Any, defaults: dict[str, Any], elsewhere: Map
 class Alignment(NamedTuple):
     aligner: Aligner
     device: str
+    roles: tuple[str, ...]
 
 
 def rules_of(
@@ -98,6 +100,7 @@ def rules_of(
     model_cfg: Settings,
     train: bool,
     s2s: bool,
+    timed_words: Any,
 ) -> TokenRules:
     adapted = adapt(tokenizer)
     if adapted.bos is None or adapted.eos is None:
@@ -107,7 +110,13 @@ def rules_of(
         warnings.warn("the tokenizer has neither pad nor unk: padding with 0", stacklevel=4)
     side = arguments.choice("word_align_position", cfg["word_align_position"], ("left", "right"))
     overlap = "early_interruption_overlap_tokens"
-    if s2s and model_cfg.flag("predict_user_text"):
+    named = (
+        _TIMED[arguments.choice("timed_words", timed_words, _TIMED)]
+        if timed_words is not None
+        else ()
+    )
+    predicted = ("user",) if model_cfg.flag("predict_user_text") and "user" not in named else ()
+    if s2s and predicted:
         warnings.warn("predict_user_text has no effect with batch_format='s2s'", stacklevel=4)
     unit = grid.frame_length if cfg["timestamp_unit"] is None else cfg["timestamp_unit"]
     return TokenRules(
@@ -121,7 +130,8 @@ def rules_of(
         prepend_space=cfg.flag("prepend_word_space"),
         roles=roles,
         mark_seconds=arguments.positive("timestamp_unit", unit),
-        places_words=model_cfg.flag("predict_user_text") and not s2s,
+        timed=named if s2s else named + predicted,
+        must_be_timed=named,
         interruption_probability=cfg.probability("early_interruption_prob") * train,
         overlap=arguments.integer(overlap, cfg[overlap]),
         default_prompt=MCQ_PROMPT if cfg.flag("add_mcq_val_prompt") else None,
@@ -141,15 +151,19 @@ def windowing_of(
     return Windowing(seconds, rules.grid.rate, rules.mark_seconds)
 
 
-def alignment_of(rules: TokenRules, model_cfg: Settings, reader: AudioReader) -> Alignment | None:
+def alignment_of(
+    rules: TokenRules, model_cfg: Settings, force_align: Any, reader: AudioReader
+) -> Alignment | None:
     device = checked_device("force_align_device", model_cfg["force_align_device"] or "auto")
-    if not model_cfg.flag("force_align_user_text"):
+    if arguments.flag("force_align", force_align) and not rules.timed:
+        arguments.refuse("force_align", True, "False without timed_words, whose turns it aligns")
+    if not (force_align or model_cfg.flag("force_align_user_text")):
         return None
-    if not rules.places_words:
+    if not rules.timed:
         warnings.warn("force_align_user_text has no effect without predict_user_text", stacklevel=4)
         return None
     model = arguments.path("force_align_model", model_cfg["force_align_model"])
-    return Alignment(Aligner(model, rules.grid.frame_length, reader), device)
+    return Alignment(Aligner(model, rules.grid.frame_length, reader), device, rules.timed)
 
 
 @dataclass(frozen=True)
@@ -168,34 +182,77 @@ class RoleOptions:
                 return cls(ASSIGNED, ByFunction(user, agent), ("input_roles", "output_roles"))
             labels = f"input_roles={list(user)}", f"output_roles={list(agent)}"
             return cls(Roles(user, agent), None, labels)
-        user = arguments.integer("user_channel", user_channel)
-        if (agent := arguments.integer("agent_channel", agent_channel)) == user:
-            arguments.refuse("agent_channel", agent, "another than user_channel")
-        if has_function:
-            arguments.refuse("user_channel", user, "None where a function gives the roles")
-        return cls(
-            ASSIGNED, ByChannel(user, agent), (f"user_channel={user}", f"agent_channel={agent}")
+        user, agent = (
+            _channels("user_channel", user_channel),
+            _channels("agent_channel", agent_channel),
         )
+        if set(user) & set(agent):
+            arguments.refuse("agent_channel", agent_channel, "another than user_channel")
+        if has_function:
+            arguments.refuse("user_channel", user_channel, "None where a function gives the roles")
+        labels = f"user_channel={user_channel}", f"agent_channel={agent_channel}"
+        return cls(ASSIGNED, ByChannel(user, agent), labels)
 
     def check(self, tables: list[Table], first: str) -> None:
         """Refuse a role with no speaker; warn of speakers with no role. `first` names the
         data."""
-        if not any(table.notes.get("has_cuts") for table in tables):
+        if not _any(tables, "has_cuts"):
             return
         speakers = sorted({name for table in tables for name in table.notes["speakers"]}, key=str)
         roles = self.roles
-        for label, role, names in zip(
-            self.labels, ("user", "agent"), (roles.user, roles.agent), strict=True
-        ):
-            if not any(name in names or roles.of_speaker(name) == role for name in speakers):
-                cause = f"{label} matches no speaker; the speakers found are {speakers}"
-                raise Mismatch(first, "", cause)
+        silent = [
+            label
+            for label, role in zip(self.labels, ("user", "agent"), strict=True)
+            if not any(s in getattr(roles, role) or roles.of_speaker(s) == role for s in speakers)
+        ]
+        # A channel may have no text. But turns that were never given their channel are all on 0.
+        may_be_silent = _any(tables, "roles_go_by_channel") > _any(
+            tables, "speakers_share_a_channel"
+        )
+        if len(silent) > may_be_silent:
+            cause = f"{silent[0]} matches no speaker; the speakers found are {speakers}"
+            raise Mismatch(
+                first, "", cause + ". For recognition, use SpeechLoader" * (len(silent) > 1)
+            )
         if others := [name for name in speakers if not roles.of_speaker(name)]:
             warnings.warn(
                 f"the turns of the speakers {others[:10]} are left out, as they are in neither "
                 + " nor ".join(self.labels),
                 stacklevel=4,
             )
+
+
+def check_contents(
+    indexed: list[tuple[Source, Table]], maker: RecordMaker, rules: TokenRules, aligns: bool
+) -> None:
+    """Raise or warn where the data and the options do not go together."""
+    tables = [table for _, table in indexed]
+    for source, table in indexed:
+        if rules.s2s and table.columns["is_text"].any():
+            raise Mismatch(source.label, "", "has texts, for which batch_format='s2s' has no place")
+    for role in () if aligns else rules.must_be_timed:
+        if _any(tables, f"{role} has untimed words") > _any(tables, f"{role} has timed words"):
+            cause = f"no turn of the {role} has time marks or a word alignment. {TIMING_WORDS}"
+            raise Mismatch(indexed[0][0].label, "", cause)
+    if not maker.word_alignments:
+        return
+    if not _any(tables, "has_alignments"):
+        warnings.warn("use_word_alignments is set, but no turn has a word alignment", stacklevel=4)
+    elif not rules.timed and not maker.windowing:
+        warnings.warn(
+            "use_word_alignments places no word without predict_user_text or window", stacklevel=4
+        )
+
+
+def _any(tables: list[Table], note: str) -> bool:
+    return any(table.notes.get(note) for table in tables)
+
+
+def _channels(name: str, value: Any) -> tuple[int, ...]:
+    is_listed = isinstance(value, Iterable) and not isinstance(value, str)
+    if not (listed := list(value) if is_listed else [value]):
+        arguments.refuse(name, value, "a channel, or a list of them")
+    return tuple(sorted({arguments.integer(name, channel) for channel in listed}))
 
 
 def _role(name: str, value: Any, default: str) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from dali_pipelines.engine.columns import Column, Origin, Padding, column_of, numbers
@@ -63,7 +64,11 @@ class Collator:
         for part in dict.fromkeys(sample.part for sample in samples):
             fields |= self._columns([sample for sample in samples if sample.part == part], taken)
         columns = {key: value for key, value in fields.items() if isinstance(value, Column)}
-        return fields | self.run(step, columns)
+        batch = fields | self.run(step, columns)
+        for name in columns.keys() & self._padded.keys():
+            if axis := self._padded[name].axis:
+                batch[name] = batch[name].movedim(1, 1 + axis).contiguous()
+        return batch
 
     def run(self, step: GraphStep | None, columns: Mapping[str, Column]) -> Tensors:
         """The tensors of a step and of some columns."""
@@ -123,7 +128,7 @@ class Collator:
                 padding = self._padded.get(name)
                 fields[name] = column_of(name, samples, padding, self.origin)
                 if padding:
-                    lengths = [len(sample.fields[name]) for sample in samples]
+                    lengths = [np.shape(sample.fields[name])[padding.axis] for sample in samples]
                     fields[padding.lengths] = numbers(lengths, padding.lengths_dtype)
         return fields
 

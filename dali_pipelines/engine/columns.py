@@ -22,12 +22,14 @@ _NUMBERS = int, float, complex, np.number, np.bool_
 
 
 class Padding(NamedTuple):
-    """For a field that is padded along its first axis."""
+    """For a field that is padded along one axis."""
 
     lengths: str
     """The key for the lengths."""
     fill: float = 0
     lengths_dtype: str = "int64"
+    axis: int = 0
+    """Of a sample's array. Its column has this axis first."""
 
 
 @dataclass
@@ -86,6 +88,8 @@ def column_of(
     if types == {str}:
         return values
     if types == {np.ndarray}:
+        if padding and padding.axis:
+            values = [np.moveaxis(value, padding.axis, 0).copy() for value in values]
         return _arrays(name, values, samples, padding, origin)
     if all(issubclass(each, _NUMBERS) for each in types):
         column = numbers(values)
@@ -107,7 +111,7 @@ def _arrays(
         mixed = row.dtype != first.dtype
         if row.shape[skip:] != first.shape[skip:] or (mixed and BFLOAT16 in (row.dtype, dtype)):
             other = "{} ({})".format(*origin(samples[telling[0]].draw.row))
-            advice = "only its first axis can differ" if padding else "to pad it, name it in pad="
+            advice = "only the padded axis can differ" if padding else "to pad it, name it in pad="
             raise Mismatch(
                 *origin(samples[place].draw.row),
                 f"its {name} is {row.dtype} of shape {row.shape}, but that of {other} in the same "

@@ -183,6 +183,8 @@ class _Batches:
         for batch in epochs.take(self._steps) if isinstance(epochs, ContinuingEpochs) else epochs:
             if not isinstance(batch, Mapping):
                 raise TypeError("Trainer needs dict batches: give the loader return_dict=True")
+            if self._keys and "features" in batch and "features" not in self._keys:
+                batch = {"input_features": batch["features"], **batch}  # as Whisper calls them
             yield {k: v for k, v in batch.items() if self._keys is None or k in self._keys}
 
     def stop(self) -> None:

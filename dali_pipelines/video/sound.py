@@ -1,11 +1,9 @@
 """The video loader's options for sound, checked."""
 
-import difflib
 from typing import TYPE_CHECKING, Any
 
 from dali_pipelines.engine.options import Options
 from python_ops import arguments
-from python_ops.settings import Settings
 from python_ops.storage.files import Storage
 
 if TYPE_CHECKING:
@@ -38,15 +36,8 @@ def sound_of(
         arguments.refuse("return_dict", False, "True with audio=True, which adds keys")
 
     # Imported here, so that a loader without sound does not load the audio libraries.
-    from python_ops.augment.bank import Bank
-    from python_ops.augment.degradation import DEGRADATION_DEFAULTS, Degradation
+    from dali_pipelines.common.sound import degradation_of
     from python_ops.video.sound import Sound
 
-    cfg = Settings("audio_cfg", audio_cfg, DEGRADATION_DEFAULTS)
-    for key in cfg.others:
-        close = difflib.get_close_matches(str(key), DEGRADATION_DEFAULTS, 1)
-        advice = f"was {close[0]!r} meant?" if close else f"it takes {list(DEGRADATION_DEFAULTS)}"
-        raise ValueError(f"audio_cfg has the unknown key {key!r}: {advice}")
-    bank = Bank(storage, settings.max_sample_bytes)
-    degradation = Degradation.of(cfg, bank, rate) if augments else Degradation(bank)
+    degradation = degradation_of(audio_cfg, augments, rate, settings, storage)
     return Sound(storage, rate, degradation, settings.max_sample_bytes)

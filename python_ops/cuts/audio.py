@@ -7,7 +7,13 @@ from python_ops.cuts.lhotse.recordings import check_declared
 from python_ops.errors import BadData, blame
 from python_ops.media.audio.compressed import CompressedReader
 from python_ops.media.audio.files import read_audio
-from python_ops.media.audio.mono import TOLERANCE_SECONDS, check_length, render, to_float
+from python_ops.media.audio.mono import (
+    TOLERANCE_SECONDS,
+    check_length,
+    one_channel,
+    render,
+    to_float,
+)
 from python_ops.media.audio.timing import AudioRequest, Decoded, check_size, sample_count
 from python_ops.samples.sample import Empty
 from python_ops.storage.extents import MemoryExtent
@@ -22,7 +28,7 @@ class AudioReader:
         """With `channel` None, all channels of a conversation's audio are averaged."""
         self._allow_commands = allow_commands
         self.storage, self.channel, self.max_bytes = storage, channel, max_bytes
-        self._compressed = CompressedReader(storage.cache)
+        self.compressed = CompressedReader(storage.cache)
 
     def length(self, talk: Conversation, rate: int) -> int:
         """The number of samples. An impossible duration is refused before any file is opened."""
@@ -80,7 +86,7 @@ class AudioReader:
             return ref.identity(self.storage) if data is None else None
 
         with ref.open(self.storage) if data is None else MemoryExtent(data) as extent:
-            return read_audio(extent, stretch, self._compressed, identity)
+            return read_audio(extent, stretch, self.compressed, identity)
 
     def _decode(
         self, track: Track, audio: Audio, decoded: dict[tuple, Decoded]
@@ -102,13 +108,9 @@ class AudioReader:
         return (samples[:, columns] if columns else samples), rate
 
     def _wanted_channels(self, samples: np.ndarray, audio: Audio) -> np.ndarray:
-        channel = self.channel if audio.channel is None else audio.channel
-        channels = samples.shape[1]
-        if channel is None or (audio.is_target and channels == 1):
+        if audio.is_target and samples.shape[1] == 1:
             return samples
-        if channel >= channels:
-            raise BadData(f"has {channels} channels, but channel={channel} is wanted")
-        return samples[:, channel : channel + 1]
+        return one_channel(samples, self.channel if audio.channel is None else audio.channel)
 
     def _through_lhotse(self, talk: Conversation) -> tuple[np.ndarray, int]:
         """For what only Lhotse can load: mixed cuts, padding, transforms and commands."""

@@ -1,40 +1,33 @@
 """The duplex data set: loading a conversation or a text as a sample, and the bytes it will read."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from python_ops.augment.degradation import Degradation
+from python_ops.cuts.arrays import ArrayReader
 from python_ops.cuts.audio import AudioReader
-from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, TextExample
+from python_ops.cuts.conversation.structs import Conversation, Roles, TextExample
 from python_ops.cuts.index.catalog import CutRows
-from python_ops.cuts.lhotse.recordings import is_command
+from python_ops.cuts.reads import cut_reads
 from python_ops.cuts.windows.edges import Windowing
 from python_ops.cuts.windows.excerpts import LeftOut, without_overhang
 from python_ops.cuts.windows.split import cut_out
 from python_ops.duplex.tokens.tokenizing import Interruption, TokenRules, interrupt_audio, tokenize
 from python_ops.duplex.untranscribed import find_untranscribed
 from python_ops.errors import DataError, blame
-from python_ops.media.audio.wav import wav_header
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
-from python_ops.read_ahead.reads import ByteRange, Read, Reads
+from python_ops.read_ahead.reads import Read, Reads
 from python_ops.samples.sample import Array, Dataset, Empty, Sample, pick_fields
-from python_ops.storage.extents import Extent
-from python_ops.storage.tars import FileRef
 
 _CLEAN_TASKS = ("asr", "s2s_duplex_overlap_as_s2s_duplex")
 CHANNELS = ("source", "target", "prompt")
-
-_WHOLE_FILE_SHARE = 0.85  # A cut with this share of its file has all of it read ahead.
-_HEAD_BYTES = 4096
 
 
 @dataclass(eq=False)
@@ -42,6 +35,8 @@ class DuplexDataset(Dataset):
     catalog: Catalog[CutRows]
     rules: TokenRules
     reader: AudioReader
+    array_reader: ArrayReader
+    with_audio: bool
     degradation: Degradation
     degrades_every_task: bool
     fields: Sequence[str]
@@ -52,7 +47,7 @@ class DuplexDataset(Dataset):
     """Whether a sample may be longer than its cut, as no option limits the durations."""
 
     def __post_init__(self) -> None:
-        sides = ("source", "target") if self.target_rate else ("source",)
+        sides = self._sides = ("source", "target")[: self.with_audio + bool(self.target_rate)]
         self.arrays = {f"{side}_audio": Array("float32", 1) for side in sides}
         self.arrays |= {f"{name}_tokens": Array("int64", 1) for name in CHANNELS}
         self.reserved = (
@@ -74,34 +69,32 @@ class DuplexDataset(Dataset):
 
     def origin(self, row: int) -> tuple[str, str]:
         rows, index = self.catalog.locate(row)
-        try:
-            talk, window = rows.record(index)
-        except DataError as error:
-            return error.path, error.location
-        if isinstance(talk, TextExample):
-            return talk.file, f"line {talk.line}"
-        name = f"cut {talk.id}-{window.number}" if window else f"cut {talk.id}"
-        return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
+        return rows.origin(index)
 
     def reads(self) -> "DuplexReads":
         rows = self.catalog, self.windowing, self.rules.roles
-        return DuplexReads(self.reader.storage, *rows, self.train, bool(self.target_rate))
+        return DuplexReads(self.reader.storage, *rows, self.train, len(self._sides))
 
     def load(self, draw: Draw, prepared: dict[int, str | None] | None, empty: Empty) -> Sample:
         """`prepared` has the texts that forced alignment has marked, by turn number."""
         start, (talk, left_out), aligned = time.perf_counter(), self.record(draw), prepared or {}
         if isinstance(talk, TextExample):
             return Sample(draw, {"text_tokens": self.rules.text_tokens(talk)}, part="text")
-        length = self.reader.length(talk, self.rules.grid.rate)
+        grid = self.rules.grid
+        length = self.reader.length(talk, grid.rate)
         with blame(talk.file, f"cut {talk.id}"):
-            added = pick_fields(self.fields, talk.custom)
+            added = pick_fields(self.fields, talk.custom | talk.arrays)
             tokenized = tokenize(self.rules, talk, aligned, draw.rng)
         seconds = {"read": time.perf_counter() - start}
-        sides = self._audio(talk, length, tokenized.interruption, empty)
-        audio, augmented = sides["source_audio"], ["interruption"] if tokenized.interruption else []
+        interruption = tokenized.interruption
+        gaps = interruption.gaps(grid.hop / grid.rate) if interruption else ()
+        added |= self.array_reader.read(talk, *gaps)
+        sides = self._audio(talk, length, interruption, empty) if self.with_audio else {}
+        audio, augmented = sides.get("source_audio", ()), ["interruption"] if interruption else []
         if len(audio) and (self.degrades_every_task or talk.task not in _CLEAN_TASKS):
-            rate = self.rules.grid.rate
-            augmented += self.degradation.apply(audio, rate, draw.rng, f"cut {talk.id}")
+            augmented += self.degradation.apply(
+                sides["source_audio"], grid.rate, draw.rng, f"cut {talk.id}"
+            )
         fields: dict[str, object] = {
             "sample_id": talk.id,
             **sides,
@@ -117,6 +110,7 @@ class DuplexDataset(Dataset):
         counts: dict[str, Any] = {
             "tokens_lost": tokenized.tokens_lost,
             "turns_not_aligned": list(aligned.values()).count(None),
+            "turns_untimed": tokenized.turns_untimed,
             "augmented": augmented,
             "left_out": left_out,
         }
@@ -128,7 +122,7 @@ class DuplexDataset(Dataset):
         rate, decoded = self.rules.grid.rate, dict[tuple, Any]()
         length, sides = self.reader.length(talk, rate), {}
         for role, audio in ("user", talk.audio), ("agent", talk.target):
-            if audio:
+            if audio and self.with_audio:
                 with suppress(DataError):  # The sample has loaded, so it does not need this side.
                     side = replace(talk, audio=audio)
                     sides[role] = self.reader.read(side, length, rate, decoded=decoded)
@@ -159,7 +153,8 @@ class DuplexReads(Reads):
     windowing: Windowing | None
     roles: Roles
     train: bool
-    with_target: bool
+    sides: int
+    """How many audios are read: none, the user's, or the agent's too."""
 
     def of(self, draw: Draw) -> Iterator[Read]:
         rows, index = self.catalog.locate(draw.row)
@@ -170,28 +165,4 @@ class DuplexReads(Reads):
         if window and self.windowing:
             lap = draw.lap if self.train else None
             talk, _ = cut_out(whole, window, self.windowing, self.roles, lap)
-        for audio in filter(None, (talk.audio, talk.target if self.with_target else None)):
-            stored = audio.declared_seconds or whole.audio.offset + whole.audio.seconds
-            is_whole = audio.seconds >= _WHOLE_FILE_SHARE * stored
-            for track in audio.tracks:
-                if track.data is None:
-                    ref = FileRef(track.path, track.member)
-                    yield Read(ref, math.inf if is_whole else 0, partial(_wav_ranges, audio))
-            yield from (Read(FileRef(path), 0) for path in _files_of(audio.cut or {}))
-
-
-def _wav_ranges(audio: Audio, extent: Extent) -> Iterator[ByteRange]:
-    """The bytes to fetch. Only WAV maps times to bytes; in other formats the worker seeks."""
-    yield 0, _HEAD_BYTES
-    if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):
-        start, size = (int(s * wav.rate) * wav.block for s in (audio.offset, audio.seconds))
-        yield wav.start + start - _HEAD_BYTES, wav.start + start + size + _HEAD_BYTES
-
-
-def _files_of(cut: dict[str, Any]) -> Iterator[str]:
-    """The audio files of a cut that Lhotse mixes or transforms."""
-    for track in cut.get("tracks", ()):
-        yield from _files_of(track["cut"])
-    for source in (cut.get("recording") or {}).get("sources", ()):
-        if source["type"] in ("file", "url") and not is_command(source["type"], source["source"]):
-            yield str(source["source"])
+        yield from cut_reads(whole, talk, (talk.audio, talk.target)[: self.sides])

@@ -1,7 +1,6 @@
 """Arrays of an NPZ file, row by row along their first axis. Nothing is unpickled."""
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,15 +8,10 @@ import numpy as np
 from python_ops.errors import BadData
 from python_ops.lidar.archive import Archive
 from python_ops.storage.extents import Extent
+from python_ops.storage.npy import read_header
 
 FLAGS = "biuf"
 """The kinds of dtype that a mask or a flag may have."""
-_LONGEST_HEADER = 10_000
-_FIELDS = (
-    rb"""['"]shape['"]: *\(([0-9L, ]*)\)""",
-    rb"""['"]fortran_order['"]: *(True|False)""",
-    rb"""['"]descr['"]: *['"]([<>|=]?[biufcSUO][0-9]{0,6})['"]""",
-)
 
 
 class Npz:
@@ -39,16 +33,7 @@ class Array:
     def __init__(self, npz: Npz, name: str, check: bool) -> None:
         self.name, self._max_bytes = name, npz.max_bytes
         self._stream = stream = npz.archive.stream(npz.members[name], check)
-        lead = stream.read(8)
-        length = int.from_bytes(stream.read(4 if lead[6] > 1 else 2), "little")
-        if lead[:6] != b"\x93NUMPY" or length > _LONGEST_HEADER:
-            raise BadData(f"{name} is damaged, or is not a NumPy array")
-        try:
-            self.shape, self._fortran, self.dtype = _header(stream.read(length))
-        except (ValueError, TypeError) as error:
-            raise BadData(f"{name} has a damaged header: {error}") from None
-        if self.dtype.hasobject:
-            raise BadData(f"{name} is an object array, which only unpickling could read")
+        self.shape, self._fortran, self.dtype = read_header(stream.read, name)
         self.size = math.prod(self.shape)
         declared = self.size * self.dtype.itemsize
         if declared != stream.remaining or not self.dtype.itemsize:
@@ -127,12 +112,3 @@ def as_flags(name: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "f" and (unclear := flags & (values != 1)).any():
         raise BadData(f"{name} holds {values[unclear][0]}, but as floats it must hold 0.0 or 1.0")
     return flags
-
-
-def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """NumPy parses this as Python source, which is slow, and in Python 3.11 not thread-safe."""
-    found = [re.search(pattern, text) for pattern in _FIELDS]
-    if not (found[0] and found[1] and found[2]):
-        raise ValueError("it lacks a shape, an order or a plain dtype")
-    shape = tuple(map(int, re.findall(rb"\d+", found[0][1])))
-    return shape, found[1][1] == b"True", np.dtype(found[2][1].decode())

@@ -31,7 +31,7 @@ class Sample:
     """Unpadded arrays and plain values, under the batch's key names."""
     part: str = ""
     """Empty, but for a sample with other fields than usual: a text among conversations."""
-    counts: dict[str, int | list[str]] = field(default_factory=dict)
+    counts: dict[str, Any] = field(default_factory=dict)
     """By the name of a statistic, a number to add to it, or keys to count in it."""
     notes: Any = None
     """Whatever else its kind's graph steps, or `check`, need to know."""

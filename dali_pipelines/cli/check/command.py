@@ -22,16 +22,15 @@ from dali_pipelines.cli.common.output import (
     write_manifest,
 )
 from dali_pipelines.cli.common.user_data import UserData
-from dali_pipelines.duplex.loader import DuplexLoader
 from dali_pipelines.engine.base import BaseLoader
-from dali_pipelines.video.loader import VideoTextLoader
+from python_ops.cuts.index.catalog import CutRows
 from python_ops.cuts.lhotse.inputs import manifest_items
+from python_ops.cuts.lhotse.moshi import audio_path, is_moshi_row
 from python_ops.cuts.lhotse.recordings import with_absolute_paths
 from python_ops.errors import DataError, bare
 from python_ops.rows.records import is_table, separator_of
 from python_ops.storage.tars import FileRef
 from python_ops.storage.text import UTF8
-from python_ops.video.schema import SCHEMA
 
 
 def run(data: UserData, clean_path: Path | None, as_json: bool) -> bool:
@@ -96,16 +95,17 @@ class CleanManifest:
     """For `--write-clean`: collects the rows that load, and writes them as a manifest."""
 
     def __init__(self, loader: BaseLoader, path: Path) -> None:
-        self._loader, self._path, self._catalog = loader, path, loader._kind.dataset.catalog
+        self._path, self._catalog = path, loader._kind.dataset.catalog
         dataset: Any = loader._kind.dataset
-        self._storage = (dataset.reader if isinstance(loader, DuplexLoader) else dataset).storage
+        self._storage = getattr(dataset, "reader", dataset).storage
         rows = self._catalog.sources[0]
         self._inputs: list[str] = getattr(rows, "manifests", [])
         if not self._inputs or len(self._catalog.sources) > 1:
-            raise ValueError("--write-clean needs a video manifest or a cuts manifest as its DATA")
+            raise ValueError("--write-clean needs a manifest of rows or of cuts as its DATA")
         refuse_overwriting(path, self._inputs)
-        self._separator = separator_of(str(path)) if isinstance(loader, VideoTextLoader) else None
-        are_tables = (is_table(self._storage, each, SCHEMA) for each in self._inputs)
+        self._is_cuts = isinstance(rows, CutRows)
+        self._separator = None if self._is_cuts else separator_of(str(path))
+        are_tables = (is_table(self._storage, each, rows.layout.schema) for each in self._inputs)
         if self._separator and not (rows.layout.columns.names or all(are_tables)):
             # Cells are text, so the numbers and lists of JSON would not come back as they were.
             raise ValueError(f"only CSV or TSV can be written to {path}: name a .jsonl file")
@@ -114,20 +114,19 @@ class CleanManifest:
     def add(self, row: int, outcome: Any) -> None:
         if not isinstance(outcome, DataError):
             self._good.append(row)
-        elif isinstance(self._loader, DuplexLoader):
+        elif self._is_cuts:
             self._bad_lines.add(self._catalog.sources[0].line(row))
 
     def write(self) -> None:
         if self._separator:
             self._write_table(self._separator)
             return
-        video = isinstance(self._loader, VideoTextLoader)
-        write_manifest(self._path, self._video_rows() if video else self._cuts())
+        write_manifest(self._path, self._cuts() if self._is_cuts else self._rows())
 
     def _write_table(self, separator: str) -> None:
-        found = dict.fromkeys(name for row in self._video_rows() for name in row)
-        names = list(found) or ["video_filepath"]
-        rows = itertools.chain([names], (map(row.get, names) for row in self._video_rows()))
+        found = dict.fromkeys(name for row in self._rows() for name in row)
+        names = list(found) or [self._catalog.sources[0].layout.path_field]
+        rows = itertools.chain([names], (map(row.get, names) for row in self._rows()))
         # The BOM keeps it UTF-8 for a loader that still needs `encoding` for the transcripts.
         bom = [codecs.BOM_UTF8] * (self._storage.encoding != UTF8)
         write_lines(self._path, itertools.chain(bom, (_table_line(r, separator) for r in rows)))
@@ -136,14 +135,14 @@ class CleanManifest:
         """Whether paths relative to the old manifest would be wrong in the new one."""
         return os.path.realpath(os.path.dirname(manifest)) != os.path.realpath(self._path.parent)
 
-    def _video_rows(self) -> Iterator[dict[str, Any]]:
+    def _rows(self) -> Iterator[dict[str, Any]]:
         rows = self._catalog.sources[0]
         for row in self._good:
             fields = rows.fields(row)
             if rows.layout.root or self._moves(rows.line(row)[0]):
                 entry = rows.entry(row)
                 for key, ref in (
-                    ("video_filepath", entry.media),
+                    (rows.layout.path_field, entry.media),
                     ("text_filepath", entry.text_file),
                     ("audio_filepath", entry.audio_file),
                 ):
@@ -156,4 +155,6 @@ class CleanManifest:
             for item in manifest_items(self._storage, path):
                 if isinstance(item.content, dict) and (path, item.line) not in self._bad_lines:
                     cut = item.content
+                    if is_moshi_row(cut) and self._moves(path):
+                        cut["path"] = audio_path(cut, path)
                     yield with_absolute_paths(cut, path) if self._moves(path) else cut

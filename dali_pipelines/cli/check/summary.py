@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from dali_pipelines.duplex.kind import KEEPING_WORDS
+from dali_pipelines.duplex.kind import DuplexStats
+from dali_pipelines.speech.kind import SpeechStats
 from python_ops.cuts.conversation.marks import strip_marks
 from python_ops.cuts.conversation.structs import Conversation
 from python_ops.cuts.windows.excerpts import LeftOut
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import redact
+from python_ops.rows.catalog import MediaRows
 from python_ops.samples.sample import Dataset, Sample
+from python_ops.speech import schema as speech
+from python_ops.speech.dataset import SpeechDataset, Utterance
 from python_ops.text.tokenizers import Tokenizer
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
@@ -24,7 +28,15 @@ TEXT_FACTS = {
     "most_tokens", "unknown_characters", "rows_with_more_tokens_than_frames", "empty_transcripts",
     "unknown_tokens", "rows_with_token_labels",
 }  # fmt: skip
-_NO_TRANSCRIPTS = {*SCHEMA.known, *SCHEMA.aliases, "source_filename", "label", "class", "category"}
+_NO_TRANSCRIPTS = {
+    *SCHEMA.known,
+    *SCHEMA.aliases,
+    *speech.SCHEMA.aliases,
+    "source_filename",
+    "label",
+    "class",
+    "category",
+}
 _TEXT_FIELDS = {"text", "text_filepath", "normalized_text", "token_labels"}
 _WORDS = re.compile(r"[^\W\d]{2}\W*\s+[^\W\d]|[\u3040-\u9fff]{2}")
 """Two words in a row, which no id or number has. Chinese and Japanese put no space between them."""
@@ -44,8 +56,13 @@ class Summary:
         notes = sample.notes
         if isinstance(notes, Video):
             self._add_video(sample, notes)
+        elif isinstance(notes, Utterance):
+            self._seconds.append(notes.seconds)
+            self._totals["unknown_characters"] += sample.counts.get("unknown_characters", 0)
+            if notes.file_rate:
+                self._kinds["sample_rates"][str(notes.file_rate)] += 1
         elif isinstance(notes, Conversation):
-            lost: Any = sample.counts.get("tokens_lost", 0)
+            lost = sample.counts.get("tokens_lost", 0)
             self._seconds.append(notes.duration)
             self._kinds["tasks"][notes.task] += 1
             self._kinds["speakers"].update(str(turn.speaker) for turn in notes.turns)
@@ -75,7 +92,7 @@ class Summary:
 
     def _add_video(self, sample: Sample, video: Video) -> None:
         tokens, text = len(sample.fields.get("tokens", ())), sample.fields["text"]
-        unknown: Any = sample.counts.get("unknown_characters", 0)
+        unknown = sample.counts.get("unknown_characters", 0)
         self._seconds.append(video.seconds)
         self._kinds["codecs"][video.codec] += 1
         self._kinds["sizes"]["{}x{}".format(*video.size)] += 1
@@ -99,6 +116,7 @@ class Transcripts:
         self._texts = self._empty = self._ready = self._tokens = self._unknown = 0
         self._other_fields: Counter[str] = Counter()
         """Fields with text in them, in the rows that have no transcript."""
+        self._hint = "They are the texts of the turns whose speakers are among the roles"
         self.has_text = not isinstance(dataset, VideoDataset)
         """Whether any row has a field for its transcript, or what looks like one elsewhere."""
         self._left_out: dict[LeftOut, None] = {}
@@ -106,7 +124,8 @@ class Transcripts:
         """The length and a description of each stretch of speech that has no turn."""
 
     def add(self, sample: Sample) -> None:
-        if isinstance(self._dataset, VideoDataset):
+        self._left_out |= dict.fromkeys(sample.counts.get("left_out", ()))
+        if isinstance(self._dataset, VideoDataset | SpeechDataset):
             self._add_row(self._dataset, sample)
         elif isinstance(self._dataset, DuplexDataset) and not sample.part:
             rules = self._dataset.rules
@@ -119,24 +138,21 @@ class Transcripts:
         if not self._texts:
             return {}
         facts: dict[str, Any] = {"empty_transcripts": self._empty, "unknown_tokens": self._unknown}
-        if isinstance(self._dataset, VideoDataset):
+        if not isinstance(self._dataset, DuplexDataset):
             facts["rows_with_token_labels"] = self._ready
-        else:
+        if not isinstance(self._dataset, VideoDataset):
             facts["words_left_out"] = sum(turn.words for turn in self._left_out)
+        if isinstance(self._dataset, DuplexDataset):
             facts["seconds_without_turn"] = round(sum(s for s, _ in self._untranscribed), 2)
         return facts
 
     def warnings(self) -> list[str]:
         found = []
         if self.has_text and 2 * self._empty > self._texts:
-            if isinstance(self._dataset, VideoDataset):
-                others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
-                field = self._dataset.catalog.sources[0].layout.text_field
-                hint = f"They are read from the field {field!r}"
-                if others:
-                    hint += f"; these rows have {others}, which text_field can name"
-            else:
-                hint = "They are the texts of the turns whose speakers are among the roles"
+            others = ", ".join(repr(name) for name, _ in self._other_fields.most_common(5))
+            hint = self._hint + f"; these rows have {others}, which text_field can name" * bool(
+                others
+            )
             found.append(f"{self._empty} of {self._texts} transcripts are empty. {hint}.")
         if 2 * self._unknown > self._tokens:
             found.append(
@@ -144,9 +160,10 @@ class Transcripts:
                 "the letter case and the alphabet of the tokenizer or the labels?"
             )
         if self._left_out:
+            stats = SpeechStats if isinstance(self._dataset, SpeechDataset) else DuplexStats
             found.append(
                 f"{sum(turn.words for turn in self._left_out)} words are left out and silenced, "
-                f"first those of {next(iter(self._left_out)).name}. {KEEPING_WORDS}."
+                f"first those of {next(iter(self._left_out)).name}. {stats.advice}."
             )
         if self._untranscribed:
             longest = heapq.nlargest(_STRETCHES_SHOWN, self._untranscribed)
@@ -159,15 +176,14 @@ class Transcripts:
         return found
 
     def _add_gaps(self, sample: Sample, talk: Conversation) -> None:
-        left_out: Any = sample.counts.get("left_out", ())
-        self._left_out |= dict.fromkeys(left_out)
         for role, start, end in talk.untranscribed:
             times = f"{talk.window_start + start:.1f} to {talk.window_start + end:.1f} s"
             self._untranscribed.append((end - start, f"cut {talk.id}, {role}'s audio, {times}"))
 
-    def _add_row(self, dataset: VideoDataset, sample: Sample) -> None:
+    def _add_row(self, dataset: VideoDataset | SpeechDataset, sample: Sample) -> None:
         rows, index = dataset.catalog.locate(sample.draw.row)
-        labels, encoder = rows.entry(index).row.token_labels, dataset.text.encoder
+        labels = rows.entry(index).row.token_labels if isinstance(rows, MediaRows) else None
+        encoder = dataset.text.encoder
         self.has_text |= labels is not None or bool(sample.fields["text"].strip())
         if labels is not None:
             self._ready, self._texts = self._ready + 1, self._texts + 1
@@ -178,17 +194,21 @@ class Transcripts:
         if isinstance(encoder, Tokenizer):
             self._add_text(text, len(ids), int((ids == encoder.unk).sum()))
         else:
-            unknown: Any = sample.counts["unknown_characters"]
+            unknown = sample.counts.get("unknown_characters", 0)
             self._add_text(
                 text, len(ids) + unknown * bool(encoder and encoder.drops_unknown), unknown
             )
-        if not text.strip():
-            fields, label = rows.fields(index), dataset.labels and dataset.labels.field
+        if not isinstance(rows, MediaRows):
+            self._hint = "They are the texts of the cuts' supervisions"
+        elif not text.strip():
+            self._hint = f"They are read from the field {rows.layout.text_field!r}"
+            label = isinstance(dataset, VideoDataset) and dataset.labels and dataset.labels.field
+            fields = rows.fields(index)
             others = {
                 name: value
                 for name, value in fields.items()
                 if value and isinstance(value, str) and name not in (label, *_NO_TRANSCRIPTS)
-                if value != fields.get("video_filepath")
+                if value != fields.get(rows.layout.path_field)
             }
             self._other_fields.update(others.keys())
             self.has_text |= any(map(_WORDS.search, others.values()))

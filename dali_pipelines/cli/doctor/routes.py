@@ -21,9 +21,9 @@ _HIDDEN = "hidden frames in VP9"
 class Route:
     name: str
     device: str
-    kind: Literal["video", "duplex", "lidar"]
+    kind: Literal["video", "speech", "duplex", "lidar"]
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The loader's options as JSON values: a transform is the dict of its arguments."""
+    """The loader's options as JSON values: a transform is a dict, and features a name."""
     film: Film | None = None
     rows: int = 4
     obstacle: str | None = None
@@ -49,6 +49,10 @@ def routes(device: str) -> list[Route]:
     """Every route for a device, "cpu" or "cuda"."""
     gpu, common = device == "cuda", {"batch_size": 3, "num_workers": 1, "worker_type": "process"}
     found = [Route("duplex", device, "duplex", common)]
+    for preset in "whisper", "nemo":
+        options = {**common, "features": preset, "spec_augment": True}
+        options |= {} if gpu else {"worker_type": "thread"}
+        found.append(Route(f"speech, {preset} features", device, "speech", options))
     for mode in "tokenizer", "diffusion":
         options = {**common, "frames": 2, "tokenizer": mode == "tokenizer"}
         found.append(Route(f"lidar, {mode} mode", device, "lidar", options))

@@ -12,7 +12,14 @@ from typing import Any
 
 import torch
 
-from dali_pipelines import DuplexLoader, LidarLoader, VideoTextLoader, VideoTransform
+from dali_pipelines import (
+    DuplexLoader,
+    LidarLoader,
+    LogMel,
+    SpeechLoader,
+    VideoTextLoader,
+    VideoTransform,
+)
 from dali_pipelines.cli.doctor.routes import Route
 from dali_pipelines.engine.base import BaseLoader
 from dali_pipelines.engine.cuda import each_tensor
@@ -20,11 +27,14 @@ from python_ops.errors import Mismatch
 from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
 from python_ops.synthetic.numbered import write_film
+from python_ops.synthetic.speech import write_utterances
 from python_ops.synthetic.text import write_tokenizer
 from python_ops.synthetic.video import FPS
 
 PIXEL_TOLERANCE = 3.0
 """A frame's mean difference, out of 255. Neighbouring frames differ by 10 or more."""
+FEATURE_TOLERANCE = 1e-3
+"""A batch's mean difference."""
 VALUE_TOLERANCE = 1e-6
 BATCH_SECONDS = 30.0
 # Where each row starts and ends, in thirtieths of its film. Most start inside a GOP and cross one.
@@ -87,6 +97,9 @@ def opener(route: Route, folder: Path) -> Callable[..., BaseLoader]:
     options["tokenizer"] = model if model.exists() else write_tokenizer(folder)
     if route.kind == "duplex":
         return partial(DuplexLoader, write_conversations(folder / "duplex", 4), **options)
+    if route.kind == "speech":
+        options["features"] = getattr(LogMel, options["features"])()
+        return partial(SpeechLoader, write_utterances(folder / "speech", 4), **options)
     if "transform" in options:
         options["transform"] = VideoTransform(**options["transform"])
     return partial(VideoTextLoader, _write_rows(route, folder), **options)
@@ -156,7 +169,7 @@ def _check_decoders(route: Route, decoded_by: dict[str, int], reasons: dict[str,
 
 
 def _difference(route: Route, got: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The largest difference of any value; for video, of any frame's mean, out of 255."""
+    """The largest difference of any value; of frames and features, that of their mean."""
     if (got.shape, got.dtype, got.device.type) != (wanted.shape, wanted.dtype, route.device):
         raise RouteFailure(f"gave {got.dtype} {list(got.shape)} on {got.device}")
     got, is_float = got.cpu(), got.is_floating_point()
@@ -167,6 +180,8 @@ def _difference(route: Route, got: torch.Tensor, wanted: torch.Tensor) -> float:
         )
         means = torch.stack([(a.float() - b).abs().mean() for a, b in frames])
         worst, allowed = float(means.max()) * (255 if is_float else 1), PIXEL_TOLERANCE
+    elif route.kind == "speech" and got.dim() == 3:
+        worst, allowed = float((got - wanted).abs().mean()), FEATURE_TOLERANCE
     elif is_float:
         worst, allowed = float((got - wanted).abs().max()), VALUE_TOLERANCE
     elif torch.equal(got, wanted):

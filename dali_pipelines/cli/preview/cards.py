@@ -6,7 +6,7 @@ All text from the data must go through `escape`.
 import base64
 import html
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import av
@@ -16,7 +16,8 @@ import torch
 
 from python_ops.duplex.dataset import DuplexDataset
 from python_ops.duplex.tokens.channels import ChannelWriter
-from python_ops.errors import printable
+from python_ops.errors import printable, redact
+from python_ops.speech.dataset import SpeechDataset
 from python_ops.video.dataset import FIELDS, VideoDataset
 from python_ops.video.decoders.route import Video
 from python_ops.video.normalization import Normalization
@@ -73,10 +74,7 @@ def video_card(
         image = frame_image(clip[number], dataset.transform.normalization)
         figures.append(_figure(image, f"frame {number}{when}"))
     body = f'<div class="strip">{"".join(figures)}</div>{_player(*sound)}'
-    body += f'<p class="said">{escape(sample["text"])}</p>'
-    shown = {*FIELDS, "audio", "token_lens", *(f"{key}_lens" for key in sample)}
-    for key in (key for key in sample if key not in shown):
-        body += f"<p><b>{escape(key)}</b> {escape(_value_text(key, sample[key], dataset))}</p>"
+    body += _said_and_fields(sample, FIELDS, dataset.labels.classes if dataset.labels else None)
     facts = "{} frames of {}x{}".format(*clip.shape)
     if clip.shape[1:3] != video.size:
         facts += ", from {}x{}".format(*video.size)
@@ -86,9 +84,41 @@ def video_card(
     return _card(name, facts, body)
 
 
-def _value_text(key: str, value: Any, dataset: VideoDataset) -> str:
+def speech_cards(batch: Any, dataset: SpeechDataset, token_text: TokenText) -> Iterator[str]:
+    for row, number in enumerate(batch["sample_id"].tolist()):
+        sample = {key: value[row] for key, value in batch.items()}
+        (path, location), body = dataset.origin(number), ""
+        facts = [location]
+        if "features" in sample:
+            features = sample["features"][:, : sample["feature_lens"]].flip(0).numpy()
+            shares = (features.max() - features) / (np.ptp(features) or 1)
+            body += _figure(colours(shares), "{} mels, {} frames".format(*features.shape))
+        if "audio" in sample:
+            audio = sample["audio"][: sample["audio_lens"]].numpy()
+            body += _player(audio, dataset.rate)
+            facts.append(f"{len(audio) / dataset.rate:.2f} s")
+        body += _said_and_fields(sample, (*FIELDS, "features", "feature_lens"))
+        if "tokens" in sample:
+            body += _chips(sample["tokens"][: sample["token_lens"]].tolist(), token_text)
+        yield _card(redact(path), redact(", ".join(facts)), body)
+
+
+def _said_and_fields(
+    sample: dict[str, Any], own: Iterable[str], classes: Sequence[str] | None = None
+) -> str:
+    """The transcript, and the keys that are not the loader's `own`."""
+    shown = {*own, "audio", "token_lens", *(f"{key}_lens" for key in sample)}
+    texts = {
+        k: _value_text(v, classes if k == "label" else None)
+        for k, v in sample.items()
+        if k not in shown
+    }
+    fields = (f"<p><b>{escape(key)}</b> {escape(text)}</p>" for key, text in texts.items())
+    return f'<p class="said">{escape(sample["text"])}</p>{"".join(fields)}'
+
+
+def _value_text(value: Any, classes: Sequence[str] | None) -> str:
     """A label with its name, or the start of an added field."""
-    classes = dataset.labels.classes if key == "label" and dataset.labels else None
     if isinstance(value, torch.Tensor):
         if classes and value.numel() == 1 and 0 <= value < len(classes):
             return f"{int(value)}, {classes[int(value)]}"
@@ -109,12 +139,14 @@ def _player(audio: np.ndarray | str | None, rate: int) -> str:
 def duplex_cards(batch: Any, dataset: DuplexDataset, token_text: TokenText) -> Iterator[str]:
     data, writer, rate = batch["audio_data"], dataset.rules.writer, dataset.rules.grid.rate
     for row, name in enumerate(data["sample_id"] if data else []):
-        audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
         lanes = {
             who: data[f"{key}_tokens"][row, : data[f"{key}_token_lens"][row]].tolist()
             for who, key in (("user", "source"), ("agent", "target"))
         }
-        body = _side("user", audio, rate)
+        audio, body = np.zeros(len(lanes["user"]) * writer.grid.hop), ""
+        if dataset.with_audio:
+            audio = data["source_audio"][row, : data["source_audio_lens"][row]].numpy()
+            body = _side("user", audio, rate)
         if dataset.target_rate:
             spoken = data["target_audio"][row, : data["target_audio_lens"][row]].numpy()
             body += _side("agent", spoken, dataset.target_rate)

@@ -16,6 +16,7 @@ from dali_pipelines.cli.preview.cards import (
     duplex_cards,
     escape,
     lidar_cards,
+    speech_cards,
     video_card,
 )
 from dali_pipelines.duplex.kind import DuplexKind
@@ -28,7 +29,9 @@ from python_ops.duplex.dataset import DuplexDataset
 from python_ops.errors import DataError, redact
 from python_ops.plan.steps import Draw
 from python_ops.rows.catalog import Entry
+from python_ops.speech.dataset import SpeechDataset
 from python_ops.storage.atomic import write_atomically
+from python_ops.text.transcripts import TranscriptEncoder
 from python_ops.video.dataset import VideoDataset
 from python_ops.video.decoders.route import Video
 
@@ -96,12 +99,16 @@ def _shown(loader: BaseLoader, cards: Cards, batches: int) -> list[str]:
 def _open(data: UserData) -> tuple[BaseLoader, Cards]:
     """The loader, and what turns its batches into cards."""
     settings, defaults, forced = data.settings, data.batches_of(_BATCH_SIZE), dict(_FORCED)
-    if settings.keys() & {"audio", "audio_cfg", "sample_rate"}:
+    if settings.keys() & {"audio_cfg", "sample_rate"} or settings.get("audio"):
         forced |= {"audio": settings.get("audio", True), "return_dict": True}
     loader = data.open(defaults, **forced)
     dataset = loader._kind.dataset
     if isinstance(dataset, DuplexDataset):
         return loader, _duplex_cards(data, loader)
+    if isinstance(dataset, SpeechDataset):
+        token_text = _token_text(dataset.text, data.token_text)
+        loader = data.open(defaults, **forced | {"return_dict": True})
+        return loader, lambda batch: speech_cards(batch, dataset, token_text)
     if not isinstance(loader, VideoTextLoader):
         return loader, lidar_cards
     # Without a tokenizer the text stays text. Whole HD clips are large, so few are loaded ahead.
@@ -110,10 +117,15 @@ def _open(data: UserData) -> tuple[BaseLoader, Cards]:
     return loader, VideoPreview(loader, data.token_text, settings.get("audio") is False).cards
 
 
+def _token_text(text: TranscriptEncoder, otherwise: TokenText) -> TokenText:
+    labels = getattr(text.encoder, "labels", None)
+    return (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else otherwise
+
+
 def _with_agent(data: UserData, loader: BaseLoader) -> BaseLoader | None:
     """A loader that adds the agent's audio, if every cut has it and the user's options omit it."""
     dataset = loader._kind.dataset
-    if not isinstance(dataset, DuplexDataset) or dataset.target_rate:
+    if not isinstance(dataset, DuplexDataset) or dataset.target_rate or not dataset.with_audio:
         return None
     if any(rows.table.notes.get("lacks_target") for rows in dataset.catalog.sources):
         return None
@@ -165,10 +177,7 @@ class VideoPreview:
             if silent
             else sound_of(True, _RATE, None, None, True, loader._options, dataset.storage)
         )
-        labels = getattr(dataset.text.encoder, "labels", None)
-        self._token_text = (
-            (lambda n: labels[n] if 0 <= n < len(labels) else str(n)) if labels else token_text
-        )
+        self._token_text = _token_text(dataset.text, token_text)
 
     def cards(self, batches: list[tuple[Draw, Video, dict[str, Any]]]) -> Iterator[str]:
         dataset = self._dataset

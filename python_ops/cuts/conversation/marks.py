@@ -48,6 +48,11 @@ def has_marks(text: str) -> bool:
     return _MARK.search(text) is not None
 
 
+def is_untimed(text: str) -> bool:
+    """Whether it has words whose times are not known. A lone word has those of its turn."""
+    return not has_marks(text) and len(text.split(None, 1)) > 1
+
+
 def strip_marks(text: str) -> str:
     return " ".join(_MARK.sub("", text).split())
 

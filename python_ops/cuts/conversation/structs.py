@@ -1,5 +1,6 @@
-"""What the loader keeps of a cut: its turns, and where its audio is."""
+"""What the loader keeps of a cut: its turns, and where its audio and its arrays are."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Turn(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_defaults
     overhang: Overhang | None = None
     spills: bool = False
     """Whether tokens that do not fit the turn take free frames, where NeMo would drop them."""
+    language: str | None = None
 
     @property
     def audible(self) -> Interval:
@@ -71,7 +73,10 @@ class Track(msgspec.Struct, array_like=True):
 
 
 class Audio(msgspec.Struct, array_like=True):
-    """`seconds` of audio from `offset` on; the conversation is silent after that."""
+    """`seconds` of audio from `offset` on; the conversation is silent after that.
+
+    It has no seconds if the loader reads no audio.
+    """
 
     offset: float
     seconds: float
@@ -101,6 +106,38 @@ class Audio(msgspec.Struct, array_like=True):
         return replace(self, offset=offset, seconds=recorded, only=only, needed=needed, muted=muted)
 
 
+class StoredArray(msgspec.Struct, array_like=True):
+    """One of Lhotse's arrays or feature matrices."""
+
+    format: str
+    """For a file of its own, "numpy" or "lilcom". Else Lhotse's name for the kind of archive."""
+    track: Track
+    key: str
+    """Within an archive."""
+    shape: list[int]
+    axis: int | None = None
+    """That of time, if it has one."""
+    frame_seconds: float = 0.0
+    origin: float = 0.0
+    """When its first frame starts, in the seconds of its cut."""
+    stretch: Interval = (-math.inf, math.inf)
+    """In a mixed cut, the seconds that its track takes."""
+    fill: float = 0
+    """In a mixed cut, the value of the frames that no track has."""
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.axis is None else self.shape[self.axis] * self.frame_seconds
+
+    def holds(self, start: float, end: float) -> bool:
+        """Whether it has what a sample of these seconds of its cut needs."""
+        slack = self.frame_seconds / 2
+        return (
+            self.axis is None
+            or self.origin - slack < start <= end < self.origin + self.seconds + slack
+        )
+
+
 class Untranscribed(NamedTuple):
     """A stretch of one role's audio that sounds like speech and has no turn."""
 
@@ -127,6 +164,14 @@ class Conversation(msgspec.Struct, array_like=True, tag=True):
     """Whether the agent's voice may be in `audio`, as it has no recording or channel of its own."""
     untranscribed: list[Untranscribed] = []
     """Only `check` looks for these."""
+    arrays: dict[str, list[StoredArray]] = {}
+    """Those of the cut's arrays that the loader was asked for, each as its tracks hold it."""
+    start_in_cut: float = 0.0
+    """Where it begins, if it is a window or was widened."""
+
+    @property
+    def has_temporal_arrays(self) -> bool:
+        return any(parts[0].axis is not None for parts in self.arrays.values())
 
 
 class Window(msgspec.Struct, array_like=True, tag=True):

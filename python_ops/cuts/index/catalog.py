@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
@@ -22,6 +22,7 @@ from python_ops.cuts.lhotse.inputs import (
     shar_items,
     shar_shards,
 )
+from python_ops.cuts.lhotse.moshi import moshi_items, moshi_manifests, words_versions
 from python_ops.cuts.lhotse.roles import ByFunction
 from python_ops.errors import DataError
 from python_ops.plan.catalog import SourceRows, within
@@ -29,7 +30,7 @@ from python_ops.storage.files import Storage
 from python_ops.storage.members import Members
 from python_ops.storage.tables import Table, TableWriter, cached_table
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 """Raise it when the same cuts give other records, so that cached ones are not trusted."""
 
 
@@ -45,6 +46,19 @@ class CutRows(SourceRows):
     def line(self, index: int) -> tuple[str, int]:
         record, _ = self._read(index)
         return record.file, record.line
+
+    def origin(self, index: int) -> tuple[str, str]:
+        talk, window = self._read(index)
+        if isinstance(talk, Broken):
+            return talk.file, talk.location
+        if isinstance(talk, TextExample):
+            return talk.file, f"line {talk.line}"
+        name = f"cut {talk.id}-{window.number}" if window else f"cut {talk.id}"
+        return talk.audio.tracks[0].path if talk.audio.tracks else talk.file, name
+
+    def lacks_transcripts(self) -> bool:
+        """Whether there are cuts that can be read, and none of them has text."""
+        return "has_cuts" in self.table.notes and "has_transcript" not in self.table.notes
 
     def record(self, index: int) -> tuple[Conversation | TextExample, Window | None]:
         """A row's conversation or text. For a window, its whole cut and the window."""
@@ -71,23 +85,26 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
     has_function = isinstance(maker.assignment, ByFunction)
     shars = [[each] if isinstance(each, dict) else shar_shards(storage, each) for each in data]
     files = [path for path, shards in zip(data, shars, strict=True) if not shards]
+    moshis = moshi_manifests(storage, files)
     files += [file for shards in shars for shard in shards or [] for file in shard.values()]
 
     def items() -> Iterator[Item]:
         for path, shards in zip(data, shars, strict=True):
-            if shards is None:
+            if path in moshis:
+                yield from moshi_items(storage, path)
+            elif shards is None:
                 yield from manifest_items(storage, path)
             for shard in shards or []:
-                yield from shar_items(storage, shard)
+                yield from shar_items(storage, shard, maker.shar_fields)
 
     def fill(table: TableWriter) -> None:
-        fetch_together(storage, files)
+        fetch_together(storage, files, maker.shar_fields)
         members = Members(storage, maker.tars) if maker.tars else None
         if members:
             for row in (item.content for item in items()):
                 if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
                     members.claim(row["audio_filepath"], row.get("shard_id"), True)
-        if members or any(shars) or has_function:
+        if members or any(shars) or has_function or moshis:
             join_chunks(table, maker.chunks(items(), members), maker.roles)
         else:  # Each line can be indexed without the others.
             runs = (lines for path in data for lines in manifest_lines(storage, path))
@@ -95,9 +112,18 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
                 join_chunks(table, itertools.chain.from_iterable(made), maker.roles)
         table.notes["manifests"] = [] if any(shars) else data
 
-    versions = storage.versions(files + maker.tars)
+    versions = storage.versions(files + maker.tars), [words_versions(storage, m) for m in moshis]
     key = _CACHE_VERSION, data, versions, maker, os.getcwd(), storage.encoding
-    return cached_table(storage.cache, "duplex-rows", None if has_function else key, fill)
+    return cached_table(storage.cache, "cuts", None if has_function else key, fill)
+
+
+def time_axes(parts: Iterable[CutRows], fields: Iterable[str]) -> dict[str, int]:
+    """Of the `fields` that are temporal arrays, the axis of time in the first cut that has each."""
+    axes: dict[str, int] = {}
+    for part, name in itertools.product(parts, fields):
+        if (axis := part.table.notes.get(f"time axis of {name}")) is not None:
+            axes.setdefault(name, axis)
+    return axes
 
 
 def select_rows(

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from python_ops.cuts.conversation.marks import strip_marks
+from python_ops.cuts.conversation.marks import has_marks, is_untimed, strip_marks
 from python_ops.cuts.conversation.structs import (
     Audio,
     Broken,
@@ -23,9 +23,17 @@ from python_ops.cuts.conversation.structs import (
     TextExample,
     Window,
 )
-from python_ops.cuts.lhotse.conversions import Conversion, SpeechRows, swapped
-from python_ops.cuts.lhotse.cuts import ParsedCut, agent_audio, parse_cut
-from python_ops.cuts.lhotse.inputs import Item, LineBatch
+from python_ops.cuts.lhotse.arrays import arrays_of
+from python_ops.cuts.lhotse.conversions import Conversion, ReverseRole, SpeechRows, swapped
+from python_ops.cuts.lhotse.cuts import (
+    ParsedCut,
+    agent_audio,
+    checking_fields,
+    parse_cut,
+    supervisions,
+)
+from python_ops.cuts.lhotse.inputs import AUDIO_FIELDS, Item, LineBatch
+from python_ops.cuts.lhotse.moshi import AGENT_CHANNEL, USER_CHANNEL
 from python_ops.cuts.lhotse.recordings import (
     channels_of,
     check_declared,
@@ -34,10 +42,10 @@ from python_ops.cuts.lhotse.recordings import (
     refusal,
 )
 from python_ops.cuts.lhotse.roles import ByChannel, ByFunction, separate_roles
-from python_ops.cuts.lhotse.word_alignments import attach_alignments, mark_words
+from python_ops.cuts.lhotse.word_alignments import attach_alignments, mark_words, time_words
 from python_ops.cuts.windows.edges import Windowing
 from python_ops.cuts.windows.split import split, without_turns
-from python_ops.errors import BadData
+from python_ops.errors import BadData, Mismatch
 from python_ops.storage.members import Members
 from python_ops.storage.tables import TableWriter
 from python_ops.storage.tars import FileRef
@@ -91,7 +99,7 @@ class IndexChunk:
     longest: float
     """The seconds of the longest window, or infinity."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """For the table's notes: "has_cuts", "lacks_target" and "has_alignments"."""
+    """For the table's notes, which keep each key's first value."""
     records: list[bytes] = field(default_factory=list)
     size: int = 0
     """The bytes in `records`."""
@@ -164,6 +172,16 @@ class RecordMaker:
     conversion: Conversion | None = None
     tars: list[str] = field(default_factory=list)
     channel_field: str | None = None
+    with_audio: bool = True
+    times_words: bool = False
+    """Whether `timed_words` is given, which takes the word alignments of turns without marks."""
+    aligns_agent: bool = False
+    """Whether forced alignment will listen to the agent's audio."""
+
+    @property
+    def shar_fields(self) -> tuple[str, ...]:
+        """Those whose tars are needed."""
+        return (*AUDIO_FIELDS * self.with_audio, *(f for f in self.fields if f not in AUDIO_FIELDS))
 
     def chunks(self, items: Iterable[Item], members: Members | None = None) -> Iterator[IndexChunk]:
         longest = self.windowing.seconds if self.windowing else math.inf
@@ -193,6 +211,7 @@ class RecordMaker:
             else:
                 name = f"cut {raw['id']}, " if "id" in raw else ""
                 cut = self._parsed(raw, item, chunk.notes)
+                self._find_arrays(cut.conversation, raw, item, chunk.notes)
                 if self.conversion and not self.conversion.apply(cut):
                     return None
             records = self._records_of(self._with_options(cut, item.line), chunk)
@@ -209,19 +228,28 @@ class RecordMaker:
         return chunk.add([*records, _with_encoding(broken)], seconds)
 
     def _parsed(self, raw: dict[str, Any], item: Item, notes: dict[str, Any]) -> ParsedCut:
-        cut = parse_cut(raw, item.file, item.shar, self.tags)
+        cut = parse_cut(raw, item.file, item.shar, self.tags, self.with_audio)
         talk = cut.conversation
         talk.line = item.line
         if self.word_alignments and mark_words(raw, talk.turns):
             notes["has_alignments"] = True
+        if self.times_words:
+            time_words(raw, talk.turns)
         is_long = self.windowing is not None and talk.duration > self.windowing.seconds
         if not self.word_alignments and (is_long or any(turn.overhang for turn in talk.turns)):
             attach_alignments(raw, talk.turns, is_long)
         if isinstance(self.assignment, ByFunction):  # The function may load the cut's audio.
             self._refuse_commands(raw, talk)
-        if self.assignment:
-            self.assignment.apply(cut, raw, item.shar)
-        if not isinstance(self.assignment, ByChannel):
+        assignment = self.assignment
+        if item.is_moshi and not isinstance(assignment, ByChannel):
+            assignment = ByChannel((USER_CHANNEL,), (AGENT_CHANNEL,), self.roles)
+        if isinstance(assignment, ByChannel):
+            channels = {tuple(channels_of(turn)) for turn in supervisions(raw)}
+            is_shared = len(channels) == 1 < len({turn.speaker for turn in talk.turns})
+            notes["speakers_share_a_channel" if is_shared else "roles_go_by_channel"] = True
+        if assignment:
+            assignment.apply(cut, raw, item.shar)
+        if self.with_audio and not isinstance(assignment, ByChannel):
             choose = self.own_channels and not self.channel_field
             separate_roles(cut, raw, item.shar, self.roles, choose)
         if not (talk.turns or cut.has_own_target or self.conversion) and len(channels_of(raw)) > 1:
@@ -230,16 +258,33 @@ class RecordMaker:
             notes["lacks_target"] = True
         return cut
 
+    def _find_arrays(
+        self, talk: Conversation, raw: dict[str, Any], item: Item, notes: dict[str, Any]
+    ) -> None:
+        if not self.fields:
+            return
+        with checking_fields():
+            talk.arrays = arrays_of(raw, self.fields, item.file, item.shar)
+        for name, (array, *_) in talk.arrays.items():
+            if array.axis is not None:
+                notes.setdefault(f"time axis of {name}", array.axis)
+        if talk.has_temporal_arrays and (self.swap or isinstance(self.conversion, ReverseRole)):
+            cause = (
+                f"its roles are to be exchanged, which its {', '.join(talk.arrays)} cannot follow"
+            )
+            raise Mismatch(item.file, f"cut {talk.id}", cause)
+
     def _with_options(self, cut: ParsedCut, line: int) -> Conversation:
         talk = cut.conversation
         talk.task, talk.line = str(self.tags.get("task") or talk.task), line
         if self.channel_field:
             _select_channel(cut, self.channel_field)
-        if self.with_target:
+        if self.with_target or (self.aligns_agent and cut.has_own_target):
             talk.target = agent_audio(cut, self.roles)
         elif cut.target_is_channel and isinstance(cut.target, Audio) and cut.target.tracks:
             talk.target = cut.target  # for `check`, which listens to both sides
-        talk.custom = {name: cut.custom[name] for name in self.fields if name in cut.custom}
+        plain = (name for name in self.fields if name in cut.custom and name not in talk.arrays)
+        talk.custom = {name: cut.custom[name] for name in plain}
         return talk
 
     def _records_of(self, talk: Conversation, chunk: IndexChunk) -> list[EncodedRecord]:
@@ -250,6 +295,11 @@ class RecordMaker:
                 self._refuse_commands(audio.cut, talk)
         chunk.speakers.note({turn.speaker for turn in talk.turns})
         chunk.notes["has_cuts"] = True
+        for turn in talk.turns if self.times_words else ():
+            if has_marks(turn.text):
+                chunk.notes[f"{roles.of(turn)} has timed words"] = True
+            elif is_untimed(turn.text):
+                chunk.notes[f"{roles.of(turn)} has untimed words"] = True
         if talk.task == "asr" and not any(
             strip_marks(turn.text) for turn in roles.user_turns(talk.turns)
         ):

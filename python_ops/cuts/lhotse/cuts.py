@@ -51,8 +51,13 @@ class ParsedCut:
 
 
 def parse_cut(
-    raw: dict[str, Any], file: str, shar: SharMembers, tags: Mapping[str, Any]
+    raw: dict[str, Any],
+    file: str,
+    shar: SharMembers,
+    tags: Mapping[str, Any],
+    with_audio: bool = True,
 ) -> ParsedCut:
+    """Without audio, nothing that the cut says of its recordings is looked at."""
     try:
         if raw.get("type") not in _CUT_TYPES:
             raise BadData(f"is no cut: its type is {raw.get('type')!r}, not one of {_CUT_TYPES}")
@@ -60,10 +65,10 @@ def parse_cut(
         custom = {**custom, **tags}
         if not duration:
             raise BadData("its duration is 0")
-        audio = audio_of(raw, duration, file, shar)
+        audio = audio_of(raw, duration, file, shar) if with_audio else Audio(0, 0)
         try:
-            target: Audio | str = NO_TARGET
-            if custom.get("target_audio") or "target_audio" in shar:
+            target: Audio | str = NO_TARGET if with_audio else Audio(0, 0)
+            if with_audio and (custom.get("target_audio") or "target_audio" in shar):
                 target = target_of(raw, duration, file, shar)
         except BadData as error:
             target = f"its target_audio {error}"

@@ -1,20 +1,23 @@
 """Reading manifests, Shar folders and `CutSet`s, each as a sequence of unparsed items."""
 
+import os
 import posixpath
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage, for_each_file
-from python_ops.storage.lines import decode_line, json_lines, parse_object, text_lines
+from python_ops.storage.lines import decode_line, json_lines, parse_object, read_small, text_lines
 from python_ops.storage.paths import base_name, is_remote
 from python_ops.storage.tars import FileRef, clean_name, tar_index
 
 _SHAR_FILE = re.compile(r"(.+)\.(\d+)\.(tar|jsonl)(\.gz)?")
-_AUDIO_FIELDS = ("recording", "target_audio")
-_MANIFEST_SUFFIXES = (".json", ".jsonl", ".gz", ".txt")
+AUDIO_FIELDS = ("recording", "target_audio")
+_JSON = ".json", ".jsonl"
+_MANIFEST_SUFFIXES = (*_JSON, ".gz", ".txt")
 
 
 class Item(NamedTuple):
@@ -22,6 +25,8 @@ class Item(NamedTuple):
     line: int
     content: dict[str, Any] | BadData
     shar: dict[str, FileRef | str] = {}  # noqa: RUF012
+    is_moshi: bool = False
+    """Whether the cut was made from a row of moshi-finetune's, whose roles go by channel."""
 
 
 def shar_shards(storage: Storage, path: str) -> list[dict[str, str]] | None:
@@ -71,6 +76,32 @@ def manifest_items(storage: Storage, path: str) -> Iterator[Item]:
         yield from lines.items()
 
 
+def first_objects(storage: Storage, path: str, count: int = 100) -> list[dict[str, Any]]:
+    """Of a manifest's first lines, those that can be parsed: enough to tell its kind by."""
+    items = islice(manifest_items(storage, path), count + 100)
+    return [item.content for item in items if isinstance(item.content, dict)][:count]
+
+
+def is_cut(row: dict[str, Any]) -> bool:
+    return str(row.get("type")).endswith("Cut") or not row.keys().isdisjoint(
+        ("supervisions", "tracks")
+    )
+
+
+def first_cuts(storage: Storage, path: str) -> list[dict[str, Any]]:
+    """Those of a cuts manifest or a Shar folder. Empty for any other file or folder."""
+    name = base_name(path).lower().removesuffix(".gz")
+    if os.path.isdir(path) or (is_remote(path) and "." not in name):
+        with blame(path):
+            shards = (file for file in storage.list_files(path) if _is_shar_cuts(file))
+        return first_objects(storage, first) if (first := next(shards, None)) else []
+    return list(filter(is_cut, first_objects(storage, path))) if name.endswith(_JSON) else []
+
+
+def _is_shar_cuts(path: str) -> bool:
+    return bool((match := _SHAR_FILE.fullmatch(base_name(path))) and match[1] == "cuts")
+
+
 def _is_text(path: str) -> bool:
     return base_name(path).lower().removesuffix(".gz").endswith(".txt")
 
@@ -79,28 +110,32 @@ def _text_item(line: bytes) -> dict[str, Any]:
     return {"text": decode_line(line).strip()}
 
 
-def fetch_together(storage: Storage, files: list[str]) -> None:
+def fetch_together(storage: Storage, files: list[str], fields: Collection[str]) -> None:
     """Cache remote manifests and tar indexes concurrently, as indexing reads them one by one."""
 
     def fetch(path: str) -> None:
         match = _SHAR_FILE.fullmatch(base_name(path))
         if not match or match[3] != "tar":
             storage.open(path).close()
-        elif match[1] in _AUDIO_FIELDS:
+        elif match[1] in fields:
             tar_index(storage, path)
 
     if len(remote := list(filter(is_remote, files))) > 1:
         for_each_file(fetch, remote)
 
 
-def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
-    tars = {field: shard[field] for field in _AUDIO_FIELDS if field in shard}
+def shar_items(
+    storage: Storage, shard: dict[str, str], fields: Collection[str] = AUDIO_FIELDS
+) -> Iterator[Item]:
+    """Of the shard's tars, only those of the `fields` are opened."""
+    tars = {f: shard[f] for f in fields if f in shard and ".jsonl" not in base_name(shard[f])}
     indexes = for_each_file(lambda path: tar_index(storage, path), tars.values())
-    members: dict[tuple[str, str], deque] = defaultdict(deque)  # Ids may repeat.
+    # By field, cut id and whether they describe the data or hold it. Ids may repeat.
+    members: dict[tuple[str, str, bool], deque] = defaultdict(deque)
     for field, index in zip(tars, indexes, strict=True):
         for member in index.members:
-            if not member.name.endswith((".json", ".nometa")):
-                members[field, posixpath.splitext(member.name)[0]].append(member)
+            name, suffix = posixpath.splitext(member.name)
+            members[field, name, suffix in (".json", ".nometa")].append(member)
     extras = _side_fields(storage, shard)
     for item in manifest_items(storage, shard["cuts"]):
         if isinstance(item.content, BadData):
@@ -109,14 +144,29 @@ def shar_items(storage: Storage, shard: dict[str, str]) -> Iterator[Item]:
         name = str(item.content.get("id"))
         refs: dict[str, FileRef | str] = {}
         for (field, path), index in zip(tars.items(), indexes, strict=True):
-            found = members[field, clean_name(name)]
+            found, described = (
+                members[field, clean_name(name), is_json] for is_json in (False, True)
+            )
+            manifest = FileRef(path, described.popleft()) if described else None
             if not found:
                 refs[field] = f"is not in {path}" + (index.damage and f": {index.damage}")
             elif not (member := found.popleft()).name.endswith(".nodata"):
                 refs[field] = FileRef(path, member)
+                if manifest and field not in AUDIO_FIELDS:
+                    _describe_array(storage, item.content, field, manifest)
         if name in extras:
             item.content["custom"] = {**(item.content.get("custom") or {}), **extras[name]}
         yield item._replace(shar=refs)
+
+
+def _describe_array(storage: Storage, cut: dict[str, Any], field: str, manifest: FileRef) -> None:
+    """A field that was added to a finished Shar is described only in its own tar."""
+    cut["custom"] = cut.get("custom") or {}
+    holder = cut if field == "features" else cut["custom"]
+    known = holder[field] if isinstance(holder.get(field), dict) else {}
+    if known.get("array", known).get("storage_type") != "shar":
+        with blame(manifest.path, f"cut {cut.get('id')}"), manifest.open(storage) as extent:
+            holder[field] = parse_object(read_small(extent))
 
 
 def _side_fields(storage: Storage, shard: dict[str, str]) -> dict[str, dict[str, Any]]:

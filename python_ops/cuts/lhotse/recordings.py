@@ -21,7 +21,7 @@ _MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS
 """One tolerance for a file longer than its recording says, and one for a cut longer than that."""
 
 SharMembers = Mapping[str, FileRef | str]
-"""By audio field, the tar member that holds it for a Shar cut, or why that is missing."""
+"""By field, the tar member that holds it for a Shar cut, or why that is missing."""
 
 _SHELL_SYNTAX = re.compile(r"[^\w@%+=:,./-]")
 
@@ -47,7 +47,7 @@ def audio_of(raw: dict[str, Any], duration: float, file: str, shar: SharMembers)
     if ref:  # Shar stores exactly the cut's stretch and channels.
         return Audio(0, duration, [Track(*ref)])
     if raw["type"] in ("MonoCut", "MultiCut") and not recording:
-        raise BadData("has no recording")
+        raise BadData("has no recording: audio=False loads its text and its arrays alone")
     if recording:
         refuse_shar(recording)
     if not (recording and is_direct(recording)):
@@ -102,13 +102,15 @@ def locate(path: str, file: str) -> str:
 
 
 def with_absolute_paths(value: Any, file: str) -> Any:
-    """A copy of a cut with its audio paths made absolute."""
+    """A copy of a cut with the paths of its audio and its arrays made absolute."""
     if isinstance(value, list):
         return [with_absolute_paths(item, file) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get("type") == "file" and "source" in value:
         return {**value, "source": locate(os.fspath(value["source"]), file)}
+    if value.get("storage_path") and "storage_type" in value:
+        return {**value, "storage_path": locate(os.fspath(value["storage_path"]), file)}
     return {k: with_absolute_paths(v, file) for k, v in value.items()}
 
 

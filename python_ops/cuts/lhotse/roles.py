@@ -128,30 +128,40 @@ def _without_noise(raw: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ByChannel:
-    user: int
-    agent: int
+    user: tuple[int, ...]
+    agent: tuple[int, ...]
+    roles: Roles = ASSIGNED
+    """Their first names become the speakers'."""
+
+    def role_of(self, supervision: dict[str, Any]) -> str | None:
+        channels = set(channels_of(supervision))
+        if channels & set(self.user) and channels & set(self.agent):
+            raise BadData(
+                f"its turn {supervision.get('id')} is on both channels, so it has no role"
+            )
+        return (
+            "user" if channels & set(self.user) else "agent" if channels & set(self.agent) else None
+        )
 
     def apply(self, cut: ParsedCut, raw: dict[str, Any], shar: SharMembers) -> None:
-        talk, names = cut.conversation, {self.user: "user", self.agent: "agent"}
+        talk = cut.conversation
         for number, turn in enumerate(supervisions(raw)):
-            channels = channels_of(turn)
-            found = [name for channel, name in names.items() if channel in channels]
-            if len(found) > 1:
-                raise BadData(f"its turn {turn.get('id')} is on both channels, so it has no role")
-            speaker = found[0] if found else f"channel {channels}"
+            role = self.role_of(turn)
+            speaker = getattr(self.roles, role)[0] if role else f"channel {channels_of(turn)}"
             talk.turns[number] = replace(talk.turns[number], speaker=speaker)
+        if not talk.audio.seconds:
+            return
         cuts = [plain for _, plain in plain_cuts(raw)]
         if "tracks" in raw and any("recording" in c and len(channels_of(c)) < 2 for c in cuts):
             raise BadData(
                 "is mixed from single channels, so the user's and the agent's are not known"
             )
 
-        def audio(channel: int) -> Audio:
-            turns = [turn for turn in talk.turns if turn.speaker == names[channel]]
-            return side_audio(raw, {id(plain): [channel] for plain in cuts}, talk, shar, turns)
+        def audio(channels: tuple[int, ...], turns: list[Turn]) -> Audio:
+            return side_audio(raw, {id(plain): list(channels) for plain in cuts}, talk, shar, turns)
 
-        talk.audio, talk.hears_agent = audio(self.user), False
-        cut.use_channel_as_target(audio(self.agent))
+        talk.audio, talk.hears_agent = audio(self.user, self.roles.user_turns(talk.turns)), False
+        cut.use_channel_as_target(audio(self.agent, self.roles.agent_turns(talk.turns)))
 
 
 @dataclass(frozen=True)

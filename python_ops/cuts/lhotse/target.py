@@ -82,12 +82,13 @@ def _with_targets(raw: dict[str, Any]) -> Iterator[tuple[float, dict[str, Any]]]
 def _recording(raw: dict[str, Any]) -> dict[str, Any]:
     recording = raw["custom"]["target_audio"]
     refuse_shar(recording)
-    if _stretching(recording) != _stretching(raw.get("recording") or {}):
+    if stretching(recording) != stretching(raw.get("recording") or {}):
         raise BadData("has not had the same change of speed as its recording")
     return recording
 
 
-def _stretching(recording: dict[str, Any]) -> list:
+def stretching(recording: dict[str, Any]) -> list:
+    """Those of its transforms that change its length."""
     return [each for each in recording.get("transforms") or () if each["name"] in _STRETCHING]
 
 

@@ -40,9 +40,21 @@ def attach_alignments(raw: dict[str, Any], turns: list[Turn], every_turn: bool) 
         turn = turns[number]
         if (every_turn or turn.overhang) and "alignment" in supervision:
             with suppress(BadData):
-                if not has_marks(turn.text) and (words := _words(supervision)):
-                    words = _respelled(words, turn.text.split())
-                    turns[number] = _aligned(turn, words, _turn_start(turn, words, origin))
+                turns[number] = _own_words_aligned(turn, supervision, origin) or turn
+
+
+def time_words(raw: dict[str, Any], turns: list[Turn]) -> None:
+    """Put time marks around the own words of each turn that has an alignment and no marks yet."""
+    for number, (supervision, origin) in enumerate(_with_recording_time(raw)):
+        if timed := _own_words_aligned(turns[number], supervision, origin):
+            turns[number] = timed.with_alignment()
+
+
+def _own_words_aligned(turn: Turn, supervision: dict[str, Any], origin: float) -> Turn | None:
+    if has_marks(turn.text) or not (words := _words(supervision)):
+        return None
+    words = _respelled(words, turn.text.split())
+    return _aligned(turn, words, _turn_start(turn, words, origin))
 
 
 def _turn_start(turn: Turn, words: list[Word], origin: float) -> float:

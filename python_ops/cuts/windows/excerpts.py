@@ -182,12 +182,15 @@ def _is_recorded_whole(turn: Turn, talk: Conversation) -> bool:
     """Whether it overhangs, has no timed words, and lies within the files that the cut reads."""
     if not turn.overhang or turn.aligned or has_marks(turn.text):
         return False
+    if not all(part.holds(turn.start, turn.end) for each in talk.arrays.values() for part in each):
+        return False
     return turn.end - turn.start <= LONGEST_TURN and all(
         audio.tracks
         and audio.only is None
         and audio.offset + turn.start >= -1e-6
         and audio.offset + turn.end <= (audio.declared_seconds or 0) + 1e-3
         for audio in filter(None, (talk.audio, talk.target))
+        if talk.audio.seconds
     )
 
 
@@ -207,6 +210,7 @@ def _widened(talk: Conversation, whole: list[Turn], roles: Roles) -> Conversatio
     return replace(
         talk,
         duration=seconds,
+        start_in_cut=start,
         turns=[turn.shifted(-start) for turn in talk.turns],
         audio=wider(talk.audio, whole if talk.hears_agent else roles.user_turns(whole)),
         target=talk.target and wider(talk.target, roles.agent_turns(whole)),

@@ -75,7 +75,8 @@ def cut_out(
     talk, seconds = excerpt.applied_to(whole, roles), round(end - start, 8)
     turns = [replace(turn.shifted(-start), spills=True) for turn in talk.turns]
     audio, target = (each and each.trimmed(start, seconds) for each in (talk.audio, talk.target))
-    changes = {"id": f"{whole.id}-{number}", "duration": seconds, "window_start": start}
+    changes = {"id": f"{whole.id}-{number}", "duration": seconds}
+    changes |= {"window_start": start, "start_in_cut": start}
     return replace(talk, turns=turns, audio=audio, target=target, **changes), excerpt.left_out
 
 

@@ -14,7 +14,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from python_ops.cuts.conversation.marks import strip_marks
+from python_ops.cuts.arrays import Gap, is_agents
+from python_ops.cuts.conversation.marks import is_untimed, strip_marks
 from python_ops.cuts.conversation.structs import Conversation, Roles, TextExample, Turn
 from python_ops.duplex.tokens.channels import Channel, ChannelWriter, TurnFrames
 from python_ops.media.audio.timing import Grid, exact_frames
@@ -31,13 +32,25 @@ class Interruption(NamedTuple):
     silence: tuple[int, int]
     """The frames in which the agent's audio is silenced. Then `stop - start` are removed."""
 
+    def gaps(self, frame_length: float) -> tuple[Gap, Gap]:
+        """What is removed from the user's side, and from the agent's."""
+        seconds = (self.stop - self.start) * frame_length
+        return Gap(self.start * frame_length, seconds), Gap(self.silence[0] * frame_length, seconds)
+
 
 def choose_interruption(
-    user: Channel, agent: Channel, overlap: int, rng: KeyedRandom
+    user: Channel, agent: Channel, overlap: int, rng: KeyedRandom, may_silence: bool = True
 ) -> Interruption | None:
-    """Pick an agent turn and then a token of it, among those where no other turn is damaged."""
+    """Pick an agent turn and then a token of it, among those where no other turn is damaged.
+
+    Unless it `may_silence`, the rest of that turn must lie within the frames that are removed.
+    """
     by_turn = [_interruptions_of(index, user, agent, overlap) for index in range(len(agent.turns))]
-    possible = [options for options in by_turn if options]
+    possible = [
+        options
+        for options in by_turn
+        if options and (may_silence or options[0].turn.end <= options[0].stop + overlap)
+    ]
     if not possible:
         return None
     return rng.pick("interrupted token", rng.pick("interrupted turn", possible))
@@ -106,8 +119,10 @@ class TokenRules:
     roles: Roles
     mark_seconds: float
     """The seconds that a time mark counts, unless its turn has a unit of its own."""
-    places_words: bool
-    """Whether the user's words are placed by their time marks. Otherwise the marks are stripped."""
+    timed: tuple[str, ...]
+    """The roles whose words are placed by their time marks. The others' marks are stripped."""
+    must_be_timed: tuple[str, ...]
+    """Those among them that `timed_words` names. Their turns without marks are counted."""
     interruption_probability: float
     overlap: int
     default_prompt: str | None
@@ -124,9 +139,9 @@ class TokenRules:
         layout = self.right_aligned, self.prepend_space, self.s2s
         return ChannelWriter(self.encode, *ids, self.grid, *layout)
 
-    def unit_of(self, turn: Turn) -> Fraction | None:
-        """The frames that a mark counts in one of the user's turns. None strips the marks."""
-        if not self.places_words:
+    def unit_of(self, turn: Turn, role: str) -> Fraction | None:
+        """The frames that a mark counts in one of a role's turns. None strips the marks."""
+        if role not in self.timed:
             return None
         return exact_frames(turn.unit or self.mark_seconds, self.grid.frame_length)
 
@@ -139,6 +154,7 @@ class Tokenized(msgspec.Struct):
     prompt: np.ndarray
     interruption: Interruption | None
     tokens_lost: int
+    turns_untimed: int
 
 
 def tokenize(
@@ -155,20 +171,25 @@ def tokenize(
         ]
     turns = sorted(turns, key=attrgetter("start", "end"))
     user_turns, agent_turns = rules.roles.user_turns(turns), rules.roles.agent_turns(turns)
-    user = writer.write([(turn, rules.unit_of(turn)) for turn in user_turns], duration)
-    agent = writer.write([(turn, None) for turn in agent_turns], duration)
+    user = writer.write([(turn, rules.unit_of(turn, "user")) for turn in user_turns], duration)
+    agent = writer.write([(turn, rules.unit_of(turn, "agent")) for turn in agent_turns], duration)
     prompt_ids = [rules.bos, *rules.encode(prompt), rules.eos] if prompt else []
     tokens, interruption = (user.tokens, agent.tokens), None
-    wanted = rng.coin("interrupt", rules.interruption_probability)
-    if wanted and (interruption := choose_interruption(user, agent, rules.overlap, rng)):
+    if rng.coin("interrupt", rules.interruption_probability):
+        may_silence = not any(map(is_agents, talk.arrays))  # No code is known to mean silence.
+        interruption = choose_interruption(user, agent, rules.overlap, rng, may_silence)
+    if interruption:
         tokens = interrupt(user, agent, interruption, rules.overlap, rules.eos, rules.pad)
+    is_plain = rules.s2s or "agent" in rules.timed
+    timed = (turn for turn in turns if rules.roles.of(turn) in rules.must_be_timed)
     return Tokenized(
         *tokens,
         source_text=" ".join(strip_marks(turn.text) for turn in user_turns),
         target_text=" ".join(
-            strip_marks(turn.text) if rules.s2s or turn.unit else turn.text for turn in agent_turns
+            strip_marks(turn.text) if is_plain or turn.unit else turn.text for turn in agent_turns
         ),
         prompt=np.array(prompt_ids, np.int64),
         interruption=interruption,
         tokens_lost=user.lost + agent.lost,
+        turns_untimed=sum(is_untimed(turn.text) for turn in timed),
     )

@@ -52,6 +52,13 @@ def _speakers(layout: av.AudioLayout) -> list[str]:
     return names
 
 
+def one_channel(samples: np.ndarray, channel: int | None) -> np.ndarray:
+    """Of (time, channels) samples, as (time, 1). With None they stay as they are."""
+    if channel is not None and channel >= samples.shape[1]:
+        raise BadData(f"has {samples.shape[1]} channels, but channel={channel} is wanted")
+    return samples if channel is None else samples[:, channel : channel + 1]
+
+
 def to_float(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """The mean of the channels: (time, channels) int16 or float32 to (time,) float32."""
     scale = np.float32((1 / 32768 if samples.dtype == np.int16 else 1) / samples.shape[1])

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from python_ops.storage.extents import Extent
 
 _EXTENSIBLE = 0xFFFE
 _MAX_CHUNKS = 1000
+_HEAD_BYTES = 4096
 # By format tag and bits. libsndfile converts samples one by one, several times slower than reading.
 _DTYPES = {(1, 16): "<i2", (3, 32): "<f4"}
 _SUBTYPES = {
@@ -59,6 +61,14 @@ def wav_header(extent: Extent, head: bytes) -> Wav | None:
             return Wav(*coding, offset, min(size or extent.size, extent.size - offset))
         offset += size + size % 2
     return None
+
+
+def wav_ranges(offset: float, seconds: float, extent: Extent) -> Iterator[tuple[int, int]]:
+    """The bytes to fetch ahead for some seconds of a file. Only WAV maps times to bytes."""
+    yield 0, _HEAD_BYTES
+    if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):
+        start, size = (int(s * wav.rate) * wav.block for s in (offset, seconds))
+        yield wav.start + start - _HEAD_BYTES, wav.start + start + size + _HEAD_BYTES
 
 
 def outgrew_header(extent: Extent, wav: Wav) -> bool:

@@ -1,0 +1,1 @@
+"""Utterances with their transcripts, for speech recognition."""
