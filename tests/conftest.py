@@ -85,7 +85,7 @@ def bpe(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
-@pytest.fixture(scope="session", params=["video", "duplex", "lidar"])
+@pytest.fixture(scope="session", params=["video", "speech", "duplex", "lidar"])
 def kind(request):
     from tests.support.kinds import KINDS
 

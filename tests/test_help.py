@@ -13,12 +13,15 @@ from dali_pipelines import (
     LidarLoader,
     Loader,
     Source,
+    SpeechLoader,
     VideoTextLoader,
     VideoTransform,
 )
 from dali_pipelines.engine.options import Options
 
-LOADERS = pytest.mark.parametrize("loader", [VideoTextLoader, DuplexLoader, LidarLoader, Loader])
+LOADERS = pytest.mark.parametrize(
+    "loader", [VideoTextLoader, SpeechLoader, DuplexLoader, LidarLoader, Loader]
+)
 
 
 @LOADERS

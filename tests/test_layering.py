@@ -120,7 +120,7 @@ print(len(list(loader)), "scipy" in sys.modules)"""
     assert subprocess.run(command, capture_output=True, text=True).stdout == "1 False\n"
 
 
-@pytest.mark.parametrize("kind", ["video", "duplex", "lidar"])
+@pytest.mark.parametrize("kind", sorted(KIND_FOLDERS))
 def test_a_worker_starts_without_fsspec_or_asyncio(kind):
     program = f"import sys, python_ops.workers.serve, python_ops.{kind}.dataset as _"
     command = [sys.executable, "-c", f"{program}; print(*sys.modules)"]
@@ -133,5 +133,5 @@ def test_the_public_names():
         "VideoTextLoader", "DuplexLoader", "LidarLoader", "VideoTransform", "Source", "DataError",
         "build_loader", "loader_config", "from_config", "Loader", "Stats", "VideoStats",
         "DuplexStats", "LidarStats", "VideoBatch", "DuplexBatch", "LidarBatch", "DataModule",
-        "Bucket",
+        "Bucket", "SpeechLoader", "SpeechBatch", "SpeechStats", "LogMel",
     }  # fmt: skip

@@ -35,7 +35,7 @@ def test_the_installed_wheel_runs_the_demo(tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
     assert shipped(site) == shipped(ROOT) > {Path("dali_pipelines/py.typed")}
     done = run(site / "bin/dali-pipelines", "demo", "--json", env=os.environ | {"PYTHONPATH": site})
-    assert json.loads(done.stdout).keys() == {"video", "HD video", "duplex", "lidar"}
+    assert json.loads(done.stdout).keys() == {"video", "HD video", "speech", "duplex", "lidar"}
 
 
 def test_the_readmes_command_builds_the_core_in_place(tmp_path):

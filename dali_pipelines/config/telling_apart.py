@@ -7,17 +7,15 @@ that come with them, or their first rows, give them away.
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
+from dataclasses import replace
 from typing import Any
 
 from dali_pipelines.duplex.loader import DuplexLoader
 from dali_pipelines.speech.loader import SpeechLoader
 from python_ops.cuts.lhotse.cuts import supervisions
-from python_ops.cuts.lhotse.inputs import first_objects
 from python_ops.errors import BadData, DataError
 from python_ops.rows.columns import Schema
-from python_ops.rows.frames import parquet_rows
-from python_ops.rows.records import is_media_list, is_parquet
+from python_ops.rows.records import file_records, is_media_list, is_parquet, parse_record
 from python_ops.speech import schema as speech
 from python_ops.storage.files import Storage
 from python_ops.video import schema as video
@@ -29,17 +27,24 @@ DUPLEX_OPTIONS, SPEECH_OPTIONS = _DUPLEX - _SPEECH, _SPEECH - _DUPLEX
 _ROLES = {"user", "agent", "assistant"}
 _DUPLEX_FIELDS = {"target_audio", "agent_segments"}
 _ROWS_LOOKED_AT = 100
+_AS_NAMED = replace(speech.SCHEMA, paths=speech.SCHEMA.paths + speech.SCHEMA.aliases, aliases=())
+"""It finds a table's header, and renames no column."""
 
 
 def lists_speech(storage: Storage, path: str) -> bool:
     """Whether a manifest or a table names audio files and no videos. If it is bad, it does not."""
     with suppress(BadData, DataError):
-        if is_parquet(path):
-            return are_speech(islice(parquet_rows(storage, path), _ROWS_LOOKED_AT))
-        if is_media_list(storage, path, speech.SCHEMA):
+        if not is_parquet(path) and is_media_list(storage, path, speech.SCHEMA):
             return not is_media_list(storage, path, video.SCHEMA)
-        return are_speech(first_objects(storage, path, _ROWS_LOOKED_AT))
+        _, records = next(file_records(storage, path, _AS_NAMED), ((), []))
+        return are_speech(map(_row, records[:_ROWS_LOOKED_AT]))
     return False
+
+
+def _row(record: bytes) -> dict[str, Any]:
+    with suppress(BadData):
+        return parse_record(record)
+    return {}
 
 
 def are_speech(rows: Iterable[Any]) -> bool:

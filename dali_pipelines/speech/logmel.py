@@ -14,6 +14,8 @@ from python_ops.speech.dataset import Lengths
 NEMO_FLOOR, NEMO_LEAST_SPREAD = 2.0**-24, 1e-5
 WHISPER_FLOOR, WHISPER_DECADES = 1e-10, 8.0
 _MOST_FFT_SIZE = 2**15
+_FRAMES_AT_ONCE = 256
+"""All at once would take fresh memory, whose page faults cost more than the FFT."""
 
 
 @suggests_options
@@ -131,24 +133,29 @@ def log_mel(settings: LogMel, audio: np.ndarray, out: np.ndarray) -> None:
     if settings.preemphasis:
         signal = audio.copy()
         signal[1:] -= np.float32(settings.preemphasis) * audio[:-1]
-    if settings.padded:  # Frames that lie wholly in the silence are not computed.
+    if settings.padded:  # Of the frames that lie wholly in the silence, one stands for all.
         signal = np.pad(signal, (0, min(window + hop, settings.padded - len(signal))))
     signal = np.pad(signal, window // 2 + 1, "reflect" if settings.reflect else "constant")[1:]
     frames = np.lib.stride_tricks.sliding_window_view(signal, window)[::hop][: out.shape[1]]
-    spectrum = scipy.fft.rfft(frames * hann(settings), settings.fft_size)
-    power = np.square(spectrum.real) + np.square(spectrum.imag)
-    out[:, : len(frames)], out[:, len(frames) :] = _filters(settings) @ power.T, 0
+    bands = out[:, : len(frames)]
+    for first in range(0, len(frames), _FRAMES_AT_ONCE):
+        some = slice(first, first + _FRAMES_AT_ONCE)
+        spectrum = scipy.fft.rfft(frames[some] * hann(settings), settings.fft_size)
+        bands[:, some] = _filters(settings) @ np.square(np.abs(spectrum)).T
+    bands = _scaled(settings, bands)
+    out[:, : len(frames)], out[:, len(frames) :] = bands, bands[:, -1:]
+
+
+def _scaled(settings: LogMel, bands: np.ndarray) -> np.ndarray:
     if settings.normalize == "whisper":
-        np.log10(np.maximum(out, WHISPER_FLOOR, out=out), out=out)
-        np.maximum(out, out.max() - WHISPER_DECADES, out=out)
-        out[:] = out / 4 + 1
-    elif settings.normalize == "per_feature":
-        # Divided by the floor, silence is exactly 0, and has no rounding errors to scale up.
-        np.log(out / np.float32(NEMO_FLOOR) + 1, out=out)
-        out -= out.mean(1, keepdims=True)
-        out /= out.std(1, ddof=1, keepdims=True) + np.float32(NEMO_LEAST_SPREAD)
-    else:
-        np.log(out + np.float32(NEMO_FLOOR), out=out)
+        logs = np.log10(np.maximum(bands, WHISPER_FLOOR))
+        return np.maximum(logs, logs.max() - WHISPER_DECADES) / 4 + 1
+    if settings.normalize is None:
+        return np.log(bands + NEMO_FLOOR)
+    # Divided by the floor, silence is exactly 0, and has no rounding errors to scale up.
+    logs = np.log(bands / NEMO_FLOOR + 1)
+    spread = logs.std(1, ddof=1, keepdims=True)
+    return (logs - logs.mean(1, keepdims=True)) / (spread + NEMO_LEAST_SPREAD)
 
 
 @cache

@@ -82,12 +82,7 @@ class ArrayReader:
             if part.stretch[1] == math.inf:  # The cut is not mixed, so this is all.
                 return frames
             if out is None:
-                is_held = frames.dtype.kind == "f" or np.can_cast(
-                    np.min_scalar_type(part.fill), frames.dtype
-                )
-                out = np.full(
-                    (len(times), *frames.shape[1:]), part.fill if is_held else 0, frames.dtype
-                )
+                out = _filled((len(times), *frames.shape[1:]), part.fill, frames.dtype)
             if frames.shape[1:] != out.shape[1:]:
                 raise BadData(f"has frames of the shapes {out.shape[1:]} and {frames.shape[1:]}")
             out[low : low + len(frames)] = frames
@@ -123,6 +118,14 @@ def _frame_times(talk: Conversation, part: StoredArray, gap: Gap, max_bytes: int
     check_size(2 * count, max_bytes)
     times = np.arange(count) * part.frame_seconds
     return talk.start_in_cut + times + gap.seconds * (times + part.frame_seconds / 2 > gap.start)
+
+
+def _filled(shape: tuple[int, ...], fill: float, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind in "iu" and not (
+        fill % 1 == 0 and np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    ):
+        raise BadData(f"is {dtype}, but its cut was padded with {fill:g}")
+    return np.full(shape, fill, dtype)
 
 
 def _from_npy(extent: Extent, first: int, stop: int | None, max_bytes: int) -> np.ndarray:

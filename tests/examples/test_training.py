@@ -10,6 +10,8 @@ from unittest import mock
 
 import pytest
 
+from python_ops.synthetic.speech import write_utterances
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -44,6 +46,14 @@ def run_here(capsys, monkeypatch):
 def test_the_loss_falls(name, run_here):
     (_, first), *_, (_, last) = run_here(EXAMPLES / f"{name}.py")
     assert last < first / 2
+
+
+def test_fine_tuning_whisper_lowers_the_word_error_rate(tmp_path):
+    """With the real model, which is downloaded once."""
+    train = runpy.run_path(str(EXAMPLES / "whisper_finetune.py"))["train"]
+    manifest = write_utterances(tmp_path, 1)
+    before, after = train(manifest, manifest, 8, 1, 1e-4)
+    assert before >= 1 and after <= 0.5
 
 
 def check_resumed(before, after):

@@ -1,4 +1,4 @@
-"""The four loaders behind one face, each with numbered samples, augmentation and a `map`."""
+"""The five loaders behind one face, each with numbered samples, augmentation and a `map`."""
 
 import copy
 import io
@@ -14,7 +14,9 @@ from dali_pipelines import (
     DuplexLoader,
     LidarLoader,
     Loader,
+    LogMel,
     Source,
+    SpeechLoader,
     VideoTextLoader,
     VideoTransform,
 )
@@ -158,6 +160,23 @@ class Duplex(Kind):
         return [int(name[-4:]) for name in batch["audio_data"]["sample_id"]]
 
 
+class Speech(Video):
+    suffix, main, content = ".wav", "audio", Duplex.content
+
+    def write(self, folder, count, bad=(), first=0):
+        numbers = range(first, first + count)
+        self.write_files(folder, numbers, bad)
+        rows = [
+            {"audio_filepath": self.file(n), "duration": seconds(n), "token_labels": [n]}
+            for n in numbers
+        ]
+        return write_manifest(folder / "rows.jsonl", rows)
+
+    def open(self, data, **options):
+        masked = {"features": LogMel.nemo(mels=16), "spec_augment": {"freq_width": 4}}
+        return SpeechLoader(data, labels=LABELS, **masked | self.options(options))
+
+
 class Lidar(Kind):
     suffix, budget, main = ".npz", {"batch_size": 3}, "range_m"
     number = staticmethod(lambda sample: int(sample["clip_name"][-4:]))
@@ -248,7 +267,7 @@ def through_json(state):
     return json.loads(json.dumps(state))
 
 
-BUILT_IN = ("video", "duplex", "lidar")
-KINDS = {str(kind): kind for kind in (Video(), Duplex(), Lidar(), Custom())}
+BUILT_IN = ("video", "speech", "duplex", "lidar")
+KINDS = {str(kind): kind for kind in (Video(), Speech(), Duplex(), Lidar(), Custom())}
 
 PROCESSES = {"worker_type": "process", "num_workers": 2, "train": False}

@@ -15,7 +15,7 @@ from dali_pipelines import DataError, DuplexLoader, Source, from_config, loader_
 from tests.support.duplex import Numbers, make_cut, speechlike
 from tests.support.kinds import KINDS, flat, through_json, write_tar
 from tests.support.users import seconds
-from tests.support.video import LABELS, write_manifest
+from tests.support.video import write_manifest
 
 DUPLEX = KINDS["duplex"]
 ids = DUPLEX.epoch_ids
@@ -203,18 +203,6 @@ def test_values_that_make_no_sense_are_named(entries, keys, message):
         opened({"input_cfg": entries, **keys})
 
 
-def test_speech_recognition_data_is_refused_at_once(tmp_path):
-    rows = [{"audio_filepath": "a.wav", "duration": 1, "text": "a"}]
-    manifest = str(write_manifest(tmp_path / "m.json", rows))
-    for block in (
-        {"manifest_filepath": manifest, "labels": LABELS},
-        {"manifest_filepath": manifest, "use_lhotse": True, "batch_duration": 100},
-        {"input_cfg": [{"type": "nemo", "manifest_filepath": manifest}]},
-    ):
-        with pytest.raises(ValueError, match="nemo_tarred_to_duplex.*dali_pipelines.Loader"):
-            opened(block)
-
-
 @pytest.mark.parametrize(
     ("data", "model", "message"),
     [
@@ -222,7 +210,6 @@ def test_speech_recognition_data_is_refused_at_once(tmp_path):
         ({"add_audio_prompt": False}, {}, "add_audio_prompt.*EAR-TTS"),
         ({}, {"tts_config": {"latent_size": 512}}, "tts_config.*EAR-TTS"),
         ({}, {"audio_locator_tag": "<|audio|>"}, "audio_locator_tag.*SALM"),
-        ({}, {"preprocessor": {"_target_": "nemo.collections.asr.modules.Mel"}}, "recognition"),
     ],
 )
 def test_a_config_for_another_of_nemos_data_sets_is_refused(entries, data, model, message):

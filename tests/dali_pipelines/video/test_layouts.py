@@ -314,7 +314,9 @@ def test_rows_of_another_kind_are_named(tmp_path):
         with pytest.raises(DataError, match=cause):
             loaded(write_manifest(tmp_path / "a.jsonl", [row]))
     sounds = write(tmp_path / "a.txt", "a.wav 1\nb.wav 2\n")
-    assert "list of files" in command("check", sounds, status=1)
+    assert "no column audio_filepath" in command("check", sounds, status=1)
+    arrays = write(tmp_path / "c.txt", "a.npy 1\nb.npy 2\n")
+    assert "list of files" in command("check", arrays, status=1)
     prose = write(tmp_path / "b.txt", "Well, video, I said.\nvideo\nSee a.mp4 for more.\n")
     assert command("check", prose, "--json")["kind"] == "duplex"
 

@@ -51,7 +51,12 @@ def test_what_a_killed_job_was_writing_is_never_used_and_is_cleared(tmp_path, me
 def test_the_cache_may_be_deleted_or_torn_and_data_is_never_written_to(kind, tmp_path):
     data, cache = kind.shards(tmp_path / "data", [3, 3]), tmp_path / "cache"
     listing = {path: path.stat().st_mtime_ns for path in (tmp_path / "data").rglob("*")}
-    options = {**data, "cache_dir": cache, "train": False, "cache_decoded": str(kind) != "duplex"}
+    options = {
+        **data,
+        "cache_dir": cache,
+        "train": False,
+        "cache_decoded": str(kind) in ("video", "lidar"),
+    }
     with kind.open(**options) as loader:
         expected = epoch(loader)
         shutil.rmtree(cache, ignore_errors=True)
