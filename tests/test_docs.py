@@ -10,9 +10,11 @@ import numpy as np
 import pandas
 import pytest
 import soundfile
+from lhotse import NumpyFilesWriter
 
 from python_ops.synthetic.duplex import write_conversations
 from python_ops.synthetic.lidar import write_clips
+from python_ops.synthetic.speech import write_utterances
 from python_ops.synthetic.video import write_videos
 from tests.support.cli import command
 from tests.support.duplex import two_channel_cut
@@ -49,6 +51,13 @@ def user_folder(tmp_path_factory, bpe):
     turns = [(n % 2, 4 * n, 3, "10") for n in range(12)]
     stereo = two_channel_cut(folder / "stereo.wav", 50, turns)
     (folder / "stereo.jsonl").write_text(json.dumps(stereo.to_dict()))
+    with NumpyFilesWriter(folder / "codes") as writer:
+        stereo.codes = writer.store_array("stereo", np.zeros((625, 8), "i2"), 0.08, 0)
+    (folder / "coded.jsonl").write_text(json.dumps(stereo.to_dict()))
+    (folder / "moshi.jsonl").write_text(json.dumps({"path": "stereo.wav", "duration": 50}))
+    words = [["red", [n, n + 0.4], "SPEAKER_MAIN"] for n in range(49)]
+    (folder / "stereo.json").write_text(json.dumps({"alignments": words}))
+    write_utterances(folder)
     write_clips(folder / "clips", 2, 8)
     (folder / "noise").mkdir()
     soundfile.write(folder / "noise/a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 16000)

@@ -105,7 +105,7 @@ def test_a_fill_is_exact_or_refused():
     ("second", "pad", "said"),
     [
         ({"x": np.zeros((3, 2))}, {}, r"sample 1.*\(3, 2\).*sample 0.*\(2, 2\).*name it in pad"),
-        ({"x": np.zeros((3, 3))}, {"x": 0}, "only its first axis"),
+        ({"x": np.zeros((3, 3))}, {"x": 0}, "only the padded axis"),
         ({"x": np.zeros((2, 2)), "y": 1}, {}, r"only one of them has \['y'\]"),
         ({"y": 1}, {"x": 0}, "sample 1.*pad names 'x'"),
         ({"x": [1], "x_lens": 1}, {"x": 0}, "pad makes that key"),

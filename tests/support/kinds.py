@@ -14,7 +14,6 @@ from dali_pipelines import (
     DuplexLoader,
     LidarLoader,
     Loader,
-    LogMel,
     Source,
     SpeechLoader,
     VideoTextLoader,
@@ -23,6 +22,9 @@ from dali_pipelines import (
 from tests.support.lidar import small_clip
 from tests.support.users import Files, Words, seconds
 from tests.support.video import LABELS, row, write_manifest, write_video
+
+CODECS = {"use_codec_aug": True, "codec_prob": 0.7}
+CODECS["codec_settings"] = {"a": "-c:a pcm_mulaw", "b": "-ar 8k -c:a pcm_alaw"}
 
 
 class Kind:
@@ -152,9 +154,7 @@ class Duplex(Kind):
         return {"data": folder}
 
     def open(self, data, **options):
-        codecs = {"a": "-c:a pcm_mulaw", "b": "-ar 8k -c:a pcm_alaw"}
-        cfg = {"use_codec_aug": True, "codec_prob": 0.7, "codec_settings": codecs}
-        return DuplexLoader(data, tokenizer=Words(), cfg=cfg, **self.options(options))
+        return DuplexLoader(data, tokenizer=Words(), cfg=CODECS, **self.options(options))
 
     def ids(self, batch):
         return [int(name[-4:]) for name in batch["audio_data"]["sample_id"]]
@@ -173,8 +173,8 @@ class Speech(Video):
         return write_manifest(folder / "rows.jsonl", rows)
 
     def open(self, data, **options):
-        masked = {"features": LogMel.nemo(mels=16), "spec_augment": {"freq_width": 4}}
-        return SpeechLoader(data, labels=LABELS, **masked | self.options(options))
+        options = {"return_dict": True, "audio_cfg": CODECS, **self.options(options)}
+        return SpeechLoader(data, labels=LABELS, **options)
 
 
 class Lidar(Kind):

@@ -14,7 +14,7 @@ from dali_pipelines.engine.cuda import each_tensor
 from dali_pipelines.engine.graph_steps import Bundle, Move, Pad
 from dali_pipelines.engine.pipeline import Inputs, Pipeline, define
 from dali_pipelines.lidar.graph import SweepGraph
-from dali_pipelines.speech.graph import LogMelGraph, LogMelStep
+from dali_pipelines.speech.graph import LogMelGraph
 from dali_pipelines.video.graphs import DecoderGraph, FramesGraph, ReaderGraph
 from dali_pipelines.video.transform import resolved
 from tests.support.compare import epoch, fingerprint
@@ -122,9 +122,7 @@ def test_cuda_batches_equal_cpu_batches(worked, eleven):
     each_tensor(list(worked.open(eleven, **worked.budget)), theirs.append)
     for got, wanted in zip(ours, theirs, strict=True):
         assert got.is_cuda
-        is_features = str(worked) == "speech" and got.dim() == 3
-        allowed = LogMelStep.tolerance if is_features else 1e-6
-        torch.testing.assert_close(got.cpu(), wanted, atol=allowed, rtol=0)
+        torch.testing.assert_close(got.cpu(), wanted, atol=1e-6, rtol=0)
 
 
 @pytest.mark.gpu

@@ -112,6 +112,15 @@ def test_masks_are_whole_bands_and_frames_drawn_for_each_sample_in_training(rows
     assert len(drawn) == 12
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [LogMel.nemo(), LogMel.whisper(), LogMel()])
+def test_the_gpu_agrees_with_the_host(rows, features):
+    options = {"features": features, "spec_augment": True, "train": True, "batch_size": 3}
+    (ours,), (theirs,) = (speech_loader(rows, device=d, **options) for d in ("cuda", "cpu"))
+    assert ours["features"].is_cuda
+    assert (ours["features"].cpu() - theirs["features"]).abs().mean() < 1e-4
+
+
 def test_in_a_tuple_for_collate_fn_and_after_map(rows):
     options = {"features": LogMel.nemo(), "batch_size": 3, "worker_type": "thread"}
     (batch,) = speech_loader(rows, **options)

@@ -300,7 +300,7 @@ def test_a_photo_stands_as_its_exif_says(tmp_path):
         ("rows.pkl", pickle.dumps([1]), "a pickle"),
         ("rows.pq", b"PAR1\x15", "Parquet file"),
         ("rows.parquet", b"PAR1\x15", "cannot be read as Parquet"),
-        ("a.wav", b"RIFF\0\0\0\0WAVE", "a media file"),
+        ("sound.json", b"RIFF\0\0\0\0WAVE", "a media file"),
     ],
 )
 def test_a_file_of_another_kind_is_named(tmp_path, name, content, cause):
