@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from python_ops.errors import BadData
 from python_ops.storage.extents import Extent
@@ -19,8 +18,10 @@ MOST_LINE_BYTES = 64 * 2**20
 _LIMIT = f"{MOST_LINE_BYTES // 2**20} MiB"
 _TOO_LONG = b"\xff line too long"
 """Stands in for such a line, which is then a broken line like any other. It is not UTF-8."""
-_STRUCTURE = bytes(byte in b'"[]{},' for byte in range(256))
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_OPENING, _COMMA, _AFTER_ITEM, _CLOSING, _EMPTY = map(
+    re.compile, (r"\s*\[\s*", r"\s*,\s*", r"\s*[,\]]", r"\s*\]\s*", r"\s*\[\s*\]\s*")
+)
 
 Runs = Iterator[tuple[Sequence[int], list[bytes]]]
 """Lines, many at a time, with the numbers by which errors call them."""
@@ -147,58 +148,31 @@ def _split(chunks: Iterator[bytes]) -> Runs:
 
 
 def _array_items(chunks: Iterator[bytes]) -> Runs:
-    """Cut one JSON array at its own commas, a chunk at a time, so that it may be of any size."""
-    count, rest, scanner = 0, _Unfinished(), _ArrayScanner()
-    opened = closed = False
-    for chunk in chunks:
-        items, start = [], 0
-        for cut in [] if closed else scanner.cuts(chunk):
-            if opened:
-                item, closed = rest.finish(chunk[start:cut]).strip(), chunk[cut : cut + 1] != b","
-                if item:
-                    items.append(item)
-                elif count or items or not closed:
-                    raise BadData(f"is not valid JSON: item {count + len(items) + 1} is empty")
-            opened, start = True, cut + 1
-            if closed:
+    """The items of one JSON array, a chunk at a time, so that it may be of any size."""
+    decode, count, text, retry_at = json.JSONDecoder(strict=False).raw_decode, 0, "", 0
+    pieces = (chunk.decode(errors="surrogatepass") for chunk in chunks)
+    for piece in itertools.chain(pieces, [None]):
+        text += piece or ""
+        if piece is not None and len(text) < retry_at:
+            continue
+        items, done, cause = list[bytes](), 0, "it does not end with ]"
+        while before := (_COMMA if count or items else _OPENING).match(text, done):
+            try:
+                end = decode(text, before.end())[1]
+            except (ValueError, RecursionError) as error:  # It may go on in the next chunk.
+                cause = getattr(error, "msg", str(error))
                 break
-        if not closed:
-            rest.add(chunk[start:])
-        elif chunk[start:].strip():
-            raise BadData(
-                f"is not valid JSON: more follows its array of {count + len(items)} items"
-            )
+            if not _AFTER_ITEM.match(text, end):  # So may a number.
+                break
+            item, done = text[before.end() : end].encode(errors="surrogatepass"), end
+            items.append(item if len(item) <= MOST_LINE_BYTES else _TOO_LONG)
         if items:
             yield range(count + 1, count + 1 + len(items)), items
-            count += len(items)
-    if not closed:
-        raise BadData(f"is not valid JSON: its array is cut off or broken after item {count}")
-
-
-class _ArrayScanner:
-    """Follows the strings and brackets of JSON from chunk to chunk."""
-
-    def __init__(self) -> None:
-        self._depth, self._in_string, self._escaped = 0, False, False
-
-    def cuts(self, chunk: bytes) -> list[int]:
-        """The places of the outermost brackets, and of the commas directly within them."""
-        if not chunk:
-            return []
-        # With escapes blanked out, each quote that is left opens or closes a string.
-        plain = b"_" + chunk[1:] if self._escaped else chunk
-        if b"\\" in plain:
-            plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaped = plain.endswith(b"\\")
-        places = np.flatnonzero(np.frombuffer(plain.translate(_STRUCTURE), bool))
-        marks = np.frombuffer(plain, np.uint8)[places]
-        quotes = marks == ord('"')
-        outside = ~(quotes | np.logical_xor.accumulate(quotes) ^ self._in_string)
-        self._in_string ^= bool(np.count_nonzero(quotes) % 2)
-        places, marks = places[outside], marks[outside]
-        opens = (marks == ord("[")) | (marks == ord("{"))
-        closes = (marks == ord("]")) | (marks == ord("}"))
-        steps = opens.astype(np.int64) - closes
-        depths = self._depth + np.cumsum(steps)
-        self._depth += int(steps.sum())
-        return places[depths + closes == 1].tolist()
+        count, text = count + len(items), text[done:]
+        retry_at = min(2 * len(text), MOST_LINE_BYTES)
+        if len(text) > MOST_LINE_BYTES:
+            raise BadData(f"is not valid JSON: item {count + 1} is broken, or longer than {_LIMIT}")
+    if not (ending := (_CLOSING if count else _EMPTY).match(text)):
+        raise BadData(f"is not valid JSON: it is cut off or broken after item {count}: {cause}")
+    if ending.end() < len(text):
+        raise BadData(f"is not valid JSON: more follows its array of {count} items")
