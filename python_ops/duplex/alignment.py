@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Container
-from typing import Any, BinaryIO
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from python_ops.cuts.audio import AudioReader
@@ -51,22 +50,14 @@ class Aligner:
         if not turns:
             return {}
 
-        def write(file: BinaryIO) -> None:
+        def align() -> dict[int, str | None]:
             audio = self._reader.read(talk, self._reader.length(talk, _RATE), _RATE)
             with self._lock:
                 self._load(device)
-                texts = {number: self._align(audio, turn) for number, turn in turns.items()}
-            file.write(msgspec.json.encode(texts))
+                return {number: self._align(audio, turn) for number, turn in turns.items()}
 
         key = (self._name, self._frame_length, self._reader.channel, turns, self._identity(talk))
-        for _ in range(2):
-            with self._reader.storage.cache.open("alignment", key, write) as file:
-                if content := file.read():
-                    break
-            self._reader.storage.cache.discard(
-                "alignment", key
-            )  # An empty entry comes from a power cut.
-        return msgspec.json.decode(content, type=dict[int, str | None])
+        return self._reader.storage.cache.load_value("alignment", key, dict[int, str | None], align)
 
     def _identity(self, talk: Conversation) -> object:
         with blame(talk.file, f"cut {talk.id}"):

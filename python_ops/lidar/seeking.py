@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from python_ops.errors import BadData, Unreachable, reading
+from python_ops.errors import BadData, Unreachable
 from python_ops.lidar import restarts
 from python_ops.lidar.clip import BY_SWEEP, Mode, Window
 from python_ops.lidar.npz import Npz
@@ -13,10 +13,7 @@ _WORTH_A_RESTART = 4  # sweeps before the latest window
 
 
 def saved_restarts(cache: Cache, key: object, mode: Mode) -> restarts.Restarts | None:
-    if not (file := cache.get("restarts", (key, mode.span))):
-        return None
-    with file, reading(cache.folder):
-        return restarts.load(file.read())
+    return cache.load_kept("restarts", (key, mode.span), lambda file: restarts.load(file.read()))
 
 
 def read_with_restarts(

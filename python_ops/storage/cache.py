@@ -14,13 +14,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from python_ops.errors import EXHAUSTED, CacheError, CacheTooSmall, StorageError, reading
+import msgspec
+
+from python_ops.errors import EXHAUSTED, BadData, CacheError, CacheTooSmall, StorageError, reading
 from python_ops.storage.cache_folder import GONE, Admission, CacheFolder
 
 DEFAULT_MAX_BYTES = 50 * 2**30
 Writer = Callable[[BinaryIO], object]
+T = TypeVar("T")
 
 _DISK_FAULTS = (*EXHAUSTED, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
 _COPIES = ("inflated-", "download-")
@@ -108,6 +111,36 @@ class Cache:
                     if any(entry.startswith(_COPIES) for entry in admission.displaced):
                         self._warn_of_crowding()
                 return open(f"/proc/self/fd/{scratch.fileno()}", "rb", buffering=0)
+
+    def load(self, kind: str, key: object, read: Callable[[BinaryIO], T], write: Writer) -> T:
+        """As `open`, but gives what `read` makes of the entry. A torn one is made again."""
+        for _ in range(2):
+            if (value := self._checked(kind, key, self.open(kind, key, write), read)) is not None:
+                return value
+        raise CacheError.of(self.folder, OSError("what is written to it cannot be read back"))
+
+    def load_kept(self, kind: str, key: object, read: Callable[[BinaryIO], T]) -> T | None:
+        """Likewise for `get`: None if there is no entry, or a torn one."""
+        return self._checked(kind, key, file, read) if (file := self.get(kind, key)) else None
+
+    def load_value(self, kind: str, key: object, shape: Any, make: Callable[[], T]) -> T:
+        """`load` for a value of the type `shape`, which is kept as MessagePack."""
+        return self.load(
+            kind,
+            key,
+            lambda file: msgspec.msgpack.decode(file.read(), type=shape),
+            lambda file: file.write(msgspec.msgpack.encode(make())),
+        )
+
+    def _checked(
+        self, kind: str, key: object, file: BinaryIO, read: Callable[[BinaryIO], T]
+    ) -> T | None:
+        """Entries are not synced, so a power cut can tear one. `read` then raises or gives None."""
+        with file, suppress(BadData, ValueError, msgspec.DecodeError), reading(self.folder):
+            if (value := read(file)) is not None:
+                return value
+        self.discard(kind, key)
+        return None
 
     def temporary(self) -> BinaryIO:
         """A nameless file on the cache's disk, for what no later process could reuse.
@@ -202,6 +235,11 @@ class Cache:
             "shards or downloads that are in use were evicted, and are inflated or fetched again "
             "and again. Raise cache_max_bytes, use plain tars, or set shuffle_n"
         )
+
+
+def reopened(file: BinaryIO) -> BinaryIO:
+    """The same file, which stays open when `file` is closed."""
+    return open(os.dup(file.fileno()), "rb", buffering=0)
 
 
 def _name(kind: str, key: object) -> str:

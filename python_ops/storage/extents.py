@@ -4,6 +4,8 @@ import io
 import os
 from typing import Any, BinaryIO, TypeVar
 
+from cachetools import LRUCache
+
 from python_ops.errors import BadData, DataError, Unreachable, read_failure, reading
 from python_ops.storage import remote
 from python_ops.storage.held import find_held
@@ -138,7 +140,7 @@ class RemoteExtent(Extent):
     def __init__(self, url: str, stamp: Stamp, patience: float) -> None:
         self._url, self._stamp, self._start, self.size = url, stamp, 0, stamp.size or 0
         self._patience, self.block_bytes = patience, _BLOCK
-        self._blocks: dict[int, bytes] = {}
+        self._blocks = LRUCache[int, bytes](_BLOCKS_KEPT)
         self._failure: Unreachable | OSError | None = None
 
     def __exit__(self, *raised: object) -> None:
@@ -176,7 +178,8 @@ class RemoteExtent(Extent):
 
     def narrow(self, start: int, size: int) -> None:
         self._check(start, size)
-        self._start, self.size, self._blocks = self._start + start, size, {}
+        self._start, self.size = self._start + start, size
+        self._blocks.clear()
 
     def _held(self, offset: int, size: int) -> tuple[int, int] | None:
         start = self._start + offset
@@ -184,16 +187,11 @@ class RemoteExtent(Extent):
 
     def _block(self, offset: int) -> tuple[int, bytes]:
         """The start and the bytes of one that has this offset."""
-        start = next((s for s, data in self._blocks.items() if s <= offset < s + len(data)), None)
-        if start is None:
+        start = next((s for s in self._blocks if s <= offset < s + self.block_bytes), None)
+        if start is None or offset >= start + len(self._blocks[start]):
             start = max(0, min(offset, self.size - self.block_bytes))
-            block = self.read_exactly(start, min(self.block_bytes, self.size - start))
-        else:
-            block = self._blocks.pop(start)
-        if len(self._blocks) >= _BLOCKS_KEPT:
-            del self._blocks[next(iter(self._blocks))]
-        self._blocks[start] = block
-        return start, block
+            self._blocks[start] = self.read_exactly(start, min(self.block_bytes, self.size - start))
+        return start, self._blocks[start]
 
 
 class _ExtentFile(io.RawIOBase):

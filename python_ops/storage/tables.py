@@ -6,7 +6,6 @@ are mapped, so the ranks of a machine share one copy; a record is read when it i
 
 import itertools
 import mmap
-import os
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +14,8 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData, reading
-from python_ops.storage.cache import Cache
+from python_ops.errors import reading
+from python_ops.storage.cache import Cache, reopened
 from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 _SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
@@ -109,16 +108,12 @@ def cached_table(
         fill(writer)
         writer.finish()
 
-    if key is None:
-        with cache.writing(), cache.temporary() as file:
-            write(file)
-            file.flush()
-            return Table(open(os.dup(file.fileno()), "rb", buffering=0), cache.folder)
-    key = (_RULES, key)
-    file = cache.open(kind, key, write)
-    try:
-        return Table(file, cache.folder)
-    except (BadData, ValueError, msgspec.DecodeError):  # torn by a power cut
-        file.close()
-        cache.discard(kind, key)
-        return Table(cache.open(kind, key, write), cache.folder)
+    def read(file: BinaryIO) -> Table:
+        return Table(reopened(file), cache.folder)
+
+    if key is not None:
+        return cache.load(kind, (_RULES, key), read, write)
+    with cache.writing(), cache.temporary() as file:
+        write(file)
+        file.flush()
+        return read(file)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import BinaryIO
 
 import av
-import msgspec
 import numpy as np
 
 from python_ops.errors import BadData, CacheError
@@ -16,7 +15,7 @@ from python_ops.media.audio.packet_decoder import FrameBuffer, to_array
 from python_ops.media.audio.seek import SeekIndex, build_index, read_by_index
 from python_ops.media.audio.stream import AudioFile, DamagedAudio
 from python_ops.media.audio.timing import AudioRequest, Decoded, check_size
-from python_ops.storage.cache import Cache
+from python_ops.storage.cache import Cache, reopened
 from python_ops.storage.extents import Extent, LocalExtent
 from python_ops.storage.lru import LruCache
 
@@ -68,18 +67,10 @@ class CompressedReader:
         return index
 
     def _cached_index(self, key: object, build: Callable[[], SeekIndex]) -> SeekIndex:
-        def write(file: BinaryIO) -> None:
-            file.write(msgspec.msgpack.encode(build()))
-
-        for _ in range(2):
-            try:
-                with self._cache.open("audio-index", key, write) as file:
-                    return msgspec.msgpack.decode(file.read(), type=SeekIndex)
-            except msgspec.DecodeError:  # half written, as after a power cut
-                self._cache.discard("audio-index", key)
-            except CacheError as error:
-                self._cache.warn_once(f"each worker makes its own audio indexes, because {error}")
-                break
+        try:
+            return self._cache.load_value("audio-index", key, SeekIndex, build)
+        except CacheError as error:
+            self._cache.warn_once(f"each worker makes its own audio indexes, because {error}")
         return build()
 
     def _decoded_copy(self, key: object, audio: AudioFile, index: SeekIndex) -> Extent | None:
@@ -92,15 +83,13 @@ class CompressedReader:
                 for _, frames, _ in stream.decode(stream.packets()):
                     file.writelines(to_array(frame).T.tobytes() for frame in frames)
 
+        def read(file: BinaryIO) -> Extent | None:
+            is_whole = file.seek(0, 2) == size
+            return LocalExtent(reopened(file), self._cache.folder) if is_whole else None
+
         if size <= self._cache.max_bytes // 4 and not self._cache.has("audio-samples", key):
             self._cache.offer("audio-samples", key, write)
-        if not (file := self._cache.get("audio-samples", key)):
-            return None
-        if (copy := LocalExtent(file, self._cache.folder)).size != size:  # half written
-            copy.close()
-            self._cache.discard("audio-samples", key)
-            return None
-        return copy
+        return self._cache.load_kept("audio-samples", key, read)
 
 
 def _read_from_start(audio: AudioFile, request: AudioRequest) -> Decoded:

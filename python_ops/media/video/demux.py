@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
 
 import av
 
@@ -71,16 +70,14 @@ def is_seekable(storage: Storage, file: FileRef, extent: Extent) -> bool:
     """Whether a file keeps one clock, palette and codec header. Only reading all its packets can
     tell, so the answer is kept in the cache."""
 
-    def write(answer: BinaryIO) -> None:
+    def is_steady() -> bool:
         with open_video(extent) as stream:
             packets = Packets(stream, indexed=False)
             try:
                 while packets.read(1) and not stream.changed:
                     pass
-                steady = not stream.changed
             except av.InvalidDataError:  # Rows that end before the damage can still be read.
-                steady = False
-        answer.write(b"yes" if steady else b"no")
+                return False
+            return not stream.changed
 
-    with storage.cache.open("seekable", file.identity(storage), write) as answer:
-        return answer.read() == b"yes"
+    return storage.cache.load_value("seekable", file.identity(storage), bool, is_steady)

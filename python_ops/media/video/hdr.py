@@ -16,7 +16,6 @@ import av
 import numpy as np
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
-from python_ops.errors import reading
 from python_ops.media.ffmpeg import PYAV_MAJOR
 from python_ops.storage.cache import Cache
 
@@ -81,13 +80,11 @@ def _table(hdr: Hdr, cache: Cache) -> np.ndarray:
         file.write(_mapped(hdr).data)
         gc.collect()  # PyAV 16's graph has threads, which a forked child must not find as garbage.
 
-    key = _RULES, hdr, av.library_versions["libswscale"]
-    with cache.open("tone-map", key, write) as file, reading(cache.folder):
-        if file.seek(0, 2) == 3 * _SIDE**2:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.frombuffer(content, np.uint8).reshape(-1, 3)
-    cache.discard("tone-map", key)  # torn by a power cut
-    return _table(hdr, cache)
+    def read(file: BinaryIO) -> np.ndarray:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(content, np.uint8).reshape(_SIDE**2, 3)
+
+    return cache.load("tone-map", (_RULES, hdr, av.library_versions["libswscale"]), read, write)
 
 
 def _mapped(hdr: Hdr) -> np.ndarray:

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from python_ops.errors import reading
 from python_ops.media.ffmpeg import ONE_THREAD
 from python_ops.media.video.convert import FULL_COLOUR
 from python_ops.media.video.selection import RowFrames, Selection, sample_row
@@ -127,18 +126,14 @@ def store(cache: Cache, key: object, frames: np.ndarray, video: Video) -> None:
 
 def _read(cache: Cache, key: object) -> tuple[np.ndarray, _Facts] | None:
     """The frames are mapped, read-only. They hold a file open until they are dropped."""
-    file = cache.get(_KIND, key)
-    if file is None:
-        return None
-    try:
-        with file, reading(cache.folder):
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(file: BinaryIO) -> tuple[np.ndarray, _Facts]:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         footer = content[-8 - int.from_bytes(content[-8:], "little") : -8]
         shape, facts = msgspec.json.decode(footer, type=tuple[list[int], _Facts])
         return np.frombuffer(content, np.uint8, math.prod(shape)).reshape(shape), facts
-    except (ValueError, msgspec.DecodeError):  # torn by a power cut
-        cache.discard(_KIND, key)
-        return None
+
+    return cache.load_kept(_KIND, key, read)
 
 
 def _key(request: Request) -> tuple:
