@@ -70,12 +70,10 @@ def quick_start(monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """Recordings that are not ours to distribute; see docs/architecture.md."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("DALI_PIPELINES_TEST_DATA", default))
-    if not folder.is_dir():
+    """Recordings that are not ours to distribute; see CONTRIBUTING.md."""
+    if not (folder := os.environ.get("DALI_PIPELINES_TEST_DATA")):
         pytest.skip("set DALI_PIPELINES_TEST_DATA to run on real recordings")
-    return folder
+    return Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -10,11 +10,6 @@ from python_ops.text.templates import Ends, has_template, special_ids, template_
 from python_ops.text.tokenizers import Tokenizer, adapt, loaded
 from python_ops.text.transcripts import TranscriptEncoder
 
-
-class _LeftOut(int):
-    """A default that can be told from the same number given by the caller."""
-
-
 CHARACTER_DEFAULTS: dict[str, Any] = {
     "parser": "en",
     "normalize": True,
@@ -22,7 +17,7 @@ CHARACTER_DEFAULTS: dict[str, Any] = {
     "blank_index": -1,
     "bos_id": None,
     "eos_id": None,
-    "pad_id": _LeftOut(0),
+    "pad_id": None,
 }
 
 
@@ -37,7 +32,7 @@ def text_encoder(
     if not isinstance(start_end, bool | np.bool_) and start_end != "tokenizer":
         arguments.refuse("use_start_end_token", start_end, "True or False, or 'tokenizer'")
     pad = characters.pop("pad_id")
-    if abs(arguments.integer("pad_id", pad, None)) >= 2**63:
+    if pad is not None and abs(arguments.integer("pad_id", pad, None)) >= 2**63:
         arguments.refuse("pad_id", pad, "an integer that fits into 64 bits")
     encoder: Tokenizer | CharacterParser | None
     if tokenizer is None:
@@ -52,15 +47,17 @@ def text_encoder(
         tokenizer = loaded(tokenizer)
         encoder = adapt(tokenizer)
         start, end = _ends(tokenizer, encoder, start_end)
-        if isinstance(pad, _LeftOut):
-            pad = encoder.pad or 0
+        if pad is None:
+            pad = encoder.pad
     room = None
     if max_tokens is not None:
         room = arguments.integer("max_tokens", max_tokens, 1) - len(start + end)
         if room < 0:
             allowed = f"at least {len(start + end)}, the number of start and end tokens"
             arguments.refuse("max_tokens", max_tokens, allowed)
-    return TranscriptEncoder(encoder, start, end, int(pad), room, raw=as_dict and encoder is None)
+    return TranscriptEncoder(
+        encoder, start, end, int(pad or 0), room, raw=as_dict and encoder is None
+    )
 
 
 def _given_id(name: str, value: Any) -> tuple[int, ...]:

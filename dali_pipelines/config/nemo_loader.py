@@ -1,6 +1,5 @@
 """The loaders of speech, made to mix, batch and seed as NeMo's Lhotse block asks."""
 
-import math
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -11,10 +10,10 @@ import torch
 from dali_pipelines.config.nemo_batching import Buckets, Quadratic
 from dali_pipelines.config.nemo_mix import Mix
 from dali_pipelines.duplex.loader import DuplexLoader
+from dali_pipelines.engine import migrations
 from dali_pipelines.engine.placement import process_group_runs
 from dali_pipelines.speech.loader import SpeechLoader
 from python_ops.plan.catalog import Catalog
-from python_ops.plan.order import shares_of
 
 _RANDOM_SEEDS = ("trng", "randomized")
 _Base: Any = DuplexLoader if TYPE_CHECKING else object
@@ -45,24 +44,18 @@ class _AsNemo(_Base):
         catalog = self._kind.dataset.catalog
         before = catalog.weights, self._options.seed, self._seed_chosen
         weights, seed = self._weights(catalog), self._options.seed
-        released = self._mix.shares([part.count for part in catalog.sources], equal=False)
-        was = saved.get("weights", ())
-        old_mix = _same_mix(was, released) and not _same_mix(was, weights)
+        joined = self._mix.shares([part.count for part in catalog.sources], equal=False)
+        old_mix = migrations.has_old_mix(saved, weights, joined)
         if self._random_seed and type(saved.get("seed")) is int:
             seed = saved["seed"]
-        self._adopt(was if old_mix else weights, seed, True)
+        self._adopt(saved["weights"] if old_mix else weights, seed, True)
         try:
             super().load_state_dict(state_dict)
         except ValueError:
             self._adopt(*before)
             raise
         if old_mix:
-            now = "each cut once" if weights is None else f"the shares {shares_of(weights)}"
-            warnings.warn(
-                "the state was saved when input_cfg was read otherwise, so this run keeps its old "
-                f"mix ({'by size' if was is None else was}). A new run gives {now}, as NeMo does",
-                stacklevel=2,
-            )
+            warnings.warn(migrations.old_mix_warning(saved["weights"], weights), stacklevel=2)
         return None
 
     def _adopt(self, weights: list[float] | None, seed: int, chosen: bool) -> None:
@@ -113,13 +106,3 @@ class NemoDuplexLoader(_AsNemo, DuplexLoader):
 
 class NemoSpeechLoader(_AsNemo, SpeechLoader):
     pass
-
-
-def _same_mix(saved: Any, weights: list[float] | None) -> bool:
-    """Whether a state's shares, which are rounded, are these weights."""
-    if weights is None or not isinstance(saved, list):
-        return saved is weights
-    return len(saved) == len(weights) and all(
-        isinstance(old, int | float) and math.isclose(old, new, rel_tol=1e-7)
-        for old, new in zip(saved, shares_of(weights), strict=True)
-    )

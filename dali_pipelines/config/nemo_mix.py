@@ -40,8 +40,7 @@ class Mix:
     def shares(self, sizes: list[int], equal: bool) -> list[float] | None:
         """For `sources()`, which have these numbers of samples. None if they are simply joined.
 
-        Entries without weights get `equal` shares, as in NeMo. Else they are joined, which is how
-        release 0.1.0 read them, and so what the states that it saved stand for.
+        Entries without weights get `equal` shares, as in NeMo. Else they are joined.
         """
         return self._shares(iter(sizes), equal)[1]
 

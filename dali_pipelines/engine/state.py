@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dali_pipelines.engine import migrations
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.order import shares_of
 from python_ops.plan.planner import Planner, PlanOptions
@@ -82,6 +83,6 @@ def load(state: Any, plan: dict[str, Any], planner: Planner) -> tuple[Cursor, in
     if differences:
         raise ValueError("the state was saved by a different loader: " + "; ".join(differences))
     position = saved.position
-    if position and not saved.split_further:
-        position = planner.position_after(position, saved.epoch)
+    if not saved.split_further:
+        position = migrations.split_position(planner, saved.epoch, position)
     return Cursor(saved.epoch, position, saved.finished), saved.world_size

@@ -89,7 +89,7 @@ class SpeechLoader(BaseLoader[Any, SpeechStats]):
         blank_index: With `labels`: an index that is then removed.
         bos_id: With `labels`: a token to begin with.
         eos_id: With `labels`: a token to end with.
-        pad_id: The token to pad with. Left out, it is the tokenizer's own, or else 0.
+        pad_id: The token to pad with. None is the tokenizer's own, or else 0.
         shuffle_n: Shuffle shards, then samples within a window this long. None shuffles all.
         shard_strategy: "scatter" splits the samples over ranks; "replicate" gives each rank all.
     """
@@ -127,7 +127,7 @@ class SpeechLoader(BaseLoader[Any, SpeechStats]):
         blank_index: int = -1,
         bos_id: int | None = None,
         eos_id: int | None = None,
-        pad_id: int = CHARACTER_DEFAULTS["pad_id"],
+        pad_id: int | None = None,
         shuffle_n: int | None = None,
         shard_strategy: ShardStrategy = "scatter",
         batch_size: int | None = None,

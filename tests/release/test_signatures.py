@@ -18,8 +18,12 @@ from tests.support import cli
 
 RELEASED = read_stored("signatures.json")
 REQUIRED = "required"
-# Averaging a call's two channels put the agent's speech into the user's audio.
-CHANGED_DEFAULTS = {"DuplexLoader": {("channel", "'average'"): "'auto'"}}
+CHANGED_DEFAULTS = {
+    # Averaging a call's two channels put the agent's speech into the user's audio.
+    "DuplexLoader": {("channel", "'average'"): "'auto'"},
+    # Left out, it always was the tokenizer's own, or else 0.
+    "VideoTextLoader": {("pad_id", "0"): "None"},
+}
 
 
 def parameters_of(function):
