@@ -4,6 +4,7 @@ import gc
 import http.client
 import json
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -111,6 +112,20 @@ def start(kind: str, resume_at: float = 0, **options: Any) -> dict[str, float]:
         next(iter(loader))
         seconds = time.perf_counter() - begin
         return {"seconds": seconds, "held": psutil.Process().memory_info().rss}
+
+
+def bucket(port: int | None, **options: Any) -> dict[str, float]:
+    """From construction to the first batch. The memory is this process's peak, and what its
+    children have of their own."""
+    os.environ["no_proxy"] = "127.0.0.1"
+    before, begin = _server_counts(port), time.perf_counter()
+    with _open("video", train=True, device="cpu", **options) as loader:
+        batch = next(iter(loader))
+        found = {"seconds": time.perf_counter() - begin, "digest": _digest(batch)}
+        found |= {key: value - before[key] for key, value in _server_counts(port).items()}
+        children = psutil.Process().children(recursive=True)
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return found | {"memory": peak + sum(each.memory_full_info().uss for each in children)}
 
 
 def _digest(batch: Any) -> int:

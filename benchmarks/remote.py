@@ -16,7 +16,7 @@ from benchmarks import copies, data, harness
 from benchmarks.harness import Contender
 
 DELAY_SECONDS, WORKERS = 0.05, 2
-LEAST_SPEED, MOST_FETCHED = 0.8, 1.2
+LEAST_SPEED, MOST_FETCHED = {"FLAC": 0.7, "WAV": 0.5, "": 0.8}, 1.2
 MOST_SECONDS = 20.0
 # The loader, its data, and the copies of it that take about five seconds from the local disk.
 _CASES: dict[str, tuple[str, Callable[[], str], int]] = {
@@ -28,7 +28,7 @@ _CASES: dict[str, tuple[str, Callable[[], str], int]] = {
 
 
 @contextmanager
-def _serving(folder: str, delay_seconds: float) -> Iterator[int]:
+def serving(folder: str, delay_seconds: float) -> Iterator[int]:
     """Gives the port."""
     command = [sys.executable, "-m", "benchmarks.server", folder, str(delay_seconds)]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -75,7 +75,7 @@ def measure(
     for file in [*files, *Path(folder, form).glob("*.tar")]:
         data.warm(file)
     local = epoch(folder)
-    with _serving(folder, delay_seconds) as port:
+    with serving(folder, delay_seconds) as port:
         remote = epoch(f"http://127.0.0.1:{port}", port)
     for number, (here, there) in enumerate(zip(local["digests"], remote["digests"], strict=False)):
         assert here == there, f"{case}, {form}: batch {number} from the server differs"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import cases, first_pass, parts, remote, report, scale, throughput
+from benchmarks import bucket, cases, first_pass, parts, remote, report, scale, throughput
 from benchmarks.cases import Case
 from benchmarks.parts import Parts, Results
 from benchmarks.targets import FILLING, FIRST_PASS, LATER, LEAST_FIRST_PASS, MEMORY
@@ -51,7 +51,7 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
         found[FILLING + case.name] = partial(
             after_later, first_pass.filling, case, _FILLING_SECONDS[case.kind] * size, rounds
         )
-    found |= remote.parts(size=size)
+    found |= remote.parts(size=size) | {"Large bucket": partial(bucket.measure, size)}
     found["tokens"] = partial(_agreement, "nemo_tokens:compare", arguments.nemo_python)
     found["s2s tokens"] = partial(
         _agreement, "nemo_tokens:compare_speech_to_speech", arguments.nemo_python

@@ -97,10 +97,13 @@ class Loader(BaseLoader[Any, Stats]):
         cache_dir: Path | None = None,
         cache_max_bytes: int = DEFAULT_MAX_BYTES,
         cache_decoded: bool = False,
+        index_dir: Path | None = None,
     ) -> None:
         options = Options.of(locals())
         if options.cache_decoded:
             arguments.refuse("cache_decoded", True, "False: it is for video and LiDAR")
+        if options.index_dir:
+            arguments.refuse("index_dir", index_dir, "None: it is for loaders of tar shards")
         if options.max_batch_duration and durations is None:
             arguments.refuse("durations", None, "given, as max_batch_duration groups by them")
         sources = as_sources("dataset", dataset)

@@ -8,7 +8,7 @@ import typer
 from dali_pipelines.cli.common.output import AsJson, reporting
 
 app = typer.Typer(
-    help="Look at, check, time and repack training data for the dali-pipelines loaders.",
+    help="Look at, check, time, index and repack training data for the dali-pipelines loaders.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -160,6 +160,29 @@ def align(
         by_channel = ByChannel(tuple(users), tuple(agents)) if users or agents else None
         how = roles, by_channel, model, frame_length, allow_commands, device, as_json, text_encoding
         if not run(cuts, output, *how):
+            raise typer.Exit(1)
+
+
+@app.command()
+def index(
+    shards: Annotated[
+        str, typer.Argument(help="Tar shards, such as 's3://b/v-{0..99}.tar', or their folder.")
+    ],
+    index_dir: Annotated[
+        str | None,
+        typer.Option(help="Where to put the index, which loaders are then told. Default: beside."),
+    ] = None,
+    text_encoding: TextEncoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Index tar shards once, so that loaders start without listing them.
+
+    The same command carries on after an interruption. Status 1 if a shard is damaged or missing.
+    """
+    with reporting(as_json):
+        from dali_pipelines.cli.index import run
+
+        if not run(shards, index_dir, text_encoding, as_json):
             raise typer.Exit(1)
 
 

@@ -16,7 +16,7 @@ from python_ops.rows.catalog import MediaRows, index_rows
 from python_ops.rows.columns import Schema
 from python_ops.rows.frames import is_frame
 from python_ops.rows.manifest import Layout, form_of
-from python_ops.rows.shards import Measure
+from python_ops.rows.webdataset import Measure
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import expand
 

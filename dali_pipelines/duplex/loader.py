@@ -133,6 +133,7 @@ class DuplexLoader(BaseLoader[DuplexBatch, DuplexStats]):
         cache_dir: Path | None = None,
         cache_max_bytes: int = DEFAULT_MAX_BYTES,
         cache_decoded: bool = False,
+        index_dir: Path | None = None,
     ) -> None:
         settings = Options.of(locals())
         if settings.cache_decoded:

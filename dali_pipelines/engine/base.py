@@ -129,7 +129,8 @@ class BaseLoader(Generic[BatchT, StatsT]):
         Raises:
             ValueError: The rows, filters, weights, seed, shuffling or batch limits differ.
         """
-        cursor, world_size = state.load(state_dict, self._identity, self._planner)
+        catalog = self._kind.dataset.catalog
+        cursor, world_size = state.load(state_dict, self._identity, self._planner, catalog)
         if self._options.world_size or self._ranks()[1] > 1:  # Else the group may come later.
             self._check_replicas(cursor, world_size)
         self._cursor, self._loaded, self._iterator = cursor, (cursor, world_size), None

@@ -19,6 +19,7 @@ from python_ops.plan.planner import PlanOptions
 from python_ops.samples.loading import CollateFn, Map
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.files import Storage
+from python_ops.storage.paths import absolute, is_remote
 from python_ops.storage.remote import PATIENCE_SECONDS
 
 Device = str | torch.device
@@ -70,6 +71,8 @@ class Options:
         cache_dir: For indexes, downloads and decoded samples. None is `~/.cache/dali-pipelines`.
         cache_max_bytes: The size of that cache.
         cache_decoded: Keep decoded video and LiDAR samples there.
+        index_dir: Where `dali-pipelines index --index-dir` has put the shards' index. One that lies
+            beside the shards is found without it.
     """
 
     batch_size: int | None = None
@@ -97,6 +100,7 @@ class Options:
     cache_dir: str | None = None
     cache_max_bytes: int = DEFAULT_MAX_BYTES
     cache_decoded: bool = False
+    index_dir: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -132,6 +136,10 @@ class Options:
         arguments.choice("worker_type", self.worker_type, get_args(WorkerType))
         folder = default_folder() if self.cache_dir is None else self.cache_dir
         keep("cache_dir", os.path.abspath(os.path.expanduser(arguments.path("cache_dir", folder))))
+        if self.index_dir is not None:
+            keep("index_dir", absolute(given := arguments.path("index_dir", self.index_dir)))
+            if not (is_remote(given) or os.path.isdir(str(self.index_dir))):
+                arguments.refuse("index_dir", given, "a folder that exists")
         if not (self.map is None or callable(self.map)):
             arguments.refuse("map", self.map, "a function of a sample and a random generator")
         keep("fields", _names(self.fields))
@@ -160,9 +168,8 @@ class Options:
         patience = PATIENCE_SECONDS
         if self.timeout:  # A little less, so that the error with the server's reason comes first.
             patience = self.timeout - min(self.timeout / 10, 5)
-        return Storage(
-            Cache(str(self.cache_dir), self.cache_max_bytes), patience, encoding=encoding
-        )
+        cache = Cache(str(self.cache_dir), self.cache_max_bytes)
+        return Storage(cache, patience, encoding=encoding, index_dir=self.index_dir)
 
 
 def documents_common_options(cls: ClassT) -> ClassT:

@@ -61,7 +61,9 @@ def save(
     return {"version": VERSION, **msgspec.to_builtins(_Saved(*cursor, plan, world_size, further))}
 
 
-def load(state: Any, plan: dict[str, Any], planner: Planner) -> tuple[Cursor, int | None]:
+def load(
+    state: Any, plan: dict[str, Any], planner: Planner, catalog: Catalog
+) -> tuple[Cursor, int | None]:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state: pass what state_dict() returned")
     if state["version"] != VERSION:
@@ -75,6 +77,8 @@ def load(state: Any, plan: dict[str, Any], planner: Planner) -> tuple[Cursor, in
         raise ValueError(f"the state is damaged: {error}") from None
     if min(saved.epoch, saved.position) < 0:
         raise ValueError("the state is damaged: its epoch or position is negative")
+    if (rows := saved.plan.get("rows")) != plan["rows"] and catalog.has_digest(str(rows)):
+        plan = plan | {"rows": rows}
     differences = [
         f"{name} was {saved.plan.get(name)!r} and is {plan.get(name)!r}"
         for name in plan | saved.plan

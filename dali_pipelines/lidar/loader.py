@@ -92,6 +92,7 @@ class LidarLoader(BaseLoader[LidarBatch, LidarStats]):
         cache_dir: Path | None = None,
         cache_max_bytes: int = DEFAULT_MAX_BYTES,
         cache_decoded: bool = False,
+        index_dir: Path | None = None,
     ) -> None:
         settings = Options.of(locals())
         if settings.max_batch_duration is not None:

@@ -155,6 +155,7 @@ class SpeechLoader(BaseLoader[Any, SpeechStats]):
         cache_dir: Path | None = None,
         cache_max_bytes: int = DEFAULT_MAX_BYTES,
         cache_decoded: bool = False,
+        index_dir: Path | None = None,
     ) -> None:
         settings = Options.of(locals())
         plan, storage = settings.plan(shuffle_n, shard_strategy), settings.storage(encoding)

@@ -182,6 +182,7 @@ class VideoTextLoader(BaseLoader[Any, VideoStats]):
         cache_dir: Path | None = None,
         cache_max_bytes: int = DEFAULT_MAX_BYTES,
         cache_decoded: bool = False,
+        index_dir: Path | None = None,
     ) -> None:
         settings = Options.of(locals())
         plan, storage = settings.plan(shuffle_n, shard_strategy), settings.storage(encoding)

@@ -16,7 +16,7 @@ from python_ops.storage.extents import Extent, MemoryExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.npy import read_header
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 
 class Gap(NamedTuple):

@@ -18,7 +18,7 @@ from python_ops.media.audio.timing import AudioRequest, Decoded, check_size, sam
 from python_ops.samples.sample import Empty
 from python_ops.storage.extents import MemoryExtent
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 
 class AudioReader:

@@ -7,9 +7,9 @@ from typing import Any
 
 from python_ops.cuts.conversation.structs import Audio, Conversation
 from python_ops.cuts.lhotse.recordings import is_command
-from python_ops.media.audio.wav import wav_ranges
+from python_ops.media.audio.ranges import audio_ranges
 from python_ops.read_ahead.reads import Read
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 _WHOLE_FILE_SHARE = 0.85  # A cut with this share of its file has all of it read ahead.
 
@@ -21,7 +21,7 @@ def cut_reads(
     for audio in filter(None, sides):
         stored = audio.declared_seconds or whole.audio.offset + whole.audio.seconds
         whole_up_to = math.inf if audio.seconds >= _WHOLE_FILE_SHARE * stored else 0
-        ranges = partial(wav_ranges, audio.offset, audio.seconds)
+        ranges = partial(audio_ranges, audio.offset, audio.seconds)
         for track in audio.tracks:
             if track.data is None:
                 yield Read(FileRef(track.path, track.member), whole_up_to, ranges)

@@ -12,7 +12,7 @@ from python_ops.cuts.conversation.structs import GRACE_SECONDS, Conversation, Tu
 from python_ops.errors import blame
 from python_ops.media.audio.mono import resample
 from python_ops.media.audio.timing import sample_count
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.text import english
 from python_ops.workers.lock import Lock
 

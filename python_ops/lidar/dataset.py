@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from python_ops.errors import BadData, CacheError, blame
+from python_ops.errors import BadData, blame
 from python_ops.lidar.archive import Archive
 from python_ops.lidar.catalog import LidarRows
 from python_ops.lidar.clip import Mode, Window, read_window
@@ -23,7 +23,7 @@ from python_ops.samples.sample import Array, Dataset, Empty, Sample
 from python_ops.storage.extents import Extent, LocalExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 _COMMON_KEYS = (
     "video",
@@ -155,8 +155,7 @@ class LidarDataset(Dataset):
                 found = read(Npz(extent, check, mode.max_bytes)), check
         window, sample.counts["verified"] = found
         if sample.counts["verified"]:
-            with suppress(CacheError):  # Without this mark the file is only checked again.
-                cache.open("verified", key, lambda _: None).close()
+            cache.mark("verified", key)
         return window
 
     def _unpacked(self, sample: Sample, place: FileRef, key: object) -> Extent | None:

@@ -14,7 +14,7 @@ from python_ops.plan.steps import Draw
 from python_ops.read_ahead.reads import ByteRange, Read, Reads
 from python_ops.storage.extents import Extent
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 if TYPE_CHECKING:
     from python_ops.lidar.dataset import LidarDataset

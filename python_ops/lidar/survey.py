@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from python_ops.errors import BadData, Unreachable, blame, raise_machine_fault
-from python_ops.lidar.catalog import ClipFile, LidarRows
+from python_ops.lidar.catalog import ClipFile, LidarRows, clips_in, fingerprint
 from python_ops.lidar.npz import Npz
 from python_ops.storage.files import Storage
 from python_ops.storage.remote import thread_pool
 from python_ops.storage.tables import TableWriter, cached_table
+from python_ops.storage.tar.index import Outline
+from python_ops.storage.tar.members import Listing
 
 _AT_ONCE, _CHUNK = 16, 1024
 
@@ -38,8 +40,17 @@ def group_by_grid(parts: Sequence[LidarRows]) -> None:
         part.digest += hashlib.sha1(own.tobytes(), usedforsecurity=False).hexdigest()
 
 
+def outline_clips(storage: Storage, shard: str, listing: Listing) -> Outline:
+    """For a stored index."""
+    clips = clips_in(shard, listing)
+    shapes = np.array([_shape(storage, clip) for clip in clips], "<i8")
+    return Outline(len(clips), fingerprint(clips), shapes.tobytes())
+
+
 def _shapes(part: LidarRows, storage: Storage) -> np.ndarray:
     """Each clip's sweeps, rows and columns, from its header; zeros for a broken one."""
+    if part.is_outlined:
+        return part.table.columns["shapes"].reshape(-1, 3)
     clips = [part.record(index) for index in range(part.count)]
     files = list(dict.fromkeys(clip.place.path for clip in clips))
 

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+_BY_SHARDS = " in indexed shards"
+
 
 @dataclass(kw_only=True)
 class SourceRows:
@@ -23,6 +25,15 @@ class SourceRows:
     shards: np.ndarray | None = None
     kept: np.ndarray | None = None
     """Where each row is in the source's index, if some were left out."""
+
+    @property
+    def is_outlined(self) -> bool:
+        """Whether it is known from a stored index, so that its `digest` goes by its shards."""
+        return False
+
+    def digest_by(self, shards: bool) -> str:
+        """The `digest` as it is with a stored index, or without. The latter may take long."""
+        return self.digest
 
     def position(self, index: int) -> int:
         """Where a row is in the source's index."""
@@ -57,8 +68,17 @@ class Catalog(Generic[P]):
         return self.sources[source], row - self.starts[source]
 
     def digest(self) -> str:
-        joined = " ".join(part.digest for part in self.sources)
-        return f"{len(self)} rows, digest {hashlib.sha256(joined.encode()).hexdigest()[:24]}"
+        return self._digest(any(part.is_outlined for part in self.sources))
+
+    def has_digest(self, saved: str) -> bool:
+        """Whether `saved` is its `digest`, or would be with or without a stored index."""
+        by_shards = _BY_SHARDS in saved
+        return saved.startswith(f"{len(self)} rows") and saved == self._digest(by_shards)
+
+    def _digest(self, by_shards: bool) -> str:
+        joined = " ".join(part.digest_by(by_shards) for part in self.sources)
+        digest = hashlib.sha256(joined.encode()).hexdigest()[:24]
+        return f"{len(self)} rows{_BY_SHARDS * by_shards}, digest {digest}"
 
     def column(self, name: str) -> np.ndarray | None:
         """A column over all sources, zero where a source lacks it; None if all do."""

@@ -16,6 +16,7 @@ from python_ops.storage import remote
 from python_ops.storage.held import HeldFile, HeldRange
 from python_ops.storage.paths import is_remote
 from python_ops.storage.remote import Stamp, connections_for
+from python_ops.storage.tar.members import Member
 from python_ops.workers.process import Warn
 from python_ops.workers.threads import THREAD_NAME, end_threads
 
@@ -24,6 +25,7 @@ BUDGET_BYTES = 256 * 2**20
 _WORKERS = 8
 _SHARE_OF_CACHE = 0.25  # Downloads that wait for their turn must not evict each other.
 _FAILURES_WARNED_OF = 16  # in a row
+_FIRST_GUESS = 4 * 2**20  # bytes, of a file before any has come
 _PEEK_BYTES = 32 * 1024  # a request, while finding out which spans are wanted
 
 Fetched = list[HeldFile] | Outage
@@ -44,6 +46,18 @@ class Limits(NamedTuple):
         return cls(connections_for(url), budget, budget // max(2, workers))
 
 
+class _Wanted(NamedTuple):
+    """Of one tar, for one sample."""
+
+    spans: list[ByteRange]
+    peeked: list[tuple[int, bytes]]
+    """What was read to find the spans, by its offset. The worker will read the same."""
+
+    def pieces(self) -> list[ByteRange]:
+        had = ((start, start + len(data)) for start, data in self.peeked)
+        return joined([*joined(self.spans), *had], gap=0)
+
+
 class Fetcher:
     """Members of tars go into `memory`, and other files into the cache.
 
@@ -58,6 +72,8 @@ class Fetcher:
         self._reads, self._storage, self._limits = reads, reads.storage, limits
         self._memory, self._report, self._room = memory, report, ByteBudget(limits.budget)
         self._warn, self._failures = warn, 0
+        self._usual_bytes = 0
+        """What a new file counts as, since asking for its size would cost a request."""
         self._claims: dict[int, Claim] = {}
         self._queue: SimpleQueue[tuple[int, Draw, Claim] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -104,46 +120,66 @@ class Fetcher:
 
     def _fetch(self, draw: Draw, claim: Claim) -> list[HeldFile]:
         storage, stamps, downloads = self._storage, dict[str, Stamp](), dict[str, int]()
-        spans: dict[str, list[ByteRange]] = defaultdict(list)
+        wanted: dict[str, _Wanted] = defaultdict(lambda: _Wanted([], []))
         for read in self._reads.of(draw):
             if not is_remote(url := read.place.path):
+                continue
+            if not read.place.member and storage.is_new(url):
+                downloads[url] = self._usual_bytes or _FIRST_GUESS
                 continue
             stamps[url] = storage.stamp(url)
             if read.is_cached and read.is_cached():
                 continue
             if read.place.member:
-                spans[url] += self._spans(read)
+                self._add_spans(read, read.place.member, wanted[url])
             elif not storage.has_downloaded(url):
                 downloads[url] = stamps[url].size or 0
-        requests = [(url, *span) for url, wanted in spans.items() for span in joined(wanted)]
-        size = sum(stop - start for _, start, stop in requests)
+        size = sum(stop - start for own in wanted.values() for start, stop in own.pieces())
         if size > self._limits.share:
-            requests, size = [], 0
+            wanted, size = {}, 0
         offset = self._room.take(claim, size + self._charge(sum(downloads.values())))
         if offset is None:
             return []
         offset += self._limits.start
         for url in downloads:
-            storage.open(url).close()
+            self._download(url)
+            stamps[url] = storage.stamp(url)
         pieces = defaultdict(list)
-        for url, start, stop in requests:
-            self._copy(url, stamps[url], piece := HeldRange(start, stop, offset))
-            pieces[url].append(piece)
-            offset += stop - start
+        for url, own in wanted.items():
+            for start, stop in own.pieces():
+                self._fill(url, stamps[url], piece := HeldRange(start, stop, offset), own)
+                pieces[url].append(piece)
+                offset += stop - start
         return [HeldFile(url, stamp, pieces[url]) for url, stamp in stamps.items()]
+
+    def _download(self, url: str) -> None:
+        with self._storage.open(url) as copy:
+            # It rises at once and sinks slowly, as too little would overfill the cache.
+            self._usual_bytes = max(copy.size, self._usual_bytes * 7 // 8)
 
     def _charge(self, downloaded: int) -> int:
         """Downloads take no memory, so a large one counts in full only against the cache."""
         of_cache = downloaded / (_SHARE_OF_CACHE * self._storage.cache.max_bytes + 1)
         return max(min(downloaded, self._limits.share // 2), int(of_cache * self._limits.budget))
 
-    def _spans(self, read: Read) -> list[ByteRange]:
-        """Within the tar. There are none if that is read from a copy in the cache."""
+    def _add_spans(self, read: Read, member: Member, wanted: _Wanted) -> None:
+        """There are none if the tar is read from a copy in the cache."""
         if not (extent := self._storage.in_ranges(read.place.path)):
-            return []
+            return
         with extent:
-            extent.block_bytes = _PEEK_BYTES
-            return read.within(extent)
+            extent.block_bytes, extent.fetched = _PEEK_BYTES, wanted.peeked
+            wanted.spans.extend(read.within(extent))
+        if member.version != self._storage.version(read.place.path):  # They will be checked.
+            wanted.spans.extend((each.member.header, each.member.stop) for each in member.sidecars)
+
+    def _fill(self, url: str, stamp: Stamp, piece: HeldRange, wanted: _Wanted) -> None:
+        shift = piece.offset - piece.start
+        for start, data in wanted.peeked:
+            if piece.start <= start < piece.stop:
+                self._write(start + shift, 0, data)
+        for start, stop in joined(wanted.spans):
+            if piece.start <= start < piece.stop:
+                self._copy(url, stamp, HeldRange(start, stop, start + shift))
 
     def _copy(self, url: str, stamp: Stamp, piece: HeldRange) -> None:
         write = partial(self._write, piece.offset)

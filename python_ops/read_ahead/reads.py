@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from python_ops.plan.steps import Draw
-from python_ops.storage.extents import Extent
+from python_ops.storage.extents import RemoteExtent
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import ONE_REQUEST, FileRef
+from python_ops.storage.tar.reading import ONE_REQUEST, FileRef
 
 ByteRange = tuple[int, int]
 """The first of some bytes, and the one after the last."""
 _GAP_BYTES = 64 * 1024
 
 
-def joined(spans: Iterable[ByteRange]) -> list[ByteRange]:
+def joined(spans: Iterable[ByteRange], gap: int = _GAP_BYTES) -> list[ByteRange]:
     """In order, and those that lie close together as one."""
     runs: list[ByteRange] = []
     for start, stop in sorted(span for span in spans if span[0] < span[1]):
-        if runs and start <= runs[-1][1] + _GAP_BYTES:
+        if runs and start <= runs[-1][1] + gap:
             runs[-1] = runs[-1][0], max(runs[-1][1], stop)
         else:
             runs.append((start, stop))
@@ -33,12 +33,12 @@ class Read(NamedTuple):
     place: FileRef
     whole_up_to: float = math.inf
     """Of a larger file, the sample uses only a part."""
-    spans: Callable[[Extent], Iterable[ByteRange]] | None = None
-    """Finds that part, by reading as little as it can."""
+    spans: Callable[[RemoteExtent], Iterable[ByteRange]] | None = None
+    """Finds that part, by reading as little as it can. What it reads is held too."""
     is_cached: Callable[[], bool] | None = None
     """Whether the decoded cache makes the read needless."""
 
-    def within(self, extent: Extent) -> list[ByteRange]:
+    def within(self, extent: RemoteExtent) -> list[ByteRange]:
         """What will be read of the file at `place.path`, which `extent` is until it is narrowed."""
         member = self.place.member
         header, first = (member.header, member.start) if member else (0, 0)

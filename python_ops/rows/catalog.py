@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import numpy as np
 
-from python_ops.errors import BadData, DataError, blame
+from python_ops.errors import BadData, DataError, Mismatch, blame
 from python_ops.plan.catalog import SourceRows, within
 from python_ops.rows.folders import file_rows, folder_rows, is_folder
 from python_ops.rows.frames import frame_rows, is_frame
@@ -28,12 +28,15 @@ from python_ops.rows.manifest import (
     parse_row,
 )
 from python_ops.rows.records import is_parquet, parse_record
-from python_ops.rows.shards import Measure, MemberRefs, index_samples, match_members
+from python_ops.rows.samples import index_samples
+from python_ops.rows.shards import MemberRefs, NamedShards, place_rows
+from python_ops.rows.webdataset import Measure
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import decode_text, read_small
 from python_ops.storage.paths import is_remote, resolve
 from python_ops.storage.tables import Table
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.lazy import OutlinedTable, digest_by
+from python_ops.storage.tar.reading import FileRef
 
 _NO_DURATION = (
     "has no duration, which max_batch_duration, min_duration and max_duration need: give the row "
@@ -83,7 +86,7 @@ class MediaRows(SourceRows):
     manifests: list[str]
     tars: list[str]
     lines: Table | None
-    placings: Table | None
+    placings: Table | OutlinedTable | NamedShards | None
     tags: Mapping[str, Any]
     working_dir: str
     layout: Layout
@@ -93,6 +96,13 @@ class MediaRows(SourceRows):
     def name(self) -> str:
         """What errors call the whole source."""
         return (self.manifests or self.tars)[0]
+
+    @property
+    def is_outlined(self) -> bool:
+        return isinstance(self._table, OutlinedTable)
+
+    def digest_by(self, shards: bool) -> str:
+        return digest_by(self._table, self.digest, shards)
 
     def origin(self, index: int) -> tuple[str, str]:
         try:
@@ -134,6 +144,8 @@ class MediaRows(SourceRows):
                 fields = self.fields(index) if self.lines is None else parse_record(record)
                 fields.update(self.tags)
                 yield self._with_folder(fields, index)
+            except Mismatch:
+                raise
             except (BadData, DataError):
                 yield None
 
@@ -222,7 +234,7 @@ class MediaRows(SourceRows):
 
     def lacks_transcripts(self) -> bool:
         """Likewise for a transcript in any form."""
-        return self.lacks_text_field() and not self._table.notes["has_transcript"]
+        return not self._table.notes["has_transcript"] and self.lacks_text_field()
 
     def field_names(self) -> list[str]:
         """Those of the first rows that load, as a hint in an error."""
@@ -234,9 +246,9 @@ class MediaRows(SourceRows):
         return list(names)[:30]
 
     @property
-    def _table(self) -> Table:
+    def _table(self) -> Table | OutlinedTable:
         table = self.placings if self.lines is None else self.lines
-        assert table is not None
+        assert isinstance(table, Table | OutlinedTable)
         return table
 
     def _placing(self, index: int) -> MemberRefs:
@@ -274,7 +286,9 @@ def index_rows(
     an empty list, the samples of `tars` are the rows, and `measure` finds the durations that they
     lack, if those are needed."""
     needs_durations = needs_durations or bounds != (None, None)
-    lines = placings = key = None
+    table: Table | OutlinedTable
+    placings: Table | OutlinedTable | NamedShards | None = None
+    lines = key = None
     manifests, listed = [LIST_NAME], _listed_rows(storage, data, layout)
     if listed is None and data:
         manifests = data
@@ -290,7 +304,7 @@ def index_rows(
             storage, tars, measure if needs_durations else None, layout
         )
     if tars and lines:
-        placings = match_members(storage, lines, key, tars, layout)
+        placings = place_rows(storage, lines, key, tars, layout)
     rows = MediaRows(
         count=len(table),
         digest=f"{table.notes['digest']} {sorted(tags.items())}",

@@ -20,7 +20,7 @@ from python_ops.storage.files import Storage
 from python_ops.storage.lines import MOST_SECONDS, Runs, parse_seconds
 from python_ops.storage.paths import absolute, base_name, is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import TAR_SUFFIXES
+from python_ops.storage.tar.members import TAR_SUFFIXES
 
 Form = Literal["manifests", "shards", "media files"]
 
@@ -71,6 +71,8 @@ class Layout:
 
 LIST_NAME = "the list of rows"
 """What errors call rows that come from no manifest."""
+NO_SHARD, BROKEN_ROW = -1, -2
+"""In the column of shard ids."""
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 _Path = Annotated[str, msgspec.Meta(min_length=1)]
@@ -217,7 +219,7 @@ class RowDigest:
 
 
 def index_manifests(storage: Storage, paths: list[str], layout: Layout) -> tuple[Table, object]:
-    """The manifests' lines with their `duration` and `line`, and a cache key that stands for them.
+    """The manifests' lines with their `duration`, `line` and `shard_id`, and a cache key for them.
 
     The table holds its own copy of the lines, so rewriting a manifest cannot shift a running job's
     rows. Its notes give the `digest`, where each manifest `starts`, and whether any row `has_text`
@@ -247,6 +249,7 @@ def index_list(storage: Storage, rows: Iterable[Any], layout: Layout) -> Table:
 
 def _fill(table: TableWriter, manifests: Iterable[tuple[str, Runs]], layout: Layout) -> None:
     durations, numbers = table.column("duration", "d"), table.column("line", "I")
+    shard_ids = table.column("shard_id", "i")
     # In saved states, a row with no duration among rows that have one is hashed as a broken row.
     # Where no row has one, that would tell no two manifests apart, so all rows are hashed.
     timed_digest, untimed_digest, starts = RowDigest(), RowDigest(), []
@@ -259,6 +262,8 @@ def _fill(table: TableWriter, manifests: Iterable[tuple[str, Runs]], layout: Lay
                 timed = [row if row and row.duration is not None else None for row in rows]
                 table.add(lines)
                 numbers.extend(line_numbers)
+                ids = [row.shard_id if row else BROKEN_ROW for row in rows]
+                shard_ids.extend([NO_SHARD if n is None or abs(n) >= 2**31 else n for n in ids])
                 durations.extend([row.duration if row else math.nan for row in timed])
                 has_text = has_text or any(row and row.text is not None for row in rows)
                 has_transcript = has_transcript or any(row and row.has_transcript for row in rows)

@@ -1,29 +1,34 @@
-"""Finding rows' files in tar shards, or taking the shards' own samples as the rows."""
+"""Finding rows' files in tar shards."""
 
-import math
-import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from python_ops.errors import BadData, Unreachable, raise_machine_fault
-from python_ops.rows.manifest import Layout, Row, RowDigest, parse_lines, parse_row
-from python_ops.rows.webdataset import ShardSamples
-from python_ops.storage.extents import Extent
-from python_ops.storage.files import Storage, each_file
+from python_ops.errors import BadData
+from python_ops.rows.manifest import BROKEN_ROW, Layout, Row, parse_lines
+from python_ops.storage.files import Storage
 from python_ops.storage.lines import parse_object
-from python_ops.storage.members import Found, Members
+from python_ops.storage.paths import is_remote
 from python_ops.storage.tables import Table, TableWriter, cached_table
-from python_ops.storage.tars import Member, clean_name, open_member
+from python_ops.storage.tar.index import index_versions
+from python_ops.storage.tar.lazy import ShardTables
+from python_ops.storage.tar.matching import (
+    Found,
+    Members,
+    member_named,
+    members_by_name,
+    shard_places,
+)
+from python_ops.storage.tar.members import Member
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".opus", ".aac")
 """Of the member that holds a video's sound."""
-Measure = Callable[[Extent], float | None]
-"""Gives the seconds of a media file."""
-
-_CACHE_VERSION = 4
-"""Raise it when the same files give other `MemberRefs`, so that cached ones are not trusted."""
+_MOST_SEARCHED = 1000
+"""Shards, for a file that is not in the one that its row names. One bad row must not cost hours."""
 
 
 class MemberRefs(msgspec.Struct, array_like=True):
@@ -41,15 +46,13 @@ class MemberRefs(msgspec.Struct, array_like=True):
     """Whether the JSON is another tool's notes on the file, and not rows from a manifest."""
 
 
-def match_members(
+def _match_members(
     storage: Storage, rows: Table, rows_key: object, shards: list[str], layout: Layout
 ) -> Table:
-    """A table of each row's `MemberRefs`, with a `shard` column. Cached if `rows_key` is set."""
-
     def fill(table: TableWriter) -> None:
         members = Members(storage, shards, AUDIO_SUFFIXES if layout.schema.sound_field else ())
         for row, audio in _rows(rows, layout):
-            if row and (media := members.claim(row.path, row.shard_id, True)):
+            if row and (media := members.claim(row.path, members.place_of(row.shard_id), True)):
                 for path in filter(None, (row.text_filepath, audio)):
                     members.claim(path, media[0], False)
         for row, audio in _rows(rows, layout):
@@ -57,23 +60,26 @@ def match_members(
             table.add([msgspec.msgpack.encode(refs)])
             table.column("shard", "i").append(refs.shard)
 
-    key = None if rows_key is None else (_CACHE_VERSION, rows_key, storage.versions(shards))
+    key = rows_key and (rows_key, storage.versions(shards), index_versions(storage, shards))
     return cached_table(storage.cache, "members", key, fill)
 
 
 def _rows(table: Table, layout: Layout) -> Iterator[tuple[Row | None, str | None]]:
+    return (row for lines in table.records() for row in _with_sound(lines, layout))
+
+
+def _with_sound(lines: list[bytes], layout: Layout) -> Iterator[tuple[Row | None, str | None]]:
     """Each row, with the path of its sound."""
     name = layout.schema.sound_field or ""
-    for lines in table.records():
-        for row, line in zip(parse_lines(lines, layout), lines, strict=True):
-            is_named = row and name and name.encode() in line
-            audio = parse_object(line).get(name) if is_named else None
-            yield row, audio if isinstance(audio, str) else None
+    for row, line in zip(parse_lines(lines, layout), lines, strict=True):
+        is_named = row and name and name.encode() in line
+        audio = parse_object(line).get(name) if is_named else None
+        yield row, audio if isinstance(audio, str) else None
 
 
 def _find_members(row: Row, audio: str | None, members: Members) -> MemberRefs:
     try:
-        refs = MemberRefs(*members.find(row.path, row.shard_id, True))
+        refs = MemberRefs(*members.find(row.path, members.place_of(row.shard_id), True))
     except BadData as error:
         return MemberRefs(0, problem=str(error))
     if row.text is None and row.text_filepath:
@@ -89,89 +95,56 @@ def _find_members(row: Row, audio: str | None, members: Members) -> MemberRefs:
     return refs
 
 
-def index_samples(
-    storage: Storage, shards: list[str], measure: Measure | None, layout: Layout
-) -> Table:
-    """A table of each WebDataset sample's `MemberRefs`, with `shard` and `duration` columns.
+@dataclass(eq=False)
+class NamedShards:
+    """As the table of `_match_members`, where each row's `shard_id` names its shard. A shard is
+    listed when a row first needs it."""
 
-    With `measure`, a file whose JSON gives no duration is opened to find it.
-    """
+    rows: Table
+    layout: Layout
+    tables: ShardTables
+    columns: dict[str, np.ndarray]
+    match_all: Callable[[], Table]
+    _matched: Table | None = None
 
-    versions = storage.versions(shards)
+    def record(self, index: int) -> bytes:
+        if refs := self.in_named_shard(index):
+            return msgspec.msgpack.encode(refs)
+        if len(self.tables.shards) > _MOST_SEARCHED:
+            shard = int(self.columns["shard"][index])
+            problem = f"has a file that is not in {self.tables.shards[shard]}, its shard_id's shard"
+            return msgspec.msgpack.encode(MemberRefs(shard, problem=problem))
+        self._matched = self._matched or self.match_all()
+        return self._matched.record(index)
 
-    def samples_of(shard: int) -> list[tuple[MemberRefs, Row | None, float]]:
-        path, version = versions[shard]
-        return list(_samples(storage, path, version, shard, measure, layout))
-
-    def fill(table: TableWriter) -> None:
-        numbers, durations = table.column("shard", "i"), table.column("duration", "d")
-        digest, has_text, has_transcript = RowDigest(), False, False
-        for samples in each_file(samples_of, shards):
-            for refs, row, seconds in samples:
-                table.add([msgspec.msgpack.encode(refs)])
-                numbers.append(refs.shard)
-                durations.append(seconds)
-                has_text = has_text or bool(row and row.text is not None)
-                has_transcript = has_transcript or bool(row and row.has_transcript)
-                digest.add([row])
-        table.notes.update(digest=str(digest), has_text=has_text, has_transcript=has_transcript)
-
-    key = _CACHE_VERSION, versions, bool(measure), layout, storage.encoding
-    return cached_table(storage.cache, "samples", key, fill)
-
-
-def _samples(
-    storage: Storage, path: str, version: str, shard: int, measure: Measure | None, layout: Layout
-) -> Iterator[tuple[MemberRefs, Row | None, float]]:
-    outer, schema = sys.exc_info()[1], layout.schema
-    samples = ShardSamples(storage, path, schema.member_suffixes, f"{schema.noun}s")
-    for member in samples.media:
-        try:
-            found = []
-            sidecar_fields, sidecars = samples.fields(member)
-            from_other_tool = sidecar_fields.keys().isdisjoint({"pack_version", "manifest_rows"})
-            described = msgspec.structs.replace(member, sidecars=sidecars, version=version)
-            for listed in _sidecar_rows(layout.columns.renamed(sidecar_fields)):
-                row = parse_row(fields := listed | {layout.path_field: member.name}, layout)
-                seconds = math.nan if row.duration is None else row.duration
-                if row.duration is None and measure:
-                    with open_member(storage, path, member) as extent:
-                        seconds = (measure(extent) or math.nan) - (row.offset or 0)
-                audio = None
-                if schema.sound_field:
-                    audio = _audio_member(samples, shard, member, fields.get(schema.sound_field))
-                refs = MemberRefs(
-                    shard, described, fields=fields, audio=audio, from_other_tool=from_other_tool
-                )
-                found.append((refs, row, seconds))
-            yield from found
-        except Unreachable:
-            raise
-        except BadData as error:
-            raise_machine_fault(error, outer)  # The problem is stored, so it must be the data's.
-            yield MemberRefs(shard, member, str(error)), None, math.nan
-    if samples.damage:
-        yield MemberRefs(shard, problem=samples.damage), None, math.nan
+    def in_named_shard(self, index: int) -> MemberRefs | None:
+        """None unless that shard has all of the row's files, under their very names."""
+        ((row, audio),) = _with_sound([self.rows.record(index)], self.layout)
+        if row is None:
+            return MemberRefs(0)
+        table = self.tables[shard := int(self.columns["shard"][index])]
+        paths = row.path, row.text_filepath if row.text is None else None, audio
+        media, text, sound = members = [member_named(table, p) if p else None for p in paths]
+        if any(path and not member for path, member in zip(paths, members, strict=True)):
+            return None
+        refs = MemberRefs(shard, media)
+        refs.text, refs.audio = ((shard, member) if member else None for member in (text, sound))
+        return refs
 
 
-def _audio_member(
-    samples: ShardSamples, shard: int, video: Member, named: Any
-) -> Found | str | None:
-    """The member that the row has `named`, or else one with the video's key."""
-    if isinstance(named, str) and len(exact := samples.named(clean_name(named))) == 1:
-        return shard, exact[0]
-    try:
-        found = (samples.sidecar(video, suffix) for suffix in AUDIO_SUFFIXES)
-        return next(((shard, member) for member in found if member), None)
-    except BadData as error:
-        return str(error)
-
-
-def _sidecar_rows(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows that a file's sidecar fields describe."""
-    if fields.get("clips") and str(fields.get("duration")).startswith("P"):
-        del fields["duration"]  # video2dataset has cut this clip from a video of that length.
-    rows = fields.get("manifest_rows", [fields])  # several segments, as `pack video` writes them
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise BadData("manifest_rows in its JSON must be a list of objects")
-    return rows
+def place_rows(
+    storage: Storage, rows: Table, rows_key: object, shards: list[str], layout: Layout
+) -> Table | NamedShards:
+    """Each row's `MemberRefs`, with a `shard` column. Cached if `rows_key` is set."""
+    match_all = partial(_match_members, storage, rows, rows_key, shards, layout)
+    ids, places = rows.columns["shard_id"], shard_places(shards) | {BROKEN_ROW: 0}
+    known = np.array(sorted(places))
+    found = np.searchsorted(known, ids).clip(max=len(known) - 1)
+    if not len(ids) or (known[found] != ids).any():
+        return match_all()
+    storage.versions([shard for shard in shards if not is_remote(shard)])  # They must exist.
+    column = np.array([places[number] for number in known.tolist()], np.int32)[found]
+    tables = ShardTables(shards, partial(members_by_name, storage, shards))
+    named = NamedShards(rows, layout, tables, {"shard": column}, match_all)
+    # Two rows show whether the ids are those of these shards.
+    return named if all(map(named.in_named_shard, (0, len(ids) - 1))) else match_all()

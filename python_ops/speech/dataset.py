@@ -20,8 +20,8 @@ from python_ops.cuts.windows.excerpts import LeftOut, without_overhang
 from python_ops.errors import BadData, DataError, Misfit, Mismatch, blame
 from python_ops.media.audio.files import read_audio
 from python_ops.media.audio.mono import check_length, one_channel, render
+from python_ops.media.audio.ranges import audio_ranges
 from python_ops.media.audio.timing import AudioRequest, check_size, sample_count
-from python_ops.media.audio.wav import wav_ranges
 from python_ops.plan.catalog import Catalog
 from python_ops.plan.steps import Draw
 from python_ops.read_ahead.reads import Read, Reads
@@ -227,7 +227,7 @@ class SpeechReads(Reads):
         if self.with_audio:
             offset, seconds = entry.row.offset or 0, entry.duration
             whole_up_to = 0 if offset else (seconds or math.inf) * _BYTES_A_SECOND
-            ranges = partial(wav_ranges, offset, seconds) if seconds else None
+            ranges = partial(audio_ranges, offset, seconds) if seconds else None
             yield Read(entry.media, whole_up_to, ranges)
         if entry.text_file:
             yield Read(entry.text_file)

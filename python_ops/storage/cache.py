@@ -87,6 +87,12 @@ class Cache:
     def has(self, kind: str, key: object) -> bool:
         return os.path.exists(self._files.entry(_name(kind, key)))
 
+    def mark(self, kind: str, key: object) -> None:
+        """Make `has` true, with an empty entry. For a fact that can be found out again."""
+        with suppress(OSError):
+            if not self.has(kind, key) and not self._is_outdated(key):
+                self._files.touch(_name(kind, key))
+
     def discard(self, kind: str, key: object) -> None:
         with reading(self.folder):
             self._files.entry(_name(kind, key)).unlink(missing_ok=True)

@@ -36,6 +36,9 @@ class CacheFolder:
     def entry(self, name: str) -> Path:
         return self.root / "entries" / name
 
+    def touch(self, name: str) -> None:
+        self._inside("entries", lambda folder: (folder / name).touch())
+
     def temporary(self) -> BinaryIO:
         return self._inside("partial", lambda folder: tempfile.TemporaryFile(dir=folder))
 

@@ -140,8 +140,12 @@ class RemoteExtent(Extent):
     def __init__(self, url: str, stamp: Stamp, patience: float) -> None:
         self._url, self._stamp, self._start, self.size = url, stamp, 0, stamp.size or 0
         self._patience, self.block_bytes = patience, _BLOCK
-        self._blocks = LRUCache[int, bytes](_BLOCKS_KEPT)
+        self._blocks = LRUCache[range, bytes](_BLOCKS_KEPT)
         self._failure: Unreachable | OSError | None = None
+        self.last_offset = 0
+        """Of the latest `read`, which shows where a decoder's seek has landed."""
+        self.fetched: list[tuple[int, bytes]] | None = None
+        """If it is a list, it gets each reply, after its offset in the whole file."""
 
     def __exit__(self, *raised: object) -> None:
         # A decoder may take a read that failed for the end of the file, or for damage.
@@ -155,6 +159,7 @@ class RemoteExtent(Extent):
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
+        self.last_offset = offset
         if size >= self.block_bytes or self._held(offset, size):
             return self.read_exactly(offset, size)
         data = b""
@@ -171,10 +176,13 @@ class RemoteExtent(Extent):
         if self._failure:
             raise self._failure
         try:
-            return remote.read(self._url, self._stamp, self._start + offset, size, self._patience)
+            data = remote.read(self._url, self._stamp, self._start + offset, size, self._patience)
         except (Unreachable, OSError) as error:
             self._failure = error
             raise
+        if self.fetched is not None:
+            self.fetched.append((self._start + offset, data))
+        return data
 
     def narrow(self, start: int, size: int) -> None:
         self._check(start, size)
@@ -187,11 +195,12 @@ class RemoteExtent(Extent):
 
     def _block(self, offset: int) -> tuple[int, bytes]:
         """The start and the bytes of one that has this offset."""
-        start = next((s for s in self._blocks if s <= offset < s + self.block_bytes), None)
-        if start is None or offset >= start + len(self._blocks[start]):
+        span = next((span for span in self._blocks if offset in span), None)
+        if span is None:
             start = max(0, min(offset, self.size - self.block_bytes))
-            self._blocks[start] = self.read_exactly(start, min(self.block_bytes, self.size - start))
-        return start, self._blocks[start]
+            span = range(start, min(start + self.block_bytes, self.size))
+            self._blocks[span] = self.read_exactly(start, len(span))
+        return span.start, self._blocks[span]
 
 
 class _ExtentFile(io.RawIOBase):

@@ -1,25 +1,26 @@
 """One way to open a file, whether it is local or remote, plain or gzipped."""
 
 import hashlib
+import io
 import itertools
 import os
 import shutil
 import stat
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from isal import igzip, isal_zlib
 
-from python_ops.errors import BadData, Unreachable, blame, reading, redact
+from python_ops.errors import BadData, CacheTooSmall, Unreachable, blame, reading, redact
 from python_ops.storage import remote
 from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
-from python_ops.storage.remote import Stamp, connections_for
+from python_ops.storage.remote import Reply, Stamp, connections_for
 from python_ops.storage.spellings import why_missing
 from python_ops.storage.text import UTF8, checked_encoding
 from python_ops.workers.lock import Lock
@@ -39,10 +40,15 @@ class Storage:
     """Nothing stays open between calls, so open files are bounded by the number of workers."""
 
     def __init__(
-        self, cache: Cache, patience: float = remote.PATIENCE_SECONDS, *, encoding: str = UTF8
+        self,
+        cache: Cache,
+        patience: float = remote.PATIENCE_SECONDS,
+        *,
+        encoding: str = UTF8,
+        index_dir: str | None = None,
     ) -> None:
         """`patience` is how many seconds a server that throttles or fails is waited for."""
-        self.cache, self.patience = cache, patience
+        self.cache, self.patience, self.index_dir = cache, patience, index_dir
         self.encoding = checked_encoding(encoding)
         """Of text files that have no BOM. It belongs in the key of any index of their content."""
         self._described: dict[str, tuple[Stamp, str]] = {}
@@ -52,6 +58,15 @@ class Storage:
         """The bytes of the tars that `keep_archive` is downloading."""
         self._own = os.urandom(8).hex()
         """Goes into a version that no other loader may rely on."""
+        self._answers: dict[object, Any] = {}
+        self._asking: dict[object, Lock] = {}
+
+    def once(self, question: object, answer: Callable[[], T]) -> T:
+        """What `answer` gave when this `question` was first asked, by any thread."""
+        with self._asking.setdefault(question, Lock()):
+            if question not in self._answers:
+                self._answers[question] = answer()
+        return self._answers[question]
 
     def version(self, path: str) -> str:
         """A string that changes when the file does. A remote file is asked once."""
@@ -63,6 +78,12 @@ class Storage:
     def stamp(self, url: str) -> Stamp:
         """What the server told of a remote file's `version`."""
         return self._describe(url)[0]
+
+    def size(self, path: str) -> int | None:
+        if is_remote(path):
+            return self.stamp(path).size
+        with _opening(path):
+            return os.stat(path).st_size
 
     def has_downloaded(self, url: str) -> bool:
         return self.cache.has("download", (url, self.version(url)))
@@ -82,10 +103,28 @@ class Storage:
                     "by name in the new file, but the rows are those that the loader was built with"
                 )
 
+    def read(self, path: str) -> bytes:
+        """All of a file, even one that is too large for the cache."""
+        try:
+            with self.open(path) as extent:
+                return extent.read(0, extent.size)
+        except CacheTooSmall:
+            download = remote.Download(path, self.stamp(path), out := io.BytesIO(), lambda _: None)
+            download.run(self.patience)
+            return out.getvalue()
+
+    def is_new(self, url: str) -> bool:
+        """Whether the cache has no copy to check, so that nothing is asked before a download."""
+        return not (url in self._described or held_stamp(url) or self.cache.has("seen", url))
+
     def open(self, path: str) -> LocalExtent:
         """A local file, or the cached copy of a remote one."""
         if is_remote(path):
-            return self._downloaded(path)
+            reply = remote.start_download(path, self.patience) if self.is_new(path) else None
+            with reply or nullcontext():
+                if reply:
+                    self._remember(path, self._versioned(path, reply.stamp))
+                return self._downloaded(path, reply)
         with _opening(path):
             # Non-blocking, so that a named pipe is refused and not waited for.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -170,16 +209,19 @@ class Storage:
     def _describe(self, url: str, afresh: bool = False) -> tuple[Stamp, str]:
         """What the server tells of a file, and its `version`."""
         if (known := self._described.get(url)) is None:
-            if len(self._described) >= _MOST_REMEMBERED:
-                self._described.clear()
-                self._in_place.clear()
             held = None if afresh else held_stamp(url)
             known = self._versioned(url, held) if held else None
             if known is None or known[1] in self.cache.outdated:
                 known = self._versioned(url, remote.describe(url, self.patience))
                 self.cache.outdated.discard(known[1])
-            self._described[url] = known
+            self._remember(url, known)
         return known
+
+    def _remember(self, url: str, known: tuple[Stamp, str]) -> None:
+        if len(self._described) >= _MOST_REMEMBERED:
+            self._described.clear()
+            self._in_place.clear()
+        self._described[url] = known
 
     def _versioned(self, url: str, stamp: Stamp) -> tuple[Stamp, str]:
         # Without these a copy cannot be proven whole or current, so it is not handed on.
@@ -197,15 +239,17 @@ class Storage:
     ) -> LocalExtent:
         return LocalExtent(self.cache.open(kind, (path, version), write), self.cache.folder)
 
-    def _downloaded(self, url: str) -> LocalExtent:
-        for _ in range(2):
+    def _downloaded(self, url: str, started: Reply | None) -> LocalExtent:
+        for reply in started, None:
             stamp, version = self._describe(url)
             try:
-                extent = self._copy("download", url, version, partial(self._fetch, url, stamp))
+                fetch = partial(self._fetch, url, stamp, started=reply)
+                extent = self._copy("download", url, version, fetch)
             except remote.Changed:
                 self.refresh(url)
                 continue
             if stamp.size in (None, extent.size):
+                self.cache.mark("seen", url)
                 return extent
             extent.close()
             self.cache.discard("download", (url, version))  # torn by a power cut
@@ -216,9 +260,16 @@ class Storage:
             file.flush()
             return LocalExtent(open(os.dup(file.fileno()), "rb", buffering=0), self.cache.folder)
 
-    def _fetch(self, url: str, stamp: Stamp, out: BinaryIO, unless_in_place: bool = False) -> bool:
+    def _fetch(
+        self,
+        url: str,
+        stamp: Stamp,
+        out: BinaryIO,
+        unless_in_place: bool = False,
+        started: Reply | None = None,
+    ) -> bool:
         fits = partial(self.cache.check_fits, url)
-        return remote.Download(url, stamp, out, fits).run(self.patience, unless_in_place)
+        return remote.Download(url, stamp, out, fits, started).run(self.patience, unless_in_place)
 
     def _fetch_archive(self, url: str, stamp: Stamp, version: str, out: BinaryIO) -> None:
         # Another thread may have found out while this one waited for the cache's lock.
@@ -241,8 +292,9 @@ class Storage:
             out.write(chunk)
 
 
-def default_storage(encoding: str = UTF8) -> Storage:
-    return Storage(Cache(default_folder(), DEFAULT_MAX_BYTES), encoding=encoding)
+def default_storage(encoding: str = UTF8, index_dir: str | None = None) -> Storage:
+    cache = Cache(default_folder(), DEFAULT_MAX_BYTES)
+    return Storage(cache, encoding=encoding, index_dir=index_dir)
 
 
 def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:
@@ -251,7 +303,7 @@ def for_each_file(work: Callable[[str], T], paths: Iterable[str]) -> list[T]:
     return list(each_file(lambda number: work(paths[number]), paths))
 
 
-def each_file(work: Callable[[int], T], paths: list[str]) -> Iterator[T]:
+def each_file(work: Callable[[int], T], paths: list[str]) -> Generator[T, None, None]:
     """As `for_each_file`, but `work` is given a path's number, and few results wait at a time."""
 
     def named(number: int) -> T:

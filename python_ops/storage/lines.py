@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -149,30 +150,30 @@ def _split(chunks: Iterator[bytes]) -> Runs:
 
 def _array_items(chunks: Iterator[bytes]) -> Runs:
     """The items of one JSON array, a chunk at a time, so that it may be of any size."""
-    decode, count, text, retry_at = json.JSONDecoder(strict=False).raw_decode, 0, "", 0
-    pieces = (chunk.decode(errors="surrogatepass") for chunk in chunks)
-    for piece in itertools.chain(pieces, [None]):
-        text += piece or ""
-        if piece is not None and len(text) < retry_at:
+    count, text, retry_at = 0, "", 0
+    for chunk in itertools.chain(chunks, [None]):
+        text += (chunk or b"").decode(errors="surrogatepass")
+        if chunk is not None and len(text) < retry_at:
             continue
-        items, done, cause = list[bytes](), 0, "it does not end with ]"
-        while before := (_COMMA if count or items else _OPENING).match(text, done):
-            try:
-                end = decode(text, before.end())[1]
-            except (ValueError, RecursionError) as error:  # It may go on in the next chunk.
-                cause = getattr(error, "msg", str(error))
-                break
-            if not _AFTER_ITEM.match(text, end):  # So may a number.
-                break
-            item, done = text[before.end() : end].encode(errors="surrogatepass"), end
-            items.append(item if len(item) <= MOST_LINE_BYTES else _TOO_LONG)
+        items, text = _whole_items(text, is_first=not count)
         if items:
             yield range(count + 1, count + 1 + len(items)), items
-        count, text = count + len(items), text[done:]
-        retry_at = min(2 * len(text), MOST_LINE_BYTES)
+        count, retry_at = count + len(items), min(2 * len(text), MOST_LINE_BYTES + 1)
         if len(text) > MOST_LINE_BYTES:
             raise BadData(f"is not valid JSON: item {count + 1} is broken, or longer than {_LIMIT}")
     if not (ending := (_CLOSING if count else _EMPTY).match(text)):
-        raise BadData(f"is not valid JSON: it is cut off or broken after item {count}: {cause}")
+        raise BadData(f"is not valid JSON: its array is cut off or broken after item {count}")
     if ending.end() < len(text):
         raise BadData(f"is not valid JSON: more follows its array of {count} items")
+
+
+def _whole_items(text: str, is_first: bool) -> tuple[list[bytes], str]:
+    """Those at the start of a piece of an array, and the rest, which may go on in the next."""
+    decode, items, done = json.JSONDecoder(strict=False).raw_decode, list[bytes](), 0
+    with suppress(ValueError, RecursionError):
+        while before := (_OPENING if is_first and not items else _COMMA).match(text, done):
+            if not _AFTER_ITEM.match(text, end := decode(text, before.end())[1]):
+                break
+            item, done = text[before.end() : end].encode(errors="surrogatepass"), end
+            items.append(item if len(item) <= MOST_LINE_BYTES else _TOO_LONG)
+    return items, text[done:]

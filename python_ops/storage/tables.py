@@ -20,7 +20,7 @@ from python_ops.storage.extents import Extent, LocalExtent, MemoryExtent
 
 _SMALL = 256 * 1024  # A table this small is held in memory, and costs no open file.
 
-_RULES = 12
+_RULES = 13
 """Raise it when the same files give another table, so that cached ones are not trusted."""
 
 
@@ -84,6 +84,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self._ends)
+
+    @property
+    def bytes_in_memory(self) -> int:
+        """0 for a table that holds its file open instead."""
+        return self._extent.size if isinstance(self._extent, MemoryExtent) else 0
 
     def record(self, index: int) -> bytes:
         start = int(self._ends[index - 1]) if index else 0

@@ -19,7 +19,7 @@ from python_ops.plan.randomness import KeyedRandom
 from python_ops.rows.catalog import Entry
 from python_ops.samples.sample import Empty
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 
 class Sound:

@@ -37,18 +37,23 @@ def write_gzip(path, before, repeated, times, after):
     return path
 
 
-@pytest.mark.parametrize(("name", "array"), [("video", False), ("video", True), ("duplex", False)])
-def test_a_huge_line_is_a_bad_sample(tmp_path, name, array):
+@pytest.mark.parametrize("name", ["video", "duplex"])
+def test_a_huge_line_is_a_bad_sample(tmp_path, name):
     kind = KINDS[name]
     first, second = kind.write(tmp_path, 2).read_bytes().splitlines()
-    opening, comma, closing = (b"[", b",", b"]") if array else (b"", b"\n", b"")
-    before, after = opening + first + comma + b'{"text": "', b'"}' + comma + second + closing
+    before, after = first + b'\n{"text": "', b'"}\n' + second
     manifest = write_gzip(tmp_path / "m.jsonl.gz", before, b"a" * MIB, 200, after)
     with memory_below(100 * MIB):
         loader = kind.open(manifest, train=False, on_error="skip")
     assert flat(kind.epoch_ids(loader)) == [0, 1]
     (error,) = loader.stats.skipped
     assert (error.path, error.location) == (str(manifest), "line 2") and "64 MiB" in error.cause
+
+
+def test_an_array_with_a_huge_item_is_refused(tmp_path):
+    path = write_gzip(tmp_path / "m.json.gz", b'[{}, {"text": "', b"a" * MIB, 200, b'"}]')
+    with memory_below(100 * MIB), pytest.raises(DataError, match="item 2.*64 MiB"):
+        VIDEO.open(path)
 
 
 def test_a_huge_line_of_plain_text_is_a_bad_sample(tmp_path):

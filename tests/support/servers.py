@@ -163,7 +163,7 @@ class GcsHandler(_Handler):
         ):
             self._reply(404, {}, {"error": {"message": f"No such object: bucket{key}"}})
         elif query.get("alt") == ["media"]:
-            self._send_file(path, fault)
+            self._send_file(path, fault, [("x-goog-generation", self._object(path)["generation"])])
         else:
             self._reply(200, {}, self._object(path))
 

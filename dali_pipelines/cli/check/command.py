@@ -29,7 +29,7 @@ from python_ops.cuts.lhotse.moshi import audio_path, is_moshi_row
 from python_ops.cuts.lhotse.recordings import with_absolute_paths
 from python_ops.errors import DataError, bare
 from python_ops.rows.records import is_table, separator_of
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.storage.text import UTF8
 
 

@@ -28,7 +28,8 @@ from python_ops.speech import schema as speech
 from python_ops.storage.files import Storage
 from python_ops.storage.lines import json_lines, parse_object
 from python_ops.storage.paths import base_name, expand
-from python_ops.storage.tars import TAR_SUFFIXES, tar_index
+from python_ops.storage.tar.members import TAR_SUFFIXES
+from python_ops.storage.tar.reading import list_shard
 from python_ops.video.schema import LOOSE_SUFFIXES, SCHEMA, VIDEO_SUFFIXES
 
 _TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -103,7 +104,7 @@ def _of_folder(
 def _of_files(storage: Storage, paths: list[str]) -> tuple[str | None, None, list[str] | None]:
     name = base_name(paths[0]).lower()
     if name.endswith(TAR_SUFFIXES):
-        index = tar_index(storage, paths[0])
+        index = list_shard(storage, paths[0])
         names = [member.name.lower() for member in index.members]
         if any(name.endswith(VIDEO_SUFFIXES) for name in names):
             return "video", None, paths

@@ -22,7 +22,7 @@ from python_ops.rows.catalog import MediaRows
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
 from python_ops.storage.paths import absolute, base_name, is_remote
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.schema import VIDEO_SUFFIXES
 
 FORMAT_VERSION = 1

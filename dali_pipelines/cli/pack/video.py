@@ -17,6 +17,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dali_pipelines.cli.common.indexing import index_shards
 from dali_pipelines.cli.common.output import progress, say, show_json
 from dali_pipelines.cli.pack.shard_writer import ShardWriter, read_row, source_names
 from python_ops.errors import DataError, bare, blame, redact
@@ -25,7 +26,7 @@ from python_ops.rows.manifest import Layout, form_of
 from python_ops.storage.files import Storage, default_storage
 from python_ops.storage.paths import expand
 from python_ops.storage.remote import thread_pool
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.pack.reencode import RULES, Encoding, reencode
 
 _LEFT_OUT = "left-out.ndjson"
@@ -61,6 +62,7 @@ def run(
         for path in folder.iterdir():  # Sync first: the work folder is deleted next.
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
+        index_shards(default_storage(), [str(path) for path in sorted(folder.glob("*.tar"))])
         os.replace(folder, destination)
     result["manifest"] = f"{destination}/manifest.jsonl"
     result["tar_filepaths"] = f"{destination}/shard-{{000000..{result['shards'] - 1:06}}}.tar"

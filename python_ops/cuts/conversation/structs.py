@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from python_ops.storage.tars import Member
+from python_ops.storage.tar.members import Member
 
 Interval = tuple[float, float]
 """A start and an end, in seconds."""

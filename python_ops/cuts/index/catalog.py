@@ -27,8 +27,11 @@ from python_ops.cuts.lhotse.roles import ByFunction
 from python_ops.errors import DataError
 from python_ops.plan.catalog import SourceRows, within
 from python_ops.storage.files import Storage
-from python_ops.storage.members import Members
+from python_ops.storage.paths import base_name
 from python_ops.storage.tables import Table, TableWriter, cached_table
+from python_ops.storage.tar.index import index_versions
+from python_ops.storage.tar.matching import Members
+from python_ops.storage.tar.members import TAR_SUFFIXES
 
 _CACHE_VERSION = 4
 """Raise it when the same cuts give other records, so that cached ones are not trusted."""
@@ -103,7 +106,9 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
         if members:
             for row in (item.content for item in items()):
                 if isinstance(row, dict) and isinstance(row.get("audio_filepath"), str):
-                    members.claim(row["audio_filepath"], row.get("shard_id"), True)
+                    members.claim(
+                        row["audio_filepath"], members.place_of(row.get("shard_id")), True
+                    )
         if members or any(shars) or has_function or moshis:
             join_chunks(table, maker.chunks(items(), members), maker.roles)
         else:  # Each line can be indexed without the others.
@@ -113,7 +118,9 @@ def index_cuts(maker: RecordMaker, storage: Storage, data: Any, cores: int) -> T
         table.notes["manifests"] = [] if any(shars) else data
 
     versions = storage.versions(files + maker.tars), [words_versions(storage, m) for m in moshis]
-    key = _CACHE_VERSION, data, versions, maker, os.getcwd(), storage.encoding
+    tars = [file for file in files if base_name(file).endswith(TAR_SUFFIXES)] + maker.tars
+    indexes = index_versions(storage, tars)
+    key = _CACHE_VERSION, data, versions, indexes, maker, os.getcwd(), storage.encoding
     return cached_table(storage.cache, "cuts", None if has_function else key, fill)
 
 

@@ -46,9 +46,9 @@ from python_ops.cuts.lhotse.word_alignments import attach_alignments, mark_words
 from python_ops.cuts.windows.edges import Windowing
 from python_ops.cuts.windows.split import split, without_turns
 from python_ops.errors import BadData, Mismatch
-from python_ops.storage.members import Members
 from python_ops.storage.tables import TableWriter
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.matching import Members
+from python_ops.storage.tar.reading import FileRef
 
 _MOST_SPEAKERS = 50
 _COLUMNS = {"duration": "d", "parent_duration": "d", "asr": "b", "is_text": "b", "is_row": "b"}
@@ -326,7 +326,7 @@ class RecordMaker:
         if members is None:
             return conversion.cut(row, file, FileRef(locate(name, file)), self.tags)
         try:
-            shard, member = members.find(name, row.get("shard_id"), True)
+            shard, member = members.find(name, members.place_of(row.get("shard_id")), True)
         except BadData as error:
             raise BadData(f"{name} {error}") from None
         return conversion.cut(row, file, FileRef(self.tars[shard], member), self.tags)

@@ -10,7 +10,7 @@ from python_ops.cuts.conversation.structs import Audio, Conversation, Roles, Tra
 from python_ops.cuts.lhotse.cuts import NO_TARGET, ParsedCut, make_turn
 from python_ops.errors import BadData
 from python_ops.storage.lines import parse_seconds
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 
 class Overlap(msgspec.Struct, frozen=True):

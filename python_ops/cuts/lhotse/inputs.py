@@ -12,7 +12,8 @@ from python_ops.errors import BadData, DataError, blame
 from python_ops.storage.files import Storage, for_each_file
 from python_ops.storage.lines import decode_line, json_lines, parse_object, read_small, text_lines
 from python_ops.storage.paths import base_name, is_remote
-from python_ops.storage.tars import FileRef, clean_name, tar_index
+from python_ops.storage.tar.members import clean_name
+from python_ops.storage.tar.reading import FileRef, list_shard
 
 _SHAR_FILE = re.compile(r"(.+)\.(\d+)\.(tar|jsonl)(\.gz)?")
 AUDIO_FIELDS = ("recording", "target_audio")
@@ -118,7 +119,7 @@ def fetch_together(storage: Storage, files: list[str], fields: Collection[str]) 
         if not match or match[3] != "tar":
             storage.open(path).close()
         elif match[1] in fields:
-            tar_index(storage, path)
+            list_shard(storage, path)
 
     if len(remote := list(filter(is_remote, files))) > 1:
         for_each_file(fetch, remote)
@@ -129,7 +130,7 @@ def shar_items(
 ) -> Iterator[Item]:
     """Of the shard's tars, only those of the `fields` are opened."""
     tars = {f: shard[f] for f in fields if f in shard and ".jsonl" not in base_name(shard[f])}
-    indexes = for_each_file(lambda path: tar_index(storage, path), tars.values())
+    indexes = for_each_file(lambda path: list_shard(storage, path), tars.values())
     # By field, cut id and whether they describe the data or hold it. Ids may repeat.
     members: dict[tuple[str, str, bool], deque] = defaultdict(deque)
     for field, index in zip(tars, indexes, strict=True):

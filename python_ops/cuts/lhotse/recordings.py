@@ -14,7 +14,7 @@ from python_ops.errors import BadData, Mismatch
 from python_ops.media.audio.mono import TOLERANCE_SECONDS
 from python_ops.storage.lines import parse_seconds
 from python_ops.storage.paths import is_remote, resolve
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 _DIRECT_SOURCES = {"file", "url", "memory"}
 _MOST_SECONDS_PAST = 2 * TOLERANCE_SECONDS

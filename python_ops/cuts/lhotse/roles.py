@@ -20,7 +20,7 @@ from python_ops.cuts.lhotse.recordings import (
     plain_cuts,
 )
 from python_ops.errors import BadData, DataError, summary
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 
 Choice = Mapping[int, list[int]]
 """The channels to take from each plain cut, by the `id()` of its dictionary."""

@@ -67,10 +67,10 @@ def read_audio(
         if plain := read_plain(extent, wav, request):
             return plain
         if wav.tag in (1, *_RARE_WAV_TAGS):
-            decoded = _libsndfile(extent, request)
+            decoded = read_with_libsndfile(extent, request)
         options = {"ignore_length": "1"} if outgrew_header(extent, wav) else {}
     elif not _FOR_FFMPEG.match(head):
-        decoded = _libsndfile(extent, request)
+        decoded = read_with_libsndfile(extent, request)
     return decoded or compressed.read(AudioFile(extent, options), request, identity)
 
 
@@ -86,7 +86,7 @@ def file_channel_weights(extent: Extent, channels: int) -> np.ndarray:
     return np.full(channels, 1 / channels, np.float32)
 
 
-def _libsndfile(extent: Extent, request: AudioRequest) -> Decoded | None:
+def read_with_libsndfile(extent: Extent, request: AudioRequest) -> Decoded | None:
     """None for a file that libsndfile cannot read exactly."""
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
         return _read_sound_file(extent.path, extent, request)

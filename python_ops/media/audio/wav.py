@@ -3,7 +3,6 @@
 import io
 import re
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,14 +60,6 @@ def wav_header(extent: Extent, head: bytes) -> Wav | None:
             return Wav(*coding, offset, min(size or extent.size, extent.size - offset))
         offset += size + size % 2
     return None
-
-
-def wav_ranges(offset: float, seconds: float, extent: Extent) -> Iterator[tuple[int, int]]:
-    """The bytes to fetch ahead for some seconds of a file. Only WAV maps times to bytes."""
-    yield 0, _HEAD_BYTES
-    if wav := wav_header(extent, extent.read(0, min(extent.size, _HEAD_BYTES))):
-        start, size = (int(s * wav.rate) * wav.block for s in (offset, seconds))
-        yield wav.start + start - _HEAD_BYTES, wav.start + start + size + _HEAD_BYTES
 
 
 def outgrew_header(extent: Extent, wav: Wav) -> bool:

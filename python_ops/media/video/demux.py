@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import av
 
@@ -9,12 +10,21 @@ from python_ops.errors import BadData
 from python_ops.media.video import layout
 from python_ops.media.video.container import VideoStream, open_video
 from python_ops.media.video.core import core
-from python_ops.media.video.frame_index import NEAR_SECONDS, Approach, FrameIndex, IndexReader
+from python_ops.media.video.frame_index import (
+    NEAR_SECONDS,
+    REORDER,
+    Approach,
+    FrameIndex,
+    IndexReader,
+)
 from python_ops.media.video.packets import Packets
 from python_ops.media.video.timing import Segment
 from python_ops.storage.extents import Extent
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
+
+_SPARE_SECONDS = 1.0  # Sound lies a little apart from its frames, and frames lie out of order.
+_SPARE_BYTES = 128 * 1024
 
 
 def _first_incomplete(index: FrameIndex) -> int | None:
@@ -81,3 +91,20 @@ def is_seekable(storage: Storage, file: FileRef, extent: Extent) -> bool:
             return not stream.changed
 
     return storage.cache.load_value("seekable", file.identity(storage), bool, is_steady)
+
+
+def segment_ranges(segment: Segment, extent: Extent) -> Iterator[tuple[int, int]]:
+    """About where a segment's packets lie, by a seek to each end. Nothing if there is no index."""
+    with open_video(extent) as stream:
+        tick, origin = float(stream.timebase.tick), stream.header.start_time or 0
+        # A worker reads the first packets too, for the time of the first frame.
+        if not (stream.read(REORDER) and stream.declared_seconds and stream.has_one_index()):
+            return
+        rate, keyframes = extent.size / stream.declared_seconds, []
+        for seconds in segment.offset, segment.end:
+            stream.seek(origin + int(seconds / tick))
+            keyframes += stream.read(1)[:1]
+    if len(keyframes) == 2 and None not in (places := [packet.pos for packet in keyframes]):
+        first, last = cast(list[int], places)
+        beyond = segment.end - ((keyframes[1].pts or 0) - origin) * tick + _SPARE_SECONDS
+        yield first - int(rate * _SPARE_SECONDS), last + int(1.25 * rate * beyond) + _SPARE_BYTES

@@ -19,10 +19,12 @@ from python_ops.storage.remote.transfers import (
     describe,
     list_files,
     read,
+    start_download,
 )
-from python_ops.storage.remote.transport import Stamp
+from python_ops.storage.remote.transport import Reply, Stamp
 
 __all__ = [
-    "GZIP", "PATIENCE_SECONDS", "Changed", "Download", "RangesIgnored", "Stamp", "connections_for",
-    "copy", "describe", "list_files", "read", "still_wanted", "thread_pool",
+    "GZIP", "PATIENCE_SECONDS", "Changed", "Download", "RangesIgnored", "Reply", "Stamp",
+    "connections_for", "copy", "describe", "list_files", "read", "start_download", "still_wanted",
+    "thread_pool",
 ]  # fmt: skip

@@ -26,6 +26,8 @@ _NOT_IN_A_URL = re.compile(r"[^!-~]+|[\"<>]|%(?![0-9a-fA-F]{2})")
 class OverHttp(Transport):
     """For a file system whose files are read with aiohttp."""
 
+    replies_describe = True
+
     async def _session(self) -> Any:
         raise NotImplementedError
 

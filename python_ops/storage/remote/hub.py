@@ -20,6 +20,7 @@ _resolving = Lock()
 
 class Hub(Http):
     overwrites_in_place = False
+    replies_describe = False  # A mirror may give the hash in its listings alone.
 
     def __init__(self, filesystem: Any, path: str, host: str, idle_seconds: float) -> None:
         import fsspec

@@ -14,7 +14,7 @@ from python_ops.storage.remote.transport import (
 
 
 class S3(Transport):
-    overwrites_in_place = False
+    overwrites_in_place, replies_describe = False, True
 
     def __init__(self, filesystem: Any, path: str, host: str, idle_seconds: float) -> None:
         super().__init__(_without_retries(filesystem), path, host, idle_seconds)

@@ -33,6 +33,15 @@ def describe(url: str, patience: float = PATIENCE_SECONDS) -> Stamp:
     return with_retries(url, patience, lambda transport: transport.describe())
 
 
+def start_download(url: str, patience: float) -> Reply | None:
+    """The reply with all of a file, its body unread. None if it would not tell the version."""
+
+    def attempt(transport: Transport) -> Reply | None:
+        return transport.get(0, None, whole=True) if transport.replies_describe else None
+
+    return with_retries(url, patience, attempt)
+
+
 def read(url: str, stamp: Stamp, start: int, size: int, patience: float) -> bytes:
     """Exactly `size` bytes from `start`, of the version that `stamp` describes."""
     out = io.BytesIO()
@@ -74,10 +83,21 @@ def copy(
 
 
 class Download:
-    """Streams the version that `stamp` describes into `out`. `fits` is told how large it gets."""
+    """Streams the version that `stamp` describes into `out`. `fits` is told how large it gets.
 
-    def __init__(self, url: str, stamp: Stamp, out: BinaryIO, fits: Callable[[int], None]) -> None:
+    The first try reads on from the reply of `start_download`, if one was `started`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        stamp: Stamp,
+        out: BinaryIO,
+        fits: Callable[[int], None],
+        started: Reply | None = None,
+    ) -> None:
         self._url, self._stamp, self._out, self._fits = url, stamp, out, fits
+        self._started = started if started and started.stamp == stamp else None
         self._written = self._furthest = 0
         self._longest = -1
         """The longest body so far that ended without proof of being whole."""
@@ -113,7 +133,8 @@ class Download:
         _locally(self._fits, size or 0)
         resumable = self._stamp.dated and self._written < (size or 0)
         start = self._written if resumable else 0
-        with _get(transport, self._stamp, start, size, whole=not start) as reply:
+        started, self._started = self._started, None
+        with started or _get(transport, self._stamp, start, size, whole=not start) as reply:
             return self._receive(transport, reply)
 
     def _receive(self, transport: Transport, reply: Reply) -> bool:

@@ -69,6 +69,8 @@ class Transport:
 
     overwrites_in_place = True
     """Whether a file may change while one reply is sending it. In an object store it cannot."""
+    replies_describe = False
+    """Whether the reply with a whole file tells all that `describe` would."""
 
     def __init__(self, filesystem: Any, path: str, host: str, idle_seconds: float) -> None:
         self._filesystem, self._path = filesystem, path

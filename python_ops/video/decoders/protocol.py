@@ -12,7 +12,7 @@ from python_ops.media.video.timing import Segment, TimeSpan
 from python_ops.plan.randomness import KeyedRandom
 from python_ops.samples.sample import Empty
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.decoders.route import Route, Video
 from python_ops.video.framing import Framing, Size, draw_framing
 from python_ops.video.sampling import Sampling

@@ -15,7 +15,7 @@ from python_ops.media.video.container import VideoStream, is_entry
 from python_ops.media.video.core import core
 from python_ops.media.video.selection import Selection
 from python_ops.storage.paths import is_remote
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.decoders import obstacles
 from python_ops.video.decoders.chunks import Chunk, in_chunks, reader_cost
 from python_ops.video.decoders.protocol import Refusal, Request

@@ -22,7 +22,7 @@ from python_ops.media.video.packets import Timebase
 from python_ops.media.video.straight import Shown, shown_frames
 from python_ops.storage.atomic import write_atomically
 from python_ops.storage.files import Storage
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.pack.soundtrack import sound_packets
 from python_ops.video.pack.yuv420 import Yuv420
 

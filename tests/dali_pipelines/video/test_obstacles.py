@@ -12,7 +12,7 @@ from python_ops.media.video.demux import open_index
 from python_ops.media.video.selection import Row
 from python_ops.media.video.timing import Segment
 from python_ops.storage.extents import MemoryExtent
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from python_ops.video.decoders.fragment import fragments_of
 from python_ops.video.decoders.obstacles import clip_obstacle
 from python_ops.video.decoders.reader_plan import ReaderRefusal, plan_for_reader

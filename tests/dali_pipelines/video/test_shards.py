@@ -13,7 +13,7 @@ import soundfile
 
 from dali_pipelines import DataError, VideoTextLoader
 from dali_pipelines.cli.pack.shard_writer import source_names
-from python_ops.storage.tars import FileRef
+from python_ops.storage.tar.reading import FileRef
 from tests.support.cli import command
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, write_tar

@@ -1,10 +1,12 @@
 """Bytes are fetched before the workers ask for them: once, many at a time, and within a budget."""
 
+import json
 import os
 import signal
 import threading
 import time
 
+import av
 import fsspec.asyn
 import numpy as np
 import psutil
@@ -290,3 +292,42 @@ def test_claims_never_overlap_and_the_oldest_always_has_room(sizes, random):
         claims.remove(done := random.choice(claims))
         for step in random.sample([room.fetched, room.release], 2):
             step(done)
+
+
+@pytest.mark.parametrize("store", ["http", "s3", "gs"], indirect=True)
+def test_a_new_loose_file_takes_one_request_and_a_cached_one_no_download(tmp_path, store):
+    rows = [json.loads(line) for line in VIDEO.write(tmp_path, 6).read_text().splitlines()]
+    expected = epoch(VIDEO.open(rows, root=tmp_path, train=False))
+    for downloads in 6, 0:
+        store.asked.clear(), store.sent.clear()
+        with VIDEO.open(rows, root=store.root, train=False) as loader:
+            assert epoch(loader) == expected
+        assert (len(store.asked), len(store.sent)) == (6, downloads)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".flac", ".mp3", ".wav"])
+def test_a_segment_of_a_long_member_is_read_ahead(tmp_path, server, by_workers, suffix):
+    rng, path = np.random.default_rng(0), tmp_path / f"long{suffix}"
+    if is_video := suffix in (".mp4", ".mkv"):
+        with av.open(path, "w") as container:
+            stream = container.add_stream(
+                "mpeg4", 25, width=96, height=96, bit_rate=10**7, gop_size=12
+            )
+            for picture in rng.integers(0, 255, (2500, 96, 96, 3), np.uint8):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+            container.mux(stream.encode())
+    else:
+        quality = {"compression_level": 0, "bitrate_mode": "CONSTANT"} if suffix == ".mp3" else {}
+        soundfile.write(path, rng.uniform(-0.5, 0.5, 44100 * 120), 44100, **quality)
+    shard = write_tar(tmp_path / "s.tar", {path.name: path.read_bytes()})
+    kind, field = (VIDEO, "video_filepath") if is_video else (KINDS["speech"], "audio_filepath")
+    rows = [{field: path.name, "offset": at, "duration": 3, "text": "a"} for at in (20, 55, 90)]
+    options = {"train": False, "num_workers": 1}
+    expected = epoch(kind.open(rows, tar_filepaths=shard, **options))
+    with kind.open(rows, tar_filepaths=f"{server.url}/s.tar", **options) as loader:
+        if suffix == ".mp3":  # Its first use reads all of it, for an index.
+            epoch(loader)
+            by_workers.clear(), server.sent.clear()
+        assert epoch(loader) == expected
+    assert not by_workers
+    assert max(size for _, size in server.sent) < path.stat().st_size / 5

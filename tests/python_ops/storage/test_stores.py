@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from fsspec.spec import AbstractBufferedFile
 
-from python_ops.storage import remote, tars
+from python_ops.storage import remote
 from python_ops.storage.files import default_storage
+from python_ops.storage.tar import reading
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS
 from tests.support.servers import blob_id, relocated
@@ -139,7 +140,9 @@ def test_a_server_that_gives_only_sizes_leaves_no_stale_copy(tmp_path, server):
 
 @pytest.mark.filterwarnings("ignore:.*was replaced")
 def test_a_shard_replaced_halfway_through_a_sample_loses_no_sample(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(tars, "ONE_REQUEST", 0)  # The header is one request, and the video others.
+    monkeypatch.setattr(
+        reading, "ONE_REQUEST", 0
+    )  # The header is one request, and the video others.
     data = VIDEO.shards(tmp_path, [1])
     loader, ranges = VIDEO.open(**relocated(data, tmp_path, server.url)), []
 

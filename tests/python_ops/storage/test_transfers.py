@@ -16,7 +16,7 @@ from python_ops.storage import remote
 from python_ops.storage.cache import Cache
 from python_ops.storage.files import Storage
 from python_ops.storage.remote import retries
-from python_ops.storage.tars import open_member, tar_index
+from python_ops.storage.tar.reading import list_shard, open_member
 from tests.support.compare import epoch
 from tests.support.kinds import KINDS, write_tar
 from tests.support.servers import relocated, serve
@@ -54,7 +54,7 @@ def test_a_transfer_that_ends_early_is_made_again(
 
     def cut_each_files_first_download(request):
         first = request.command == "GET" and request.headers["Range"] != "bytes=0-0"
-        if first and request.path not in cut:
+        if first and request.path not in cut and (tmp_path / request.path[1:]).exists():
             cut.add(request.path)
             return fault
         return None
@@ -186,7 +186,7 @@ def publish(request, tmp_path):
 def test_a_member_is_never_part_old_and_part_new(tmp_path, publish):
     storage, size = Storage(Cache(str(tmp_path / "cache"), 2**30)), 3 * 2**20
     url = publish({"a": b"o" * size})
-    (member,) = tar_index(storage, url).members
+    (member,) = list_shard(storage, url).members
     with pytest.raises(Unreachable, match="replaced"), open_member(storage, url, member) as extent:
         assert extent.read(0, 4) == b"oooo"
         publish({"a": b"n" * size})
