@@ -52,6 +52,7 @@ class Storage:
         self.encoding = checked_encoding(encoding)
         """Of text files that have no BOM. It belongs in the key of any index of their content."""
         self._described: dict[str, tuple[Stamp, str]] = {}
+        self._starting: set[str] = set()
         self._in_place: set[str] = set()
         """The versions of the remote tars that are read in ranges."""
         self._lock, self._on_the_way = Lock(), 0
@@ -115,15 +116,14 @@ class Storage:
 
     def is_new(self, url: str) -> bool:
         """Whether the cache has no copy to check, so that nothing is asked before a download."""
-        return not (url in self._described or held_stamp(url) or self.cache.has("seen", url))
+        is_known = url in self._described or url in self._starting or held_stamp(url)
+        return not (is_known or self.cache.has("seen", url))
 
     def open(self, path: str) -> LocalExtent:
         """A local file, or the cached copy of a remote one."""
         if is_remote(path):
-            reply = remote.start_download(path, self.patience) if self.is_new(path) else None
+            reply = self._start_download(path)
             with reply or nullcontext():
-                if reply:
-                    self._remember(path, self._versioned(path, reply.stamp))
                 return self._downloaded(path, reply)
         with _opening(path):
             # Non-blocking, so that a named pipe is refused and not waited for.
@@ -238,6 +238,19 @@ class Storage:
         self, kind: str, path: str, version: str, write: Callable[[BinaryIO], object]
     ) -> LocalExtent:
         return LocalExtent(self.cache.open(kind, (path, version), write), self.cache.folder)
+
+    def _start_download(self, url: str) -> Reply | None:
+        """A new file's version comes with its bytes. Other threads that want it meanwhile ask for
+        its version, so that they hold no connection while they wait for the copy."""
+        if not self.is_new(url):
+            return None
+        self._starting.add(url)
+        try:
+            if reply := remote.start_download(url, self.patience):
+                self._remember(url, self._versioned(url, reply.stamp))
+            return reply
+        finally:
+            self._starting.discard(url)
 
     def _downloaded(self, url: str, started: Reply | None) -> LocalExtent:
         for reply in started, None:

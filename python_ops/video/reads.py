@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from python_ops.media.audio.ranges import audio_ranges
 from python_ops.media.video.demux import segment_ranges
 from python_ops.media.video.selection import LONG_SECONDS
 from python_ops.media.video.timing import Segment
@@ -33,12 +32,15 @@ class VideoReads(Reads):
         whole_up_to = 0 if entry.row.offset else seconds * _BYTES_A_SECOND
         own_track = self.sound and entry.audio is None  # The cache keeps no sound.
         is_cached = None if own_track else self.is_cached and partial(self.is_cached, entry, draw)
-        spans = sound_spans = None
-        if entry.duration and entry.duration <= max(LONG_SECONDS, seconds):
-            spans = partial(segment_ranges, Segment(entry.row.offset or 0.0, entry.duration))
-            sound_spans = partial(audio_ranges, entry.row.offset or 0.0, entry.duration)
+        offset, duration = entry.row.offset or 0.0, entry.duration
+        if duration and duration > max(LONG_SECONDS, seconds):
+            duration = None  # Only a window of it is read, which the worker chooses.
+        spans = partial(segment_ranges, Segment(offset, duration)) if duration else None
         yield Read(entry.media, whole_up_to, spans, is_cached)
         if entry.text_file:
             yield Read(entry.text_file)
         if self.sound and entry.audio:
-            yield Read(entry.audio, whole_up_to, sound_spans)
+            from python_ops.media.audio.ranges import audio_ranges  # Only sound needs libsndfile.
+
+            spans = partial(audio_ranges, offset, duration) if duration else None
+            yield Read(entry.audio, whole_up_to, spans)

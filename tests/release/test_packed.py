@@ -6,12 +6,14 @@ commit bcce352 and are never regenerated. The clip was compressed with xz afterw
 """
 
 import lzma
+import shutil
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dali_pipelines import LidarLoader, VideoTextLoader
+from python_ops.storage.tar import reading
 from tests.release.data import LABELS, STORED, clip_arrays, painted
 
 # Video, first frame, frames and text, as the manifest listed them. Video 1 has several rows.
@@ -56,6 +58,21 @@ def test_packed_sound_files_stay_with_their_rows(listed):
             assert_array_equal(batch["video"][0], painted(video, first, count))
             samples = np.arange(640 * first, 640 * (first + count)) * (3 + number) % 32749 - 16374
             assert_array_equal(batch["audio"][0] * 32768, samples)
+            assert batch["text"] == [text]
+
+
+def test_the_first_shard_index_gives_each_row_its_frames_and_text(tmp_path, monkeypatch):
+    """`stored/index_v1/` is of `stored/packed_video/`, by 0.2.0. It is never regenerated."""
+    shutil.copytree(STORED / "packed_video", tmp_path / "shards")
+    shutil.copytree(STORED / "index_v1", tmp_path / "shards/.dali-index")
+    monkeypatch.setattr(reading, "scan", None)
+    options = {"return_dict": True, "train": False, "device": "cpu"}
+    with VideoTextLoader(tmp_path / "shards/*.tar", **options) as loader:
+        plan = loader.state_dict()["plan"]
+        assert plan["rows"] == "6 rows in indexed shards, digest 6a3b72e22a2245c3be5034f6"
+        rows = sorted(ROWS, key=lambda row: row[0])
+        for batch, (video, first, count, text) in zip(loader, rows, strict=True):
+            assert_array_equal(batch["video"][0], painted(video, first, count))
             assert batch["text"] == [text]
 
 

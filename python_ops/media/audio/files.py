@@ -34,7 +34,7 @@ _FOR_FFMPEG = re.compile(
 _SEEKABLE_SUBTYPES = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _RARE_SUBTYPES = ("G72", "NMS_", "DWVW", "DPCM")  # FFmpeg lacks these, or mistakes them for others.
 _RARE_WAV_TAGS = (0x38, 0x40)  # NMS ADPCM and G.721
-_MAX_BUFFERED_BYTES = 4 * 2**20  # A tar member or remote file up to this size takes one read.
+MAX_BUFFERED_BYTES = 4 * 2**20  # A tar member or remote file up to this size takes one read.
 
 
 class _FileObject:
@@ -90,7 +90,7 @@ def read_with_libsndfile(extent: Extent, request: AudioRequest) -> Decoded | Non
     """None for a file that libsndfile cannot read exactly."""
     if isinstance(extent, LocalExtent) and extent.size == os.fstat(extent.fileno()).st_size:
         return _read_sound_file(extent.path, extent, request)
-    if extent.size <= _MAX_BUFFERED_BYTES:
+    if extent.size <= MAX_BUFFERED_BYTES:
         extent = MemoryExtent(extent.read(0, extent.size))
     file = _FileObject(extent)
     try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import av
 
-from python_ops.media.audio.files import read_with_libsndfile
+from python_ops.media.audio.files import MAX_BUFFERED_BYTES, read_with_libsndfile
 from python_ops.media.audio.timing import AudioRequest
 from python_ops.media.audio.wav import wav_header
 from python_ops.media.ffmpeg import open_media
@@ -23,6 +23,9 @@ def audio_ranges(offset: float, seconds: float, extent: RemoteExtent) -> Iterato
     if wav := wav_header(extent, head):
         start, size = (int(s * wav.rate) * wav.block for s in (offset, seconds))
         yield wav.start + start - _HEAD_BYTES, wav.start + start + size + _HEAD_BYTES
+        return
+    if extent.size <= MAX_BUFFERED_BYTES:
+        yield 0, extent.size
         return
     find = _by_libsndfile if head.startswith(b"fLaC") else _by_ffmpeg
     if len(ends := list(find(extent, offset, offset + seconds))) == 2:

@@ -19,7 +19,7 @@ from python_ops.media.video.frame_index import (
 )
 from python_ops.media.video.packets import Packets
 from python_ops.media.video.timing import Segment
-from python_ops.storage.extents import Extent
+from python_ops.storage.extents import Extent, RemoteExtent
 from python_ops.storage.files import Storage
 from python_ops.storage.tar.reading import FileRef
 
@@ -93,8 +93,9 @@ def is_seekable(storage: Storage, file: FileRef, extent: Extent) -> bool:
     return storage.cache.load_value("seekable", file.identity(storage), bool, is_steady)
 
 
-def segment_ranges(segment: Segment, extent: Extent) -> Iterator[tuple[int, int]]:
+def segment_ranges(segment: Segment, extent: RemoteExtent) -> Iterator[tuple[int, int]]:
     """About where a segment's packets lie, by a seek to each end. Nothing if there is no index."""
+    extent.block_bytes = _SPARE_BYTES  # The index of a long video takes megabytes.
     with open_video(extent) as stream:
         tick, origin = float(stream.timebase.tick), stream.header.start_time or 0
         # A worker reads the first packets too, for the time of the first frame.

@@ -131,20 +131,25 @@ def is_shar_tar(shard: str) -> bool:
 
 def find_summary(storage: Storage, shard: str) -> str | None:
     """That of the shard's folder."""
-
-    def look() -> str | None:
-        return next(
-            (path for path in _places(storage, shard) if read_if_there(storage, path)), None
-        )
-
-    return storage.once((SUMMARY, folder_of(shard)), look)
+    return _found(storage, shard)[0]
 
 
 def index_versions(storage: Storage, shards: list[str]) -> list[str]:
     """For the key of what is cached from the shards' index, which may be outdated and be mended."""
     examples = {folder_of(shard): shard for shard in shards}.values()
-    summaries = for_each_file(lambda shard: find_summary(storage, shard), examples)
-    return for_each_file(storage.version, filter(None, summaries))
+    return for_each_file(lambda shard: _found(storage, shard)[1], examples)
+
+
+def _found(storage: Storage, shard: str) -> tuple[str | None, str]:
+    """The summary with its version, as they were when the loader first looked."""
+
+    def look() -> tuple[str | None, str]:
+        path = next(
+            (path for path in _places(storage, shard) if read_if_there(storage, path)), None
+        )
+        return path, storage.version(path) if path else ""
+
+    return storage.once((SUMMARY, folder_of(shard)), look)
 
 
 def _places(storage: Storage, shard: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 from dali_pipelines import DataError, LidarLoader, SpeechLoader
-from dali_pipelines.cli import index as index_command
+from dali_pipelines.cli.common import indexing
 from python_ops.rows import shards as row_shards
 from python_ops.storage.tar import reading
 from tests.support.cli import command
@@ -111,7 +111,7 @@ def test_no_indexed_shard_is_touched_before_it_is_needed(kind, tmp_path, server)
     expected = epoch(kind.open(shards, **options))
     command("index", tmp_path)
     loader = kind.open(relocated(shards, tmp_path, server.url), **options)
-    assert not tars_asked(server) and len(server.asked) == 2
+    assert server.asked == [("GET", "/.dali-index/summary")]
     assert epoch(loader) == expected
 
 
@@ -151,7 +151,7 @@ def test_an_index_is_written_into_a_bucket(tmp_path, s3, no_scans):
 
 
 def test_indexing_carries_on_after_an_interruption(tmp_path, monkeypatch):
-    shards, made = webdataset(SPEECH, tmp_path), index_command._made
+    shards, made = webdataset(SPEECH, tmp_path), indexing._made
 
     def interrupted(storage, shard):
         if shard == str(shards[2]):
@@ -159,7 +159,7 @@ def test_indexing_carries_on_after_an_interruption(tmp_path, monkeypatch):
         return made(storage, shard)
 
     with monkeypatch.context() as patch:
-        patch.setattr(index_command, "_made", interrupted)
+        patch.setattr(indexing, "_made", interrupted)
         command("index", tmp_path, status=1)
     write_tar(shards[0], members_of(SPEECH, tmp_path, [40]))
     assert command("index", tmp_path, "--json")["reused"] == 1
@@ -248,6 +248,14 @@ def test_a_copy_is_checked_within_the_request_for_its_sample(tmp_path, server):
         SPEECH.open(shards, train=False)
     )
     assert sum(2 < size < 30_000 for name, size in server.sent if name == "s0.tar") == 1  # its end
+
+
+def test_the_index_may_be_deleted_while_a_loader_runs(tmp_path):
+    expected = epoch(SPEECH.open(shards := webdataset(SPEECH, tmp_path)))
+    command("index", tmp_path)
+    loader = SPEECH.open(shards)
+    shutil.rmtree(tmp_path / ".dali-index")
+    assert epoch(loader) == expected
 
 
 def test_pack_writes_an_index(tmp_path, no_scans):

@@ -96,7 +96,7 @@ def test_a_small_read_is_one_small_request(tmp_path, store, name):
 @only("gs")
 def test_a_long_download_does_not_ask_for_the_version_again(tmp_path, store):
     (tmp_path / "a").write_bytes(CONTENT)
-    assert content_of(f"{store.root}/a") == CONTENT and len(store.asked) == 2
+    assert content_of(f"{store.root}/a") == CONTENT and len(store.asked) == 1
 
 
 @only("hf")
