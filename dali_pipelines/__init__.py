@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dali_pipelines.video.transform import VideoTransform
     from python_ops.errors import DataError
 
+__version__ = "0.2.0"
 __all__ = [
     "Bucket",
     "DataError",

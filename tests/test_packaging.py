@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dali_pipelines
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = "dali_pipelines", "python_ops"
 
@@ -32,15 +34,16 @@ def test_the_installed_wheel_runs_the_demo(tmp_path):
         shutil.copy(ROOT / name, source)
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.name.startswith(f"dali_pipelines-{dali_pipelines.__version__}-")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
     assert shipped(site) == shipped(ROOT) > {Path("dali_pipelines/py.typed")}
     done = run(site / "bin/dali-pipelines", "demo", "--json", env=os.environ | {"PYTHONPATH": site})
     assert json.loads(done.stdout).keys() == {"video", "HD video", "speech", "duplex", "lidar"}
 
 
-def test_the_readmes_command_builds_the_core_in_place(tmp_path):
+def test_the_documented_command_builds_the_core_in_place(tmp_path):
     copy_source(tmp_path)
-    (command,) = re.findall(r"```sh\n(cc .*?)```", (ROOT / "README.md").read_text(), re.S)
+    (command,) = re.findall(r"```sh\n(cc .*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S)
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(command, shell=True, check=True, cwd=tmp_path, env=os.environ | path)
     program = "from python_ops.media.video.core import *; bind_ffmpeg(); print(core.__file__)"

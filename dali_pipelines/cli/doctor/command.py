@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 from nvidia import dali
 
+from dali_pipelines import __version__
 from dali_pipelines.cli.common.output import progress, say, show_facts, show_json, show_table
 from dali_pipelines.cli.doctor.process import Lost, Process
 from dali_pipelines.cli.doctor.routes import Route, routes
@@ -96,7 +96,7 @@ def gpu_count() -> int:
 def describe() -> dict[str, Any]:
     """The versions and hardware that can be found without using a GPU."""
     return {
-        "dali-pipelines": metadata.version("dali-pipelines"),
+        "dali-pipelines": __version__,
         "Python": platform.python_version(),
         "PyTorch": f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}",
         "DALI": dali.__version__,
