@@ -11,7 +11,7 @@ CSRC = python_ops/media/video/csrc
 CORE := python_ops/media/video/_core$(call CONFIG,get_config_var("EXT_SUFFIX"))
 COMPILE = $(CC) -Wall -Wextra -Werror -shared -fPIC -g -I$(call CONFIG,get_path("include"))
 
-.PHONY: demo test test-floors test-layout test-sanitized lint bench bench-hd bench-versions bench-nemo-training
+.PHONY: demo test test-floors test-layout test-sanitized lint bench bench-versions bench-nemo-training
 
 demo: $(VENV)/.base $(CORE)
 	$(BIN)/dali-pipelines demo
@@ -47,9 +47,6 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(CORE) $(NEMO)/.done
 	$(BIN)/python -m benchmarks.run --nemo-python $(NEMO)/bin/python $(ARGS)
-
-bench-hd: $(VENV)/.bench $(CORE)
-	$(BIN)/python -m benchmarks.hd $(ARGS)
 
 bench-versions: $(VENV)/.bench $(CORE)
 	$(BIN)/python -m benchmarks.versions $(ARGS)

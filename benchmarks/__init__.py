@@ -1,1 +1,1 @@
-"""Side-by-side runs against peers and limits. docs/performance.md has the method."""
+"""Side-by-side runs against peers and limits. README.md has the method."""

@@ -1,12 +1,10 @@
-"""`make bench-hd`: frames sampled from HD clips, beside TorchCodec, decord and SPDL."""
+"""Frames sampled from HD clips, beside TorchCodec, decord and SPDL."""
 
-import argparse
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from benchmarks import cases, harness, hd_data, parts, report, targets, throughput
+from benchmarks import cases, harness, hd_data, report, targets, throughput
 from benchmarks.cases import PACKED, Case
 from benchmarks.harness import CORES, Contender, our_loader
 from benchmarks.hd_data import BATCH, SIDE
@@ -21,6 +19,7 @@ JOBS = {
 _PEERS = "TorchCodec", "decord", "SPDL"
 _MINUTE = "60 s of 1080p, all frames"
 _VIEWS = "340x256, 5x3 views"
+_ROUNDS = 2
 _LEAST_GAIN, _LEAST_VIEWS_GAIN, _LEAST_PACKED_GAIN, _MOST_BATCHES = 1.35, 2, 10, 3
 
 
@@ -102,29 +101,23 @@ def _targets(results: Results) -> Iterator[targets.Row]:
         yield targets.at_most(what, found["peak"] / found["batch"], _MOST_BATCHES)
 
 
-def _write(results: Results, root: Path) -> None:
+def tables(results: Results) -> dict[str, str]:
     memory = targets.memory_by_case(results)
     lean = (targets.memory(name, rows, list(_PEERS), True) for name, rows in memory.items())
-    report.fill(
-        root / "docs/performance.md",
-        hd_machine=results["machine"],
-        hd_targets=report.table(["Case", "Measured", *report.TARGET], _targets(results)),
-        hd_memory=report.table(report.MEMORY_HEADER, lean),
-        hd_figures=report.table(
+    return {
+        "hd_targets": report.table(["Case", "Measured", *report.TARGET], _targets(results)),
+        "hd_memory": report.table(report.MEMORY_HEADER, lean),
+        "hd_figures": report.table(
             ["Case", "Loader", "Per second", "Spread", *report.CPU_HEADER, "Peak MB"],
             report.figures(targets.under(LATER, results), memory),
         ),
-    )
+    }
 
 
-def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
+def parts(seconds: float) -> Parts:
     listed = all_cases()
     found: Parts = {_MINUTE: _minute, f"{MEMORY}HD": partial(_memory, listed)}
     for case in listed:
-        found[LATER + case.name] = partial(_speeds, case, arguments.rounds, arguments.seconds)
-    return found | {LATER + _VIEWS: partial(_views, arguments.rounds, arguments.seconds)}
-
-
-if __name__ == "__main__":
-    given = parts.parser(__doc__, rounds=2).parse_args()
-    parts.run("hd", given, partial(_parts, given), _write)
+        found[LATER + case.name] = partial(_speeds, case, _ROUNDS, seconds)
+    found[LATER + _VIEWS] = partial(_views, _ROUNDS, seconds)
+    return {targets.HD + name: part for name, part in found.items()}

@@ -59,8 +59,8 @@ def run(
     WORK.mkdir(exist_ok=True)
     harness.clean_up_when_terminated()
     if root := arguments.into:
-        (root / "docs").mkdir(parents=True, exist_ok=True)
-        for page in "README.md", "docs/performance.md":
+        for page in "README.md", "docs/performance.md", "benchmarks/README.md":
+            (root / page).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / page, root / page)
     saved, results = (root or WORK) / f"{name}.json", {"machine": _machine()}
     if arguments.only and saved.exists():

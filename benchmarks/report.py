@@ -1,4 +1,4 @@
-"""The measured figures, as the tables and chart of the manual."""
+"""The measured figures, as the tables of the manual and of the benchmark's own page."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,18 +9,26 @@ from benchmarks import targets
 from benchmarks.targets import fastest_peer, speed_up, under
 
 NOT_MEASURED = "Not measured yet."
+TABLES = "benchmarks/README.md"
+_HEADLINES = {
+    "Video 96x96, RGB": "Small video, all frames",
+    "1080p, 16 frames over the clip": "HD video, 16 frames of 1080p",
+    "Speech, WAV": "Speech recognition, WAV",
+    "Speech, FLAC": "Speech recognition, FLAC",
+    "Duplex, WAV": "Duplex speech, WAV",
+    "LiDAR tokenizer, 8 of 21": "LiDAR, 8 of 21 sweeps",
+}
 TARGET = ["Target", ""]
 MEMORY_HEADER = ["Case", "Ours, MB", "Leanest peer, MB", "Ratio", *TARGET]
 CPU_HEADER = ["Workers' CPU, ms a sample", "Main process's CPU, ms a sample"]
 _RESTARTS = (
-    "\\* No decoded data is kept, but later passes use the CRC marks and inflation restarts that "
+    "\\* No decoded data is kept, but later epochs use the CRC marks and inflation restarts that "
     "the first left in the cache."
 )
 
 
 def write(results: dict[str, Any], root: Path) -> None:
     cases, memory = under(targets.LATER, results), targets.memory_by_case(results)
-    first = under(targets.FIRST_PASS, results)
     gil = [
         (n, *map("{:.0%}".format, found.values())) for n, found in results.get("gil", {}).items()
     ]
@@ -29,17 +37,16 @@ def write(results: dict[str, Any], root: Path) -> None:
         for name, case in cases.items()
         if name in memory
     )
-    header = ["Case", "Fastest peer", "First pass", "Later passes, uncached"]
-    headlines = table(header, _headlines(cases, first))
+    header = ["Data", "Fastest other loader", "Later epochs", "First epoch, with start-up"]
+    headlines = table(header, _headlines(results))
     headlines += f"\n\n{_RESTARTS}" * ("\\*" in headlines)
 
     def sentence(part: str, form: str) -> str:
         return form.format(**results[part]) if part in results else NOT_MEASURED
 
     fill(
-        root / "docs/performance.md",
-        headlines=headlines,
-        machine=results["machine"],
+        root / TABLES,
+        bucket=table(["What", "Measured", *TARGET], targets.bucket(results)),
         first_pass=table(
             ["Case", "Files", "Ours", "Fastest peer", "Speed-up", *TARGET],
             targets.first_pass(results),
@@ -80,7 +87,7 @@ def write(results: dict[str, Any], root: Path) -> None:
             "s2s tokens", "{mismatches} of {compared:,} rows differ; audio by {audio:g} at most."
         ),
     )  # fmt: skip
-    chart(cases, first, root / "docs/performance.svg")
+    fill(root / "docs/performance.md", headlines=headlines, machine=results["machine"])
     fill(root / "README.md", headlines=headlines)
 
 
@@ -120,38 +127,12 @@ def figures(cases: dict[str, Any], memory: dict[str, Any]) -> Iterator[list[str]
             ]
 
 
-def _headlines(cases: dict[str, Any], first: dict[str, Any]) -> Iterator[list[str]]:
-    for name, found in first.items():
-        if name in cases:  # Both ratios are against the same peer.
-            later = f"{speed_up(cases[name], over=found['peer']):.1f}x" + "\\*" * ("LiDAR" in name)
-            yield [name, found["peer"], f"{found['theirs'] / found['ours']:.1f}x", later]
-
-
-def chart(cases: dict[str, Any], first: dict[str, Any], path: Path) -> None:
-    """Uncached rows only."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    bars = []
-    for name, case in cases.items():
-        if found := first.get(name):
-            ratio = found["theirs"] / found["ours"]
-            bars.append((f"{name}: first pass", ratio, found["peer"], "#c2410c"))
-        bars.append((name, speed_up(case), fastest_peer(case), "#2f6db5"))
-    figure = Figure((8, 1 + 0.3 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    for place, (_, ratio, peer, colour) in enumerate(bars):
-        axes.barh(place, ratio - 1, left=1, color=colour)
-        axes.text(1.03 * max(1, ratio), place, f"{ratio:.1f}x {peer}", va="center")
-    ratios = [1, *(bar[1] for bar in bars)]
-    axes.set_xscale("log")
-    axes.set_xticks(ticks := [0.5, 1, 2, 3, 5, 10, 20, 30, 50], list(map(str, ticks)))
-    axes.set_xticks([], minor=True)
-    axes.set_xlim(min(ratios), 8 * max(ratios))
-    axes.set_yticks(range(len(bars)), [bar[0] for bar in bars])
-    axes.set_ylim(len(bars) - 0.4, -0.6)
-    label = "Times the fastest peer, on a log scale. Blue: later passes, uncached"
-    axes.set_xlabel(label if bars else NOT_MEASURED)
-    axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        figure.savefig(path, metadata={"Date": None})
+def _headlines(results: dict[str, Any]) -> Iterator[list[str]]:
+    first = under(targets.FIRST_PASS, results)
+    cases = under(targets.LATER, results) | under(targets.HD + targets.LATER, results)
+    for name, title in _HEADLINES.items():
+        if name in cases:
+            found = first.get(name)
+            peer = found["peer"] if found else fastest_peer(cases[name])  # for both ratios
+            later = f"{speed_up(cases[name], over=peer):.1f}x" + "\\*" * ("LiDAR" in name)
+            yield [title, peer, later, f"{found['theirs'] / found['ours']:.1f}x" if found else ""]

@@ -1,15 +1,16 @@
-"""`make bench`: measure everything, and write the figures into the manual."""
+"""`make bench`: measure everything, and write the figures into the manual and beside this file."""
 
 import argparse
 import pkgutil
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from benchmarks import bucket, cases, first_pass, parts, remote, report, scale, throughput
+from benchmarks import bucket, cases, first_pass, hd, parts, remote, report, scale, throughput
 from benchmarks.cases import Case
 from benchmarks.parts import Parts, Results
-from benchmarks.targets import FILLING, FIRST_PASS, LATER, LEAST_FIRST_PASS, MEMORY
+from benchmarks.targets import FILLING, FIRST_PASS, HD, LATER, LEAST_FIRST_PASS, MEMORY, under
 
 _PEER_SECONDS = 60
 # At our later speed. LiDAR's first pass takes about twice as long as a later one.
@@ -36,6 +37,7 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
     for kind in "video", "speech", "duplex", "lidar":
         family = [case for case in on_cpu if case.kind == kind]
         found[MEMORY + kind] = partial(throughput.memory, family, seconds / 2)
+    found |= hd.parts(seconds)
     for case in on_cpu:
         found[LATER + case.name] = partial(throughput.measure, case, rounds, seconds)
     for case in on_gpu:
@@ -60,6 +62,11 @@ def _parts(arguments: argparse.Namespace, results: Results) -> Parts:
     return found | scale.parts(size)
 
 
+def _write(results: Results, root: Path) -> None:
+    report.write(results, root)
+    report.fill(root / report.TABLES, **hd.tables(under(HD, results)))
+
+
 def main() -> None:
     parser = parts.parser(__doc__)
     parser.add_argument("--nemo-python", required=True, help="the Python that has NeMo")
@@ -69,7 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.size != 1 and not arguments.into:
         parser.error("--size needs --into, as the manual describes the full size")
-    parts.run("bench", arguments, partial(_parts, arguments), report.write)
+    parts.run("bench", arguments, partial(_parts, arguments), _write)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from benchmarks.cases import ALL_MEMBERS, CACHED, GRAPHS, PACKED, TARRED
 Row = tuple[str, str, str, str]
 # How the names of parts begin.
 LATER, FIRST_PASS, FILLING = "Later passes: ", "First pass: ", "Filling a cache: "
-MEMORY, REMOTE = "Memory: ", "Remote: "
+MEMORY, REMOTE, HD = "Memory: ", "Remote: ", "HD: "
 _SMALL_VIDEO = {"Video 96x96, RGB": 1.6, "Video 96x96, gray 88x88": 1.6}
 _VIDEO = _SMALL_VIDEO | {"Video 224x224, RGB": 1.7, "Video 224x224, gray 88x88": 1.3}
 _LEAST_OF_BARE = 0.75  # for small video
@@ -70,15 +70,29 @@ def filling(results: dict[str, Any]) -> Iterator[list[str]]:
 def from_server(results: dict[str, Any]) -> Iterator[list[str]]:
     for case, found in under(REMOTE, results).items():
         share, fetched = found["remote_rate"] / found["local_rate"], found["fetched"]
+        least = next(least for word, least in remote.LEAST_SPEED.items() if word in case)
         yield [
             case + ("" if found["whole"] else " (cut short)"),
             f"{found['samples']:,}",
             "{remote_rate:,.0f} ({local_rate:,.0f})".format(**found),
-            f"{share:.0%}, {verdict(share >= remote.LEAST_SPEED)}",
+            f"{share:.0%} of {least:.0%}, {verdict(share >= least)}",
             f"{fetched:.2f}, {verdict(fetched <= remote.MOST_FETCHED)}",
             "{remote_first:.1f} ({local_first:.1f})".format(**found),
             f"{found['server_share']:.0%}",
         ]
+
+
+def bucket(results: dict[str, Any]) -> Iterator[Row]:
+    if found := results.get("Large bucket"):
+        small, large = found["small"], found["large"]
+        yield at_most("First batch, from an empty cache", large["seconds"], 30, "{:.1f} s")
+        yield at_most("Memory", large["memory"] / 1e9, 2, "{:.2f} GB")
+        what = f"Bytes fetched by then, of {large['size'] / 1e9:.0f} GB"
+        yield at_most(what, large["bytes"] / large["size"], 0.01, "{:.2%}")
+        yield at_most("First batch, on a second start", large["second"], 10, "{:.1f} s")
+        for key in "seconds", "memory":
+            what = f"{large['shards']:,} shards against {small['shards']:,}: {key}"
+            yield at_most(what, large[key] / small[key], 12)
 
 
 def speed(cases: dict[str, Any]) -> Iterator[Row]:

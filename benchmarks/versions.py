@@ -1,5 +1,5 @@
 """`make bench-versions`: the working tree against the last release, and against itself without
-each of its shortcuts."""
+each of its shortcuts. It prints its tables."""
 
 import argparse
 import shutil
@@ -93,7 +93,7 @@ def _parts(arguments: argparse.Namespace, _: Results) -> Parts:
     return found
 
 
-def _write(results: Results, root: Path) -> None:
+def _write(results: Results, _: Path) -> None:
     def rows(table: str) -> Iterator[list[str]]:
         for name, found in targets.under(f"{table}: ", results).items():
             *cells, target, verdict = targets.at_least(name, found["median"], _LEAST[table])
@@ -106,16 +106,13 @@ def _write(results: Results, root: Path) -> None:
         for name, mb in targets.under("memory: ", results).items()
     )
     tables["release_memory"] = report.table(["Peak memory", "Measured", *report.TARGET], memory)
-    report.fill(root / "docs/performance.md", **tables)
-    print(*tables.values(), sep="\n")
+    print(*tables.values(), sep="\n\n")
 
 
 def main() -> None:
     parser = parts.parser(__doc__)
-    parser.add_argument("--commit", default=RELEASE, help="another commit to race; needs --into")
+    parser.add_argument("--commit", default=RELEASE, help="another commit to race")
     arguments = parser.parse_args()
-    if arguments.commit != RELEASE and not arguments.into:
-        parser.error("--commit needs --into, as the manual compares with the release")
     parts.run("versions", arguments, partial(_parts, arguments), _write)
 
 
