@@ -21,7 +21,7 @@ from tests.support.duplex import two_channel_cut
 from tests.support.video import paint, write_image
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
 
 
 def blocks(page, language):
@@ -34,7 +34,9 @@ def commands(page):
 
 
 def having(content):
-    return pytest.mark.parametrize("page", list(filter(content, PAGES)), ids=lambda p: p.name)
+    return pytest.mark.parametrize(
+        "page", list(filter(content, PAGES)), ids=lambda p: str(p.relative_to(ROOT))
+    )
 
 
 @pytest.fixture(scope="module")
