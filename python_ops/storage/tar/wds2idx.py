@@ -54,17 +54,33 @@ def _parsed(storage: Storage, path: str) -> Listing | None:
     heading, *lines = (index.read_if_there(storage, path) or b"").splitlines() or [b""]
     if not (match := _HEADING.fullmatch(heading)) or not 0 < int(match[1]) == len(lines):
         return None
-    members, end = [], 0
+    members, end, gaps = [], 0, list[tuple[int, bool]]()
     for line in lines:
         files = list(_FILE.finditer(line))
         if sum(len(file[0]) for file in files) != len(line):
             return None
         for _, start, size, raw in (file.groups() for file in files):
             name = clean_name(raw.decode(errors="replace"))
-            header = int(start) - BLOCK * (1 if raw.isascii() and len(raw) <= _LONGEST_NAME else 2)
-            if header < end:
+            is_long = not raw.isascii() or len(raw) > _LONGEST_NAME
+            if (header := int(start) - BLOCK * (1 + is_long)) < end:
                 return None
+            gaps.append((int(start) - BLOCK - end, is_long))
             member = Member(name, header, int(start), int(size), None)
             members += [] if is_macos_litter(name) else [member]
             end = member.stop + -member.stop % BLOCK
+    if not _has_only_headers(gaps):
+        storage.cache.warn_once(
+            f"shards in {index.folder_of(path)} may hold links that wds2idx leaves out, and are "
+            f"listed without it, which is slow: {index.AGAIN}"
+        )
+        return None
     return Listing(members, end=end)
+
+
+def _has_only_headers(gaps: list[tuple[int, bool]]) -> bool:
+    """Given the bytes before each file's header, and whether its name is long. Extended headers
+    take two blocks, and either all files have one or those with long names. No link comes first."""
+    return bool(gaps) and any(
+        gaps[0][0] >= usual and all(gap == (2 * BLOCK if long else usual) for gap, long in gaps[1:])
+        for usual in (0, 2 * BLOCK)
+    )

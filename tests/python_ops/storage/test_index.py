@@ -294,6 +294,20 @@ def test_a_wds2idx_file_of_an_older_shard_gives_no_wrong_sample(tmp_path, number
     assert names == [f"{number:04}.wav" for number in sorted(numbers)]
 
 
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_hard_links_that_wds2idx_leaves_out_are_still_samples(tmp_path, format):
+    (folder := tmp_path / "files").mkdir()
+    for name, content in members_of(SPEECH, tmp_path, [1, 3]).items():
+        (folder / name).write_bytes(content)
+    for suffix in ".wav", ".json":
+        (folder / f"0002{suffix}").hardlink_to(folder / f"0001{suffix}")
+    with tarfile.open(shard := tmp_path / "s.tar", "w", format=format) as archive:
+        for path in sorted(folder.iterdir()):
+            archive.add(path, path.name)
+    subprocess.run([WDS2IDX, shard], check=True, capture_output=True)
+    assert flat(SPEECH.epoch_ids(SPEECH.open(shard, train=False))) == [1, 1, 3]
+
+
 def tarred(folder, count=12, shard_id=lambda n: n):
     """A shard for each row, as audio_0.tar and on. Every row is as long as its number."""
 
