@@ -16,7 +16,7 @@ from isal import igzip, isal_zlib
 
 from python_ops.errors import BadData, CacheTooSmall, Unreachable, blame, reading, redact
 from python_ops.storage import remote
-from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder
+from python_ops.storage.cache import DEFAULT_MAX_BYTES, Cache, default_folder, reopened
 from python_ops.storage.extents import Extent, LocalExtent, RemoteExtent
 from python_ops.storage.held import held_stamp
 from python_ops.storage.paths import is_remote
@@ -271,7 +271,7 @@ class Storage:
         with self.cache.writing(), self.cache.temporary() as file:
             self._fetch(url, Stamp(self._describe(url)[0].size), file)
             file.flush()
-            return LocalExtent(open(os.dup(file.fileno()), "rb", buffering=0), self.cache.folder)
+            return LocalExtent(reopened(file), self.cache.folder)
 
     def _fetch(
         self,

@@ -48,8 +48,16 @@ def base_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def resolve(path: str, beside: str, working_dir: str) -> str:
-    """A path found in the file `beside`: relative to that file, else to `working_dir`."""
+def beside(file: str, relative: str) -> str:
+    """A path from the file's folder. A URL keeps its query, which may hold a token."""
+    if file.startswith(("http://", "https://")):
+        url, mark, query = file.partition("?")
+        return f"{url.rpartition('/')[0]}/{quote(relative)}{mark}{query}"
+    return f"{file.rpartition('/')[0]}/{relative}"
+
+
+def resolve(path: str, file: str, working_dir: str) -> str:
+    """A path found in `file`: relative to that, else to `working_dir`."""
     if is_remote(path):
         return path
     path = _local(path)
@@ -57,18 +65,14 @@ def resolve(path: str, beside: str, working_dir: str) -> str:
         return path
     if os.path.isabs(path):
         return respelled("/", path) or path
-    if is_remote(beside):
+    if is_remote(file):
         path = path.replace("\\", "/")
-    path = path.removeprefix("./")
-    if beside.startswith(("http://", "https://")):
-        folder, mark, query = beside.partition("?")
-        return f"{folder.rpartition('/')[0]}/{quote(path)}{mark}{query}"
-    folder = beside.rpartition("/")[0] + "/"
-    if os.path.exists(near := folder + path):
+    near = beside(file, path := path.removeprefix("./"))
+    if file.startswith(("http://", "https://")) or os.path.exists(near):
         return near
     if os.path.exists(far := os.path.join(working_dir, path)):
         return far
-    return respelled(folder, path) or respelled(working_dir, path) or near
+    return respelled(beside(file, ""), path) or respelled(working_dir, path) or near
 
 
 def expand(name: str, value: Any) -> list[str]:

@@ -21,7 +21,7 @@ from python_ops.rows.samples import outline_samples
 from python_ops.speech import schema as speech
 from python_ops.storage.atomic import write_atomically
 from python_ops.storage.files import Storage, each_file
-from python_ops.storage.paths import base_name, is_remote
+from python_ops.storage.paths import base_name, beside, is_remote
 from python_ops.storage.tar import index
 from python_ops.storage.tar.index import ShardIndex, ShardSummary, Summary
 from python_ops.storage.tar.scan import scan
@@ -63,12 +63,12 @@ def _summary_path(storage: Storage, shard: str) -> str:
     if storage.index_dir:
         path = index.in_index_dir(storage.index_dir, shard)
     else:
-        cuts = index.beside(shard, "cuts.{}.jsonl".format(*base_name(shard).split(".")[-2:]))
+        cuts = beside(shard, "cuts.{}.jsonl".format(*base_name(shard).split(".")[-2:]))
         is_shar = index.is_shar_tar(shard) and any(
             index.read_if_there(storage, name) for name in (f"{cuts}.gz", cuts)
         )
         folder = index.SHAR_FOLDER if is_shar else index.FOLDER
-        path = index.beside(shard, f"{folder}/{index.SUMMARY}")
+        path = beside(shard, f"{folder}/{index.SUMMARY}")
     if path.startswith(("http://", "https://")):
         raise ValueError(
             "an index cannot be written to an HTTP server: give a folder as --index-dir"

@@ -10,14 +10,13 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 from isal import isal_zlib
 
 from python_ops.errors import CacheError, Outage, StorageError, Unreachable, blame, redact
 from python_ops.storage.files import Storage, for_each_file
-from python_ops.storage.paths import base_name, is_remote
+from python_ops.storage.paths import base_name, beside, is_remote
 from python_ops.storage.tar.members import BLOCK, Listing
 
 VERSION = 1
@@ -97,14 +96,6 @@ def read_if_there(storage: Storage, path: str) -> bytes | None:
         raise
     except (Unreachable, StorageError):  # A bucket may refuse to say that a file is missing.
         return None
-
-
-def beside(shard: str, relative: str) -> str:
-    """A path from the shard's folder. A URL keeps its query, which may hold a token."""
-    if shard.startswith(("http://", "https://")):
-        url, mark, query = shard.partition("?")
-        return f"{url.rpartition('/')[0]}/{quote(relative)}{mark}{query}"
-    return f"{shard.rpartition('/')[0]}/{relative}"
 
 
 def folder_of(shard: str) -> str:

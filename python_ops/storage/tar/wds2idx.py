@@ -8,7 +8,7 @@ import tarfile
 from contextlib import suppress
 
 from python_ops.storage.files import Storage
-from python_ops.storage.paths import base_name
+from python_ops.storage.paths import base_name, beside
 from python_ops.storage.tar import index
 from python_ops.storage.tar.members import BLOCK, Listing, Member, clean_name, is_macos_litter
 
@@ -26,7 +26,7 @@ def listing_of(storage: Storage, shard: str) -> Listing | None:
     def paths() -> list[str]:
         names = [name.format(base_name(shard).removesuffix(".tar")) for name in _NAMES]
         folders = [shard, *([f"{storage.index_dir.rstrip('/')}/"] if storage.index_dir else [])]
-        return [index.beside(folder, name) for folder in folders for name in names]
+        return [beside(folder, name) for folder in folders for name in names]
 
     def look() -> int | None:
         return next((n for n, path in enumerate(paths()) if _parsed(storage, path)), None)
